@@ -4,7 +4,14 @@
 //! step. The engine drives it through a few fused operations:
 //!
 //! ```text
-//! begin → for each layer { delta_net | attention → route → experts } → head → finish → logits | sample
+//! begin → for each layer { delta_net | attention → route → experts → steer } → head → finish → logits | sample
+//! ```
+//!
+//! A model's multi-token-prediction head runs in steps of its own, on the same pages. Its layer is the last of
+//! `Model::layers`. A step that only has to leave keys and values ends after `attention`.
+//!
+//! ```text
+//! begin → join → attention → route → experts → head → finish → sample, read_hidden
 //! ```
 
 mod error;
@@ -17,8 +24,9 @@ use redlite_model::Matrix;
 
 pub use error::{Error, Result};
 pub use plan::{Bytes, Capacity, ExpertStats, MemoryPlan, Options, Plan, Progress};
+pub use plan::{LEAST_CONTEXT, SPARE_STATES, USUAL_CONTEXT};
 pub use sampling::{Draw, Drawn};
-pub use state::{Memory, PAGE_TOKENS, PageId, StateId};
+pub use state::{KvType, Memory, PAGE_TOKENS, PageId, StateId};
 pub use step::{Branches, Routing, Snapshot, Span};
 
 /// Kernels for one device.
@@ -46,6 +54,23 @@ pub trait Backend: Memory + Inspect + Send {
 
     /// Adds the experts that `route` has just chosen, and the shared one, to the residual stream.
     fn experts(&mut self, layer: usize, branches: Branches) -> Result<()>;
+
+    /// Adds `direction`, which is that layer's [`steering`](redlite_model::Layer::steering), to every token of the
+    /// residual stream. It is called only for layers that have one. This version goes through the host, and waits.
+    fn steer(&mut self, _layer: usize, direction: &[f32]) -> Result<()> {
+        let mut hidden = self.read_hidden()?;
+        hidden.iter_mut().zip(direction.iter().cycle()).for_each(|(value, step)| *value += step);
+        self.write_hidden(&hidden)
+    }
+
+    /// Makes the step that has just begun one of the model's [`Mtp`](redlite_model::Mtp) head: each token's embedding
+    /// `e` becomes `join · [rms(e, embedding_norm), previous]`, and this step's `head` norms with the MTP head's
+    /// `output_norm`. `previous` is `[token][hidden]`, and the caller has already applied `hidden_norm` to it.
+    ///
+    /// Such a step runs no recurrent layer: it has no snapshots, and leaves its spans' states as they are.
+    fn join(&mut self, _previous: &[f32]) -> Result<()> {
+        Err(Error::Unavailable { backend: self.plan().backend, reason: "it has no kernels for an MTP head".into() })
+    }
 
     /// Computes the logits that the spans asked for. Output rows are numbered from 0, in span order.
     fn head(&mut self) -> Result<()>;
@@ -86,7 +111,8 @@ pub trait Inspect {
     /// Replaces the residual stream, `[token][hidden]`, of the step that has begun.
     fn write_hidden(&mut self, hidden: &[f32]) -> Result<()>;
 
-    /// The residual stream, `[token][hidden]`.
+    /// The residual stream, `[token][hidden]`. It outlasts `head`, `finish` and `sample`: with an MTP head, it is read
+    /// after every step.
     fn read_hidden(&mut self) -> Result<Vec<f32>>;
 
     /// What the last [`Backend::route`] chose. Call it before or after that layer's `experts`.

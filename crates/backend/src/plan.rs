@@ -2,6 +2,15 @@
 
 use std::fmt;
 
+use crate::KvType;
+
+/// The shortest context worth starting with, when none is asked for.
+pub const LEAST_CONTEXT: usize = 1024;
+/// The longest context that may displace experts from a device, when none is asked for.
+pub const USUAL_CONTEXT: usize = 32768;
+/// States to find room for beside those of running streams, so that a conversation can resume.
+pub const SPARE_STATES: usize = 2;
+
 /// Told the bytes of weights loaded so far, and their total.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
@@ -24,12 +33,29 @@ pub struct Options {
     pub streams: usize,
     /// F32 activations and KV cache.
     pub exact: bool,
+    /// Keys and values in 8 bits, unless `exact`. Backends go by [`Options::kv_type`].
+    pub kv8: bool,
 }
 
 impl Options {
     /// One conversation, with defaults for everything but threads and host memory.
     pub fn new(threads: usize, memory: u64) -> Self {
-        Self { threads, memory, reserved: 0, vram: None, cache: None, context: None, streams: 1, exact: false }
+        Self {
+            threads,
+            memory,
+            reserved: 0,
+            vram: None,
+            cache: None,
+            context: None,
+            streams: 1,
+            exact: false,
+            kv8: false,
+        }
+    }
+
+    /// How pages hold keys and values.
+    pub fn kv_type(&self) -> KvType {
+        KvType::new(self.exact, self.kv8)
     }
 }
 

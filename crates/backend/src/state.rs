@@ -1,9 +1,51 @@
 //! The memory of conversations: recurrent states, and pages of keys and values.
 
+use redlite_model::Model;
+
 use crate::Result;
 
 /// Tokens in one page.
 pub const PAGE_TOKENS: usize = 64;
+
+/// How a page holds keys and values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KvType {
+    /// For exact arithmetic.
+    F32,
+    /// The default.
+    F16,
+    /// The numbers of Q8_0, in any order: each [`KvType::BLOCK`] dimensions of a token's key or value are signed bytes
+    /// times one F16 scale, `max |x| / 127`. A page that is read and written back therefore stays the same.
+    Q8,
+}
+
+impl KvType {
+    /// Dimensions that share a scale in [`KvType::Q8`]. Every head is a whole number of such blocks.
+    pub const BLOCK: usize = 32;
+
+    /// Exact arithmetic overrides the wish for 8 bits.
+    pub fn new(exact: bool, kv8: bool) -> Self {
+        match (exact, kv8) {
+            (true, _) => Self::F32,
+            (false, false) => Self::F16,
+            (false, true) => Self::Q8,
+        }
+    }
+
+    /// Bytes for this many numbers, which are whole blocks.
+    pub fn bytes_for(self, numbers: usize) -> usize {
+        match self {
+            Self::F32 => 4 * numbers,
+            Self::F16 => 2 * numbers,
+            Self::Q8 => numbers + 2 * (numbers / Self::BLOCK),
+        }
+    }
+
+    /// Bytes in one page of a model, without padding.
+    pub fn page_bytes(self, model: &Model) -> usize {
+        self.bytes_for(model.attention_layers() * 2 * PAGE_TOKENS * model.shape.attention.kv_width())
+    }
+}
 
 /// The state of all recurrent layers at one position of one conversation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

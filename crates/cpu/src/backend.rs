@@ -1,9 +1,8 @@
 //! The [`Backend`] itself: it owns the memory, and hands each call to an operation.
 
-use half::f16;
 use redlite_backend::{
-    Backend, Branches, Error, ExpertStats, Inspect, Memory, Options, PageId, Plan, Progress, Result, Routing, Span,
-    StateId,
+    Backend, Branches, Error, ExpertStats, Inspect, KvType, Memory, Options, PageId, Plan, Progress, Result, Routing,
+    Span, StateId,
 };
 use redlite_experts::{ReadMode, Store};
 use redlite_model::{Matrix, Model};
@@ -12,12 +11,12 @@ use crate::machine::Machine;
 use crate::matmul::{Input, Output, Product, multiply};
 use crate::ops::Ops;
 use crate::ops::delta_net::Heads;
-use crate::ops::pages::PageLayout;
+use crate::ops::pages::{PageLayout, with_element};
 use crate::plan::{plan, read_mode, worth_packing};
 use crate::pool::Pool;
 use crate::scratch::{Scratch, Sizes};
 use crate::sheet::Sheet;
-use crate::simd::Isa;
+use crate::simd::{Isa, with_simd};
 use crate::slab::Slab;
 use crate::step::Step;
 use crate::weights::{Loader, Resident};
@@ -35,6 +34,7 @@ pub(crate) struct Cpu {
     heads: Heads,
     states: Slab,
     pages: Slab,
+    kv: KvType,
     sizes: Sizes,
     scratch: Scratch,
     step: Step,
@@ -81,6 +81,7 @@ impl Cpu {
             heads: Heads::new(model.shape.delta_net),
             states: Slab::new(plan.capacity.state_bytes),
             pages: Slab::new(plan.capacity.page_bytes),
+            kv: options.kv_type(),
             sizes,
             scratch: Scratch::new(sizes)?,
             step: Step::default(),
@@ -119,10 +120,7 @@ impl Backend for Cpu {
     }
 
     fn attention(&mut self, layer: usize) -> Result<()> {
-        match self.machine.exact {
-            true => ops!(self).attention::<f32>(layer, &mut self.pages),
-            false => ops!(self).attention::<f16>(layer, &mut self.pages),
-        }
+        with_element!(self.kv, E => ops!(self).attention::<E>(layer, &mut self.pages));
         Ok(())
     }
 
@@ -136,12 +134,24 @@ impl Backend for Cpu {
     fn experts(&mut self, layer: usize, branches: Branches) -> Result<()> {
         let before = self.store.counters().misses;
         ops!(self).experts(layer, branches, &self.routing, &self.store)?;
-        if branches == Branches::Both && layer + 1 < self.model.layers.len() {
+        if branches == Branches::Both && layer + 1 < self.model.depth() {
             if self.recent_misses > MISSES_WORTH_GUESSING {
                 self.store.prefetch(layer + 1, ops!(self).guess_experts(layer + 1));
             }
             self.recent_misses += ((self.store.counters().misses - before) as f32 - self.recent_misses) / 16.0;
         }
+        Ok(())
+    }
+
+    fn steer(&mut self, _: usize, direction: &[f32]) -> Result<()> {
+        ops!(self).steer(direction);
+        Ok(())
+    }
+
+    fn join(&mut self, previous: &[f32]) -> Result<()> {
+        assert_eq!(previous.len(), self.step.tokens() * self.model.shape.hidden);
+        self.step.joined = true;
+        ops!(self).join(previous);
         Ok(())
     }
 
@@ -225,16 +235,13 @@ impl Memory for Cpu {
 
     fn read_page(&mut self, page: PageId) -> Result<Vec<f32>> {
         let (layout, page) = (PageLayout(self.model.shape.attention), self.pages.get(page.0));
-        Ok(if self.machine.exact { layout.read::<f32>(page) } else { layout.read::<f16>(page) })
+        Ok(with_element!(self.kv, E => layout.read::<E>(page, self.model.attention_layers())))
     }
 
     fn write_page(&mut self, page: PageId, values: &[f32]) -> Result<()> {
         let (layout, page) = (PageLayout(self.model.shape.attention), self.pages.get_mut(page.0));
-        if self.machine.exact {
-            layout.write::<f32>(page, values)
-        } else {
-            layout.write::<f16>(page, values)
-        }
+        assert_eq!(self.kv.bytes_for(values.len()), size_of_val(page));
+        with_element!(self.kv, E => with_simd!(self.machine.isa, S => layout.write::<S, E>(page, values)));
         Ok(())
     }
 }
@@ -254,7 +261,7 @@ impl Inspect for Cpu {
     }
 
     fn multiply(&mut self, matrix: &Matrix, values: &[f32]) -> Result<Vec<f32>> {
-        let pack = self.pack && self.model.dense_matrices().any(|dense| dense.name == matrix.name);
+        let pack = self.pack && !self.model.is_routed(matrix);
         let mut loader = Loader::new(&self.model, &self.machine, ReadMode::Cached, pack);
         let dense = loader.place(matrix);
         let arena = loader.read(&|_, _| ())?;

@@ -3,7 +3,7 @@
 //! The dense weights are fixed. The expert cache takes the rest, and gives way to conversations as they grow and to
 //! the scratch of a long prompt while it lasts.
 
-use redlite_backend::{Capacity, Error, MemoryPlan, Options, PAGE_TOKENS, Plan, Result};
+use redlite_backend::{Capacity, Error, LEAST_CONTEXT, MemoryPlan, Options, PAGE_TOKENS, Plan, Result};
 use redlite_experts::{Layout, ReadMode};
 use redlite_model::Model;
 
@@ -17,18 +17,8 @@ const LEAST_STEP_TOKENS: usize = 64;
 /// Rows of logits in a step, unless more streams are asked for.
 const OUTPUT_ROWS: usize = 64;
 const LEAST_OUTPUT_ROWS: usize = 8;
-/// The shortest context worth starting with, when none is asked for.
-const LEAST_CONTEXT: usize = 1024;
 /// The share of a streaming cache that saved conversations may take. It costs about a tenth more misses.
 const SPARE_SHARE: u64 = 6;
-
-/// Bytes of one state and of one page.
-pub(crate) fn conversation_bytes(model: &Model, exact: bool) -> (usize, usize) {
-    let state = model.recurrent_layers() * model.shape.delta_net.state_len() * size_of::<f32>();
-    let page =
-        model.attention_layers() * 2 * PAGE_TOKENS * model.shape.attention.kv_width() * if exact { 4 } else { 2 };
-    (state, page)
-}
 
 /// The page cache is worth using only if the budget could hold the file beside our copy of it.
 pub(crate) fn read_mode(model: &Model, plan: &Plan) -> ReadMode {
@@ -59,7 +49,8 @@ pub(crate) fn plan(model: &Model, options: &Options, isa: Isa, dense: u64) -> Re
         return Err(Error::Budget { what: "expert cache", option: "--cache-mib", given, least: layout.least_bytes() });
     }
     let least_cache = options.cache.map_or(layout.least_bytes(), |bytes| bytes.min(layout.all_bytes()));
-    let (state_bytes, page_bytes) = conversation_bytes(model, options.exact);
+    let state_bytes = model.recurrent_layers() * model.shape.delta_net.state_len() * size_of::<f32>();
+    let page_bytes = options.kv_type().page_bytes(model);
     let conversation = |tokens: usize| (state_bytes + tokens.div_ceil(PAGE_TOKENS) * page_bytes) as u64;
     let least_context = options.context.unwrap_or(LEAST_CONTEXT).min(model.shape.context);
 

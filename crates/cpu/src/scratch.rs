@@ -62,6 +62,7 @@ impl Sizes {
         let width = shape.expert_width.max(shape.shared_width);
         let attention_inputs = 2 * (attention.query_width() + attention.kv_width());
         let net_inputs = net.channels() + net.value_width() + 2 * padded(net.value_heads);
+        let joined = model.mtp.as_ref().map_or(0, |mtp| mtp.join.cols);
         let encodings = model.layers.iter().map(|layer| {
             let routed = layer.moe.routed.tensors().map(|tensor| tensor.kind);
             Encoding::distinct(layer.dense_matrices().iter().map(|matrix| matrix.kind).chain(routed)).len()
@@ -72,7 +73,7 @@ impl Sizes {
             turns: tokens * attention.rope.dims,
             projected: (chunk * attention_inputs.max(net_inputs).max(padded(shape.experts))).max(tokens * 2 * width),
             results: (chunk * net.channels().max(attention.heads * partial_len(&attention))).max(tokens * shape.hidden),
-            inner: (chunk * attention.query_width().max(net.value_width())).max(tokens * width),
+            inner: (chunk * attention.query_width().max(net.value_width()).max(joined)).max(tokens * width),
             logits: outputs.next_power_of_two() * padded(shape.vocab),
             encodings: encodings.max().unwrap_or(0).max(1),
         }

@@ -18,6 +18,8 @@ pub(crate) struct Span {
 #[derive(Default)]
 pub(crate) struct Step {
     pub spans: Vec<Span>,
+    /// Whether it is a step of the MTP head.
+    pub joined: bool,
 }
 
 /// Consecutive tokens of one span, within a [`Chunk`].
@@ -58,7 +60,7 @@ impl Step {
                     outputs,
                 }
             });
-        Self { spans: spans.collect() }
+        Self { spans: spans.collect(), joined: false }
     }
 
     pub fn tokens(&self) -> usize {

@@ -89,18 +89,26 @@ pub(crate) struct SharedExpert {
     pub matrices: [Dense; 3],
 }
 
+pub(crate) struct Mtp {
+    pub embedding_norm: Vec<f32>,
+    pub join: Dense,
+    pub output_norm: Vec<f32>,
+}
+
 /// Everything but the routed experts and the embedding, whose few rows are read when they are needed.
 pub(crate) struct Resident {
     pub arena: Arena,
     pub layers: Vec<Layer>,
     pub output_norm: Vec<f32>,
     pub head: Dense,
+    pub mtp: Option<Mtp>,
 }
 
 impl Resident {
     /// An upper bound on their memory, from the header alone.
     pub fn planned_bytes(model: &Model, pack: bool) -> u64 {
         let matrices = model.layers.iter().flat_map(model::Layer::dense_matrices).chain([&model.head]);
+        let matrices = matrices.chain(model.mtp.iter().map(|mtp| &mtp.join));
         let bytes = |matrix: &Matrix| Dense::new(matrix, pack).bytes() + MATRIX_ALIGN;
         matrices.map(bytes).sum::<usize>() as u64 + vector_bytes(model)
     }
@@ -115,7 +123,8 @@ impl Resident {
         let layers = routers.into_iter().enumerate().map(|(number, router)| loader.layer(number, router?));
         let layers = layers.collect::<Result<_>>()?;
         let (head, output_norm) = (loader.place(&model.head), model.output_norm.read(&model.file)?);
-        Ok(Self { arena: loader.read(progress)?, layers, output_norm, head })
+        let mtp = model.mtp.as_ref().map(|mtp| loader.mtp(mtp)).transpose()?;
+        Ok(Self { arena: loader.read(progress)?, layers, output_norm, head, mtp })
     }
 }
 
@@ -210,6 +219,12 @@ impl<'a> Loader<'a> {
             shared: shared.transpose()?,
             mixer_index: model.mixer_index(number),
         })
+    }
+
+    fn mtp(&mut self, mtp: &'a model::Mtp) -> Result<Mtp> {
+        let [embedding_norm, output_norm] =
+            [&mtp.embedding_norm, &mtp.output_norm].map(|norm| norm.read(&self.model.file));
+        Ok(Mtp { embedding_norm: embedding_norm?, join: self.place(&mtp.join), output_norm: output_norm? })
     }
 
     pub fn read(self, progress: Progress) -> Result<Arena> {

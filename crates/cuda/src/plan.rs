@@ -5,6 +5,7 @@
 //! memory or, if they do not fit there either, a cache on the host and then the file.
 
 use redlite_backend::{Capacity, Error, MemoryPlan, Options, PAGE_TOKENS, Plan, Result};
+use redlite_backend::{LEAST_CONTEXT, SPARE_STATES, USUAL_CONTEXT};
 use redlite_experts::Layout;
 use redlite_model::Model;
 
@@ -21,11 +22,6 @@ const MOST_STEP_TOKENS: usize = 4096;
 const LEAST_STEP_TOKENS: usize = 64;
 /// Rows of logits in a step, unless more streams are asked for.
 const OUTPUT_ROWS: usize = 64;
-/// When no context is asked for: the least worth starting with, and the most that may displace experts.
-const LEAST_CONTEXT: usize = 1024;
-const USUAL_CONTEXT: usize = 32768;
-/// States kept beside those of running streams, so that a conversation can resume.
-const SPARE_STATES: usize = 2;
 /// Left free by default, for the display and other programs.
 const MARGIN: u64 = 256 << 20;
 /// Host memory that the driver takes for itself.
@@ -104,6 +100,9 @@ pub struct Design {
 
 impl Design {
     pub fn new(model: &Model, options: &Options, info: &Info) -> Result<Self> {
+        if options.kv_type() == redlite_backend::KvType::Q8 {
+            return Err(unavailable("it has no kernels for 8-bit keys and values"));
+        }
         let geometry = Geometry::new(info, options.exact);
         let mut placer = Placer::new(0, options.exact);
         let dense = placer.model(model);

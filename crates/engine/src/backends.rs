@@ -71,7 +71,7 @@ pub fn load_backend(
 }
 
 fn options(model: &Model, resources: &Resources, streams: usize) -> Result<Options> {
-    let &Resources { threads, memory, vram, cache, context, exact, reserved, .. } = resources;
+    let &Resources { threads, memory, vram, cache, context, exact, kv8, reserved, .. } = resources;
     Ok(Options {
         threads: threads.unwrap_or_else(host::default_threads),
         memory: host::budget(memory)?,
@@ -81,6 +81,7 @@ fn options(model: &Model, resources: &Resources, streams: usize) -> Result<Optio
         context,
         streams,
         exact,
+        kv8,
     })
 }
 

@@ -35,8 +35,8 @@ pub fn estimate_speed(model: &Model, resources: &Resources, plan: &Plan) -> Resu
     let sample = sample_of(model);
     let mut probe = Probe::new(&sample, load_share(model, &sample, resources, plan)?)?;
     while probe.backend.warm()? {}
-    let (layers, no_layers) = (Layout::from(&sample), Layout { vocab: model.shape.vocab, recurrent: Vec::new() });
-    let scale = model.layers.len() as f64 / sample.layers.len() as f64;
+    let (layers, no_layers) = (Layout::from(&sample), Layout { recurrent: Vec::new(), ..Layout::from(model) });
+    let scale = model.depth() as f64 / sample.layers.len() as f64;
 
     probe.typical_step(&layers, 0, SETTLING)?;
     let prompt =
@@ -49,8 +49,9 @@ pub fn estimate_speed(model: &Model, resources: &Resources, plan: &Plan) -> Resu
 
 /// Layers from all through the model, whose types may differ. An odd stride meets each place in the pattern of mixers.
 fn sample_of(model: &Model) -> Model {
-    let stride = if model.layers.len() >= 3 * SAMPLED_LAYERS { (model.layers.len() / SAMPLED_LAYERS) | 1 } else { 1 };
-    Model { layers: model.layers.iter().step_by(stride).take(SAMPLED_LAYERS).cloned().collect(), ..model.clone() }
+    let layers = &model.layers[..model.depth()];
+    let stride = if layers.len() >= 3 * SAMPLED_LAYERS { (layers.len() / SAMPLED_LAYERS) | 1 } else { 1 };
+    Model { layers: layers.iter().step_by(stride).take(SAMPLED_LAYERS).cloned().collect(), mtp: None, ..model.clone() }
 }
 
 fn load_share(model: &Model, sample: &Model, resources: &Resources, plan: &Plan) -> Result<Box<dyn Backend>> {

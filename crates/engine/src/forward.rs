@@ -1,5 +1,7 @@
 //! The forward pass.
 
+use std::collections::BTreeMap;
+
 use redlite_backend::{Backend, Branches, PAGE_TOKENS, PageId, Span, StateId};
 use redlite_model::Model;
 
@@ -13,11 +15,21 @@ pub struct Layout {
     pub vocab: usize,
     /// For each layer, whether its mixer is recurrent.
     pub recurrent: Vec<bool>,
+    /// The layers that are steered, each with its direction.
+    pub steering: BTreeMap<usize, Vec<f32>>,
 }
 
 impl From<&Model> for Layout {
     fn from(model: &Model) -> Self {
-        Self { vocab: model.shape.vocab, recurrent: model.layers.iter().map(|layer| layer.is_recurrent()).collect() }
+        let layers = model.layers[..model.depth()].iter();
+        Self {
+            vocab: model.shape.vocab,
+            recurrent: layers.clone().map(|layer| layer.is_recurrent()).collect(),
+            steering: layers
+                .enumerate()
+                .filter_map(|(number, layer)| Some((number, layer.steering.clone()?)))
+                .collect(),
+        }
     }
 }
 
@@ -39,6 +51,9 @@ impl Layout {
             }
             backend.route(layer)?;
             backend.experts(layer, Branches::Both)?;
+            if let Some(direction) = self.steering.get(&layer) {
+                backend.steer(layer, direction)?;
+            }
             after_layer(layer + 1)?;
         }
         if spans.iter().any(|span| span.outputs > 0) {

@@ -65,7 +65,8 @@ impl Scripted {
 
     /// Starts an engine on it.
     pub fn start(&self, scheduling: &Scheduling) -> crate::Result<Engine> {
-        let layout = Layout { vocab: self.vocab, recurrent: vec![self.capacity.state_bytes > 0, false] };
+        let layout =
+            Layout { vocab: self.vocab, recurrent: vec![self.capacity.state_bytes > 0, false], steering: [].into() };
         let host = MemoryPlan { budget: self.capacity.state_budget, ..MemoryPlan::default() };
         let plan = Plan { backend: "scripted", device: "no device".into(), host, vram: None, capacity: self.capacity };
         let (states, pages, rows) = Default::default();

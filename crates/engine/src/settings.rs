@@ -19,6 +19,8 @@ pub struct Resources {
     pub context: Option<usize>,
     /// F32 activations and KV cache.
     pub exact: bool,
+    /// Keys and values in 8 bits, which nearly halves the memory of a long conversation. `exact` overrides it.
+    pub kv8: bool,
     /// Host memory that the caller needs beyond a tokenizer and a few prompts, such as a server's request bodies.
     pub reserved: u64,
 }

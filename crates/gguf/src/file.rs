@@ -53,6 +53,8 @@ pub struct Shard {
     pub file: File,
     /// Its size when it was opened.
     pub len: u64,
+    /// The bytes before its first tensor.
+    pub header_len: u64,
 }
 
 impl Shard {
@@ -64,7 +66,8 @@ impl Shard {
             }
             let file = File::open(path)?;
             let header = Header::parse(BufReader::with_capacity(1 << 18, &file), kind.len())?;
-            Ok((Self { path: path.to_owned(), file, len: kind.len() }, header))
+            let header_len = header.tensors.iter().map(|tensor| tensor.offset).min().unwrap_or(kind.len());
+            Ok((Self { path: path.to_owned(), file, len: kind.len(), header_len }, header))
         };
         open().map_err(|fault| fault.at(path))
     }
@@ -106,6 +109,23 @@ impl Gguf {
             }
             _ => Ok(Self { shards, metadata, tensors, by_name, reads: AtomicU64::new(0) }),
         }
+    }
+
+    /// The same model, with the tensors whose names start with `prefix` taken from another file. That file's shards
+    /// follow these, so every extent stays valid.
+    pub fn with_tensors_of(&self, other: &Self, prefix: &str) -> Result<Self, Error> {
+        let share = |shard: &Shard| {
+            let file = shard.file.try_clone().map_err(|error| Fault::from(error).at(&shard.path))?;
+            Ok(Shard { path: shard.path.clone(), file, ..*shard })
+        };
+        let shards = self.shards.iter().chain(&other.shards).map(share).collect::<Result<_, Error>>()?;
+        let mut tensors: Vec<_> = self.tensors.iter().filter(|t| !t.name.starts_with(prefix)).cloned().collect();
+        tensors.extend(other.tensors.iter().filter(|t| t.name.starts_with(prefix)).map(|tensor| Tensor {
+            extent: Extent { shard: self.shards.len() + tensor.extent.shard, ..tensor.extent },
+            ..tensor.clone()
+        }));
+        let by_name = tensors.iter().enumerate().map(|(index, tensor)| (tensor.name.clone(), index)).collect();
+        Ok(Self { shards, metadata: self.metadata.clone(), tensors, by_name, reads: AtomicU64::new(0) })
     }
 
     /// The path of the file, or of the first shard.

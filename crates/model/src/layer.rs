@@ -13,6 +13,24 @@ pub struct Layer {
     pub moe_norm: Floats,
     /// The feed-forward part.
     pub moe: Moe,
+    /// Added to the residual stream after the layer: the sum of the control vectors' directions, already scaled.
+    pub steering: Option<Vec<f32>>,
+}
+
+/// What a multi-token-prediction head has besides its layer. It guesses the token after next: at each position it takes
+/// that position's token and the hidden state `h` of the position before, which is zeros at the first.
+///
+/// `x = join · [rms(embedding, embedding_norm), rms(h, hidden_norm)]` goes through the layer, and the model's head
+/// makes logits of `rms(x, output_norm)`. `h` is the model's residual stream after its last norm or, to guess further
+/// ahead, this head's after `output_norm`.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Mtp {
+    pub embedding_norm: Floats,
+    pub hidden_norm: Floats,
+    /// `hidden` rows of `2 × hidden` inputs.
+    pub join: Matrix,
+    pub output_norm: Floats,
 }
 
 /// The part of a layer that mixes tokens.

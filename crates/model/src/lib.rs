@@ -7,6 +7,7 @@ mod arch;
 mod directory;
 mod layer;
 mod shape;
+mod steering;
 mod weights;
 
 use std::path::{Path, PathBuf};
@@ -14,8 +15,9 @@ use std::sync::Arc;
 
 use redlite_gguf::Gguf;
 
-pub use layer::{Attention, DeltaNet, Layer, Mixer, Moe, SharedExpert};
+pub use layer::{Attention, DeltaNet, Layer, Mixer, Moe, Mtp, SharedExpert};
 pub use shape::{AttentionShape, DeltaNetShape, HeadOrder, Rope, RopePairs, Scales, Shape};
+pub use steering::ControlVector;
 pub use weights::{ExpertTensor, Floats, Matrix, RoutedExperts};
 
 /// Why a file cannot be used as a model.
@@ -29,6 +31,12 @@ pub enum Error {
     /// `problems` holds everything that was found wrong, and is never empty.
     #[error("{}: {}; `redlite audit` lists every problem ({} found)", path.display(), problems[0], problems.len())]
     Structure { path: PathBuf, problems: Vec<String> },
+    #[error("{}: has no MTP head; give a file that has one with --mtp", path.display())]
+    NoMtp { path: PathBuf },
+    #[error("{}: is not an MTP head for this model: {reason}; give the one that was published with it", path.display())]
+    Mtp { path: PathBuf, reason: String },
+    #[error("{}: is not a control vector for this model: {reason}; give one that was made for it", path.display())]
+    ControlVector { path: PathBuf, reason: String },
 }
 
 /// Sampling settings that the file, or failing that the model's publisher, recommends.
@@ -55,8 +63,10 @@ pub struct Model {
     pub shape: Shape,
     /// One row for each token.
     pub embedding: Matrix,
-    /// The layers, in order. A trailing multi-token-prediction block is not among them.
+    /// The layers, in order. With an MTP head, its attention layer follows the model's own [`depth`](Self::depth).
     pub layers: Vec<Layer>,
+    /// The rest of the multi-token-prediction head, once [`Model::with_mtp`] has added it.
+    pub mtp: Option<Mtp>,
     /// Weights of the RMS norm before the head.
     pub output_norm: Floats,
     /// One row for each token. It equals `embedding` when they are tied.
@@ -74,6 +84,22 @@ impl Model {
     /// Describes an open file.
     pub fn describe(file: Arc<Gguf>) -> Result<Self, Error> {
         arch::describe(file)
+    }
+
+    /// Whether the model's own file holds a multi-token-prediction head.
+    pub fn stores_mtp(&self) -> bool {
+        arch::holds_mtp(&self.file, self.depth())
+    }
+
+    /// Adds the multi-token-prediction head of the model's own file, or that of another. The head uses the model's
+    /// embedding and output matrix; a copy of them beside it is not read.
+    pub fn with_mtp(self, file: Option<&Path>) -> Result<Self, Error> {
+        arch::with_mtp(self, file.map(Gguf::open).transpose()?)
+    }
+
+    /// How many layers lie between the embedding and the logits.
+    pub fn depth(&self) -> usize {
+        self.layers.len() - usize::from(self.mtp.is_some())
     }
 
     /// How many layers are recurrent.
@@ -97,9 +123,17 @@ impl Model {
         self.layers.iter().map(|layer| (layer.moe.routed.expert_bytes() * self.shape.experts) as u64).sum()
     }
 
+    /// Whether a matrix of the model's file belongs to a routed expert.
+    pub fn is_routed(&self, matrix: &Matrix) -> bool {
+        let first = matrix.extents[0];
+        let mut tensors = self.layers.iter().flat_map(|layer| layer.moe.routed.tensors()).map(|found| found.tensor);
+        tensors.any(|all| all.shard == first.shard && (all.offset..all.offset + all.len as u64).contains(&first.offset))
+    }
+
     /// Every matrix but the routed experts. A tied head is listed once.
     pub fn dense_matrices(&self) -> impl Iterator<Item = &Matrix> {
         let head = (self.head != self.embedding).then_some(&self.head);
-        [&self.embedding].into_iter().chain(head).chain(self.layers.iter().flat_map(Layer::dense_matrices))
+        let join = self.mtp.as_ref().map(|mtp| &mtp.join);
+        [&self.embedding].into_iter().chain(head).chain(self.layers.iter().flat_map(Layer::dense_matrices)).chain(join)
     }
 }

@@ -8,6 +8,7 @@ mod blocks;
 mod delta_net;
 mod math;
 mod moe;
+mod mtp;
 mod state;
 mod weights;
 
@@ -15,7 +16,7 @@ use redlite_gguf::Error;
 use redlite_model::{Mixer, Model};
 
 pub use blocks::{decode, decode_into};
-pub use math::{add, narrow, widen};
+pub use math::{add, narrow, round_to_8_bits, widen};
 pub use moe::Route;
 pub use state::{Cache, MixerState, Recurrent, State};
 
@@ -42,12 +43,22 @@ impl<'a> Oracle<'a> {
 
     /// Feeds one token, and gives the logits of the next.
     pub fn step(&self, token: u32, state: &mut State) -> Result<Vec<f64>> {
-        let mut x = self.embed(token)?;
-        for (layer, state) in state.layers.iter_mut().enumerate() {
-            x = add(&x, &self.mixer(layer, &x, state)?);
-            x = add(&x, &self.moe(layer, &x, &self.route(layer, &x)?)?);
-        }
-        self.head(&x)
+        self.head(&self.residual(token, state)?)
+    }
+
+    /// Feeds one token, and gives the residual stream after the last layer.
+    fn residual(&self, token: u32, state: &mut State) -> Result<Vec<f64>> {
+        (0..self.model.depth()).try_fold(self.embed(token)?, |x, layer| self.layer(layer, &x, state))
+    }
+
+    fn layer(&self, layer: usize, x: &[f64], state: &mut State) -> Result<Vec<f64>> {
+        let x = add(x, &self.mixer(layer, x, &mut state.layers[layer])?);
+        Ok(self.steer(layer, &add(&x, &self.moe(layer, &x, &self.route(layer, &x)?)?)))
+    }
+
+    /// The residual stream with a layer's control vectors added, if it has any.
+    pub fn steer(&self, layer: usize, x: &[f64]) -> Vec<f64> {
+        self.model.layers[layer].steering.as_ref().map_or_else(|| x.to_vec(), |direction| add(x, &widen(direction)))
     }
 
     /// The residual stream before the first layer.
@@ -70,7 +81,11 @@ impl<'a> Oracle<'a> {
 
     /// The logits that follow from the residual stream after the last layer.
     pub fn head(&self, x: &[f64]) -> Result<Vec<f64>> {
-        let logits = self.multiply(&self.model.head, &self.norm(x, &self.model.output_norm)?)?;
+        self.logits_of(&self.norm(x, &self.model.output_norm)?)
+    }
+
+    fn logits_of(&self, normed: &[f64]) -> Result<Vec<f64>> {
+        let logits = self.multiply(&self.model.head, normed)?;
         Ok(math::scale(&logits, self.model.shape.scales.logits.into()))
     }
 }

@@ -15,6 +15,15 @@ pub fn narrow(values: &[f64]) -> Vec<f32> {
     values.iter().map(|&value| value as f32).collect()
 }
 
+/// What 8-bit keys or values read back as: each 32 are whole multiples, from −127 to 127, of one F16 number.
+pub fn round_to_8_bits(values: &[f64]) -> Vec<f64> {
+    let round = |block: &[f64]| -> Vec<f64> {
+        let step = half::f16::from_f64(block.iter().fold(0.0, |top, x| x.abs().max(top)) / 127.0).to_f64();
+        block.iter().map(|x| if step == 0.0 { 0.0 } else { (x / step).round().clamp(-127.0, 127.0) * step }).collect()
+    };
+    values.chunks(32).flat_map(round).collect()
+}
+
 pub(crate) fn scale(x: &[f64], factor: f64) -> Vec<f64> {
     x.iter().map(|x| x * factor).collect()
 }

@@ -50,6 +50,7 @@ impl ModelOptions {
             cache: self.cache_mib.map(|mib| u64::from(mib) << 20),
             context: self.context.map(usize::from),
             exact: self.exact,
+            kv8: false,
             reserved: 0,
         }
     }

@@ -13,6 +13,7 @@
 
 pub mod checkpoint;
 mod draft;
+mod extras;
 pub mod fuzz;
 mod layout;
 mod random;

@@ -1,6 +1,7 @@
 //! How a user proves a result on their own file and machine.
 
 pub mod audit;
+pub mod conformance;
 pub mod parity;
 pub mod perplexity;
 pub mod selftest;

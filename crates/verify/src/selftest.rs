@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use redlite_backend::KvType;
 use redlite_engine::Resources;
 use redlite_experts::{ReadMode, Store};
 use redlite_gguf::{BlockType, Fault, Header};
@@ -9,13 +10,9 @@ use redlite_model::Model;
 use redlite_synth::{Architecture, Layout, Mix, Size, Spec, TempModel};
 use serde::Serialize;
 
-use crate::parity::{Check, Difference, Stage};
+use crate::conformance::{self, Feature, Finding, POSITION, Tally};
+use crate::parity::{Check, Stage};
 use crate::{Error, Result};
-
-/// Kernels differ for one token, a few, and a prompt. The last is no multiple of any tile.
-const BATCHES: [usize; 3] = [1, 3, 37];
-/// The longest batch then crosses from one page of keys to the next.
-const POSITION: usize = 50;
 
 /// How one check went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -36,9 +33,6 @@ pub struct Outcome {
     pub status: Status,
     pub detail: String,
 }
-
-/// What was found right, or what was found wrong.
-type Finding = std::result::Result<String, String>;
 
 /// Runs every check. A backend that `resources` names must be able to run; without one, every backend present is
 /// checked.
@@ -70,21 +64,30 @@ pub fn run(resources: &Resources) -> Vec<Outcome> {
         }
     };
     let backends = resources.backend.as_deref().map_or_else(|| redlite_engine::backend_names().collect(), |b| vec![b]);
-    for backend in backends {
+    'backends: for backend in backends {
         for (exact, mode) in [(true, "exact"), (false, "default")] {
             let real = if resources.backend.is_some() { Ok(()) } else { redlite_engine::check_real_device(backend) };
             let resources = Resources { backend: Some(backend.into()), exact, ..resources.clone() };
             let finding = real.map_err(Error::from).and_then(|()| kernels(&models, &resources));
             if report(format!("{backend} kernels, {mode}"), finding) == Status::Skip {
-                break;
+                continue 'backends;
             }
+        }
+        let load = |model: &Model, kv| {
+            let (exact, kv8) = (kv == KvType::F32, kv == KvType::Q8);
+            let resources = Resources { backend: Some(backend.into()), exact, kv8, ..resources.clone() };
+            Ok(redlite_engine::load_backend(model, &resources, 1, &|_, _| ())?)
+        };
+        for (feature, name) in [(Feature::Steering, "steering"), (Feature::Mtp, "MTP head"), (Feature::Kv8, "8-bit KV")]
+        {
+            report(format!("{backend} {name}"), feature.check(&load));
         }
     }
     outcomes
 }
 
 fn written(spec: &Spec) -> Result<TempModel> {
-    spec.draft().try_temp().map_err(Error::Temporary)
+    conformance::written(&spec.draft())
 }
 
 fn verdict(found_right: &str, claims: &[(bool, &str)]) -> Result<Finding> {
@@ -182,23 +185,14 @@ fn kernel_models() -> [Spec; 4] {
 }
 
 fn kernels(models: &[TempModel], resources: &Resources) -> Result<Finding> {
-    let (mut worst, mut count, mut device) = (Difference::default(), 0, String::new());
+    let mut tally = Tally::default();
     for (number, file) in models.iter().enumerate() {
         let model = Model::open(file.path())?;
         let mut backend = redlite_engine::load_backend(&model, resources, 1, &|_, _| ())?;
-        device.clone_from(&backend.plan().device);
-        let stages = if number == 0 { &[Stage::Block][..] } else { &[Stage::Mixer, Stage::Stack] };
-        for (&stage, tokens) in stages.iter().flat_map(|stage| BATCHES.map(|tokens| (stage, tokens))) {
-            let check = Check { stage, tokens, position: POSITION, fast: !resources.exact, ..Check::default() };
-            let report = check.run(&model, backend.as_mut())?;
-            if let Some(row) = report.failure() {
-                let kind = row.layer.map_or(model.head.kind, |layer| model.layers[layer].moe.routed.gate.kind);
-                let (stage, error, note) = (stage.name(), row.difference.norm_rel, row.note.as_deref().unwrap_or(""));
-                let place = format!("{} {stage}, {} ({kind}), {tokens} tokens", model.architecture, row.title());
-                return Ok(Err(format!("{device}: {place}: relative error {error:.1e} {note}")));
-            }
-            (worst, count) = (worst.max(report.worst()), count + report.rows.len());
+        for &stage in if number == 0 { &[Stage::Block][..] } else { &[Stage::Mixer, Stage::Stack] } {
+            let check = Check { stage, position: POSITION, fast: !resources.exact, ..Check::default() };
+            tally.parity(&model, backend.as_mut(), check)?;
         }
     }
-    Ok(Ok(format!("{device}: {count} comparisons with the oracle, relative error up to {:.1e}", worst.norm_rel)))
+    Ok(tally.finding())
 }

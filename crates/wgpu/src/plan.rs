@@ -4,6 +4,7 @@
 //! all resident. Otherwise the rest is a cache, which a discrete GPU backs with another on the host.
 
 use redlite_backend::{Capacity, Error, MemoryPlan, Options, PAGE_TOKENS, Plan, Result};
+use redlite_backend::{LEAST_CONTEXT, SPARE_STATES, USUAL_CONTEXT};
 use redlite_experts::{Layout, Regions};
 use redlite_model::Model;
 
@@ -19,11 +20,6 @@ use crate::{NAME, unavailable};
 const STEP_TOKENS: [usize; 6] = [2048, 1024, 512, 256, 128, 64];
 /// Rows of logits in a step, unless more streams are asked for.
 const OUTPUT_ROWS: usize = 32;
-/// When no context is asked for: the least worth starting with, and the most that may displace experts.
-const LEAST_CONTEXT: usize = 1024;
-const USUAL_CONTEXT: usize = 32768;
-/// States kept beside those of running streams, so that a conversation can resume.
-const SPARE_STATES: usize = 2;
 /// The share of the free memory that the scratch may take, and that conversations may take from a cache.
 const SHARE: u64 = 5;
 /// Left free by default, for the display and other programs.
@@ -82,6 +78,9 @@ impl Budget {
 
 impl Design {
     pub fn new(model: &Model, options: &Options, hardware: &Hardware) -> Result<Self> {
+        if options.kv_type() == redlite_backend::KvType::Q8 {
+            return Err(unavailable("it has no kernels for 8-bit keys and values"));
+        }
         let buffer_bytes = hardware.buffer_bytes - 2 * SLACK - Regions::ALIGN as u64;
         let weights = Weights::new(model, buffer_bytes);
         let dense: u64 = weights.images().map(|image| image.bytes + SLACK).sum();

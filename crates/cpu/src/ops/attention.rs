@@ -8,7 +8,7 @@ use std::ops::Range;
 use redlite_backend::PAGE_TOKENS;
 use redlite_model::{AttentionShape, RopePairs};
 
-use super::pages::{BLOCK, PageLayout};
+use super::pages::{BLOCK, Half, PageLayout, is_scaled};
 use super::{Ops, rows};
 use crate::matmul::multiply_floats;
 use crate::simd::{Element, F, Simd, with_simd};
@@ -67,9 +67,9 @@ impl Ops<'_> {
             for piece in &chunk.pieces {
                 for (row, position) in (piece.row..).zip(piece.position()..).take(piece.tokens.len()) {
                     let page = pages.get_mut(piece.span.pages[position / PAGE_TOKENS].0);
-                    let (token, keys_values) =
-                        (position % PAGE_TOKENS, &projected[row * stride + shape.query_width()..]);
-                    with_simd!(isa, S => PageLayout(shape).store::<S, E>(page, layer.mixer_index, token, keys_values));
+                    let keys = &projected[row * stride + shape.query_width()..];
+                    let (token, row) = (position % PAGE_TOKENS, [keys, &keys[shape.kv_width()..]]);
+                    with_simd!(isa, S => PageLayout(shape).store::<S, E>(page, layer.mixer_index, token, row));
                 }
             }
 
@@ -166,35 +166,32 @@ impl Kernel<'_> {
             partial[dim] = f32::MIN;
         }
         let Scores(scores) = &mut Scores([[0.0; PAGE_TOKENS]; ROWS]);
+        let Scores(scaled) = &mut Scores([[0.0; PAGE_TOKENS]; ROWS]);
         for page in task.pages.start..task.pages.end.min(positions[count - 1] / PAGE_TOKENS + 1) {
             let stored = self.pages.get(task.piece.span.pages[page].0);
-            let (keys, values) = PageLayout(self.shape).head::<E>(stored, self.index, task.kv_head);
+            let [keys, values] = PageLayout(self.shape).head::<E>(stored, self.index, task.kv_head);
             let used = PAGE_TOKENS.min(positions[count - 1] + 1 - page * PAGE_TOKENS);
-            for first in (0..used).step_by(2 * S::LANES) {
-                let keys = (&keys[first / BLOCK * BLOCK * dim + first % BLOCK..], BLOCK);
-                multiply_floats::<S, E>(
-                    count,
-                    #[inline(always)]
-                    |r| queries[r],
-                    keys,
-                    #[inline(always)]
-                    |r, sums| {
-                        sums[0].store(&mut scores[r][first..]);
-                        sums[1].store(&mut scores[r][first + S::LANES..]);
-                    },
-                );
-            }
+            score::<S, E>(&queries[..count], keys, used, scores);
             for (r, partial) in task.partials.chunks_exact_mut(len).enumerate() {
                 let visible = (positions[r] + 1).saturating_sub(page * PAGE_TOKENS);
                 weigh::<S>(&mut scores[r], visible, partial, dim);
             }
             for first in (0..dim).step_by(2 * S::LANES) {
-                let values = (&values[first / BLOCK * BLOCK * PAGE_TOKENS + first % BLOCK..], BLOCK);
+                // Scaling the weights costs far less than scaling the values.
+                if is_scaled::<E>() && first % BLOCK == 0 {
+                    for token in (0..PAGE_TOKENS).step_by(S::LANES) {
+                        let scales = F::<S>::load(&values.scales[first / BLOCK * PAGE_TOKENS + token..]);
+                        for r in 0..count {
+                            (F::load(&scores[r][token..]) * scales).store(&mut scaled[r][token..]);
+                        }
+                    }
+                }
+                let weights = if is_scaled::<E>() { &*scaled } else { &*scores };
                 multiply_floats::<S, E>(
                     count,
                     #[inline(always)]
-                    |r| &scores[r][..used],
-                    values,
+                    |r| &weights[r][..used],
+                    (&values.elements[first / BLOCK * BLOCK * PAGE_TOKENS + first % BLOCK..], BLOCK),
                     #[inline(always)]
                     |r, sums| {
                         for (v, sum) in sums.into_iter().enumerate() {
@@ -227,6 +224,35 @@ impl Kernel<'_> {
                 gate,
                 #[inline(always)]
                 |x, gate| x * gate.sigmoid(),
+            );
+        }
+    }
+}
+
+/// Multiplies each query by at least the first `used` keys of a page.
+#[inline(always)]
+fn score<S: Simd, E: Element>(queries: &[&[f32]], keys: Half<E>, used: usize, scores: &mut [[f32; PAGE_TOKENS]]) {
+    let dim = keys.elements.len() / PAGE_TOKENS;
+    // The dimensions that are summed in one go.
+    let run = if is_scaled::<E>() { BLOCK } else { dim };
+    for first in (0..used).step_by(2 * S::LANES) {
+        for from in (0..dim).step_by(run) {
+            multiply_floats::<S, E>(
+                queries.len(),
+                #[inline(always)]
+                |r| &queries[r][from..from + run],
+                (&keys.elements[(first / BLOCK * dim + from) * BLOCK + first % BLOCK..], BLOCK),
+                #[inline(always)]
+                |r, sums| {
+                    for (v, mut sum) in sums.into_iter().enumerate() {
+                        let token = first + v * S::LANES;
+                        if is_scaled::<E>() {
+                            let before = if from == 0 { F::splat(0.0) } else { F::load(&scores[r][token..]) };
+                            sum = sum.mul_add(F::load(&keys.scales[from / BLOCK * PAGE_TOKENS + token..]), before);
+                        }
+                        sum.store(&mut scores[r][token..]);
+                    }
+                },
             );
         }
     }

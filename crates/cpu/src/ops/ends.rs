@@ -1,4 +1,4 @@
-//! The two ends of a step: embeddings in, logits out.
+//! The two ends of a step: embeddings in, logits out. Also what is added to the residual stream on the way.
 
 use redlite_backend::Result;
 
@@ -34,6 +34,32 @@ impl Ops<'_> {
         results.into_iter().collect()
     }
 
+    /// Replaces the embeddings by their join with the hidden states before them.
+    pub fn join(&mut self, previous: &[f32]) {
+        let (mtp, shape, isa) =
+            (self.weights.mtp.as_ref().expect("it has an MTP head"), self.model.shape, self.machine.isa);
+        let (width, tokens, room) = (shape.hidden, self.step.tokens(), self.chunk_room());
+        let Scratch { hidden, inner, counting, .. } = &mut *self.scratch;
+        for (hidden, previous) in hidden[..tokens * width].chunks_mut(room * width).zip(previous.chunks(room * width)) {
+            let count = hidden.len() / width;
+            inner.fill(self.machine, (count, 2 * width), [mtp.join.kind], |row, pair| {
+                pair[..width].copy_from_slice(&hidden[row * width..][..width]);
+                pair[width..].copy_from_slice(&previous[row * width..][..width]);
+                with_simd!(isa, S => rows::rms_norm::<S>(&mut pair[..width], &mtp.embedding_norm, shape.epsilon));
+            });
+            let (weights, out) = (self.weights.arena.get(mtp.join), Sheet::new(hidden, count, width));
+            let product = Product { weights, input: inner, tokens: &counting[..count], out };
+            multiply(self.machine, [product], Output::Scaled(1.0));
+        }
+    }
+
+    /// Adds a direction to every token of the residual stream.
+    pub fn steer(&mut self, direction: &[f32]) {
+        let hidden = self.scratch.hidden.chunks_mut(direction.len()).take(self.step.tokens());
+        let isa = self.machine.isa;
+        self.machine.pool.for_each(hidden, |row| with_simd!(isa, S => rows::add_scaled::<S>(row, 1.0, direction)));
+    }
+
     /// Computes the logits that the spans asked for.
     pub fn head(&mut self) {
         let rows: Vec<_> =
@@ -42,7 +68,9 @@ impl Ops<'_> {
             return;
         }
         let (weights, head) = (self.weights, self.weights.head);
-        self.norm(rows.len(), |i| rows[i], &weights.output_norm, [head.kind]);
+        let norm =
+            weights.mtp.as_ref().filter(|_| self.step.joined).map_or(&weights.output_norm, |mtp| &mtp.output_norm);
+        self.norm(rows.len(), |i| rows[i], norm, [head.kind]);
         let Scratch { normed, logits, counting, .. } = &mut *self.scratch;
         let out = Sheet::new(logits, rows.len(), head.rows);
         let product = Product { weights: weights.arena.get(head), input: normed, tokens: &counting[..rows.len()], out };

@@ -2,14 +2,65 @@
 //!
 //! For each attention layer and KV head a page has the keys as `[token / 32][dimension][32]`, then the values as
 //! `[dimension / 32][token][32]`. Both products of attention then read it in address order, with no shuffle.
+//! In 8 bits the scales of the keys follow, then those of the values, each as `[dimension / 32][token]`.
 
-use redlite_backend::PAGE_TOKENS;
+use half::f16;
+use redlite_backend::{KvType, PAGE_TOKENS};
 use redlite_model::AttentionShape;
 
-use crate::simd::{Element, F, Simd};
+use crate::simd::{Element, F, MAX_LANES, Simd};
 
-/// Columns that are stored together.
-pub(super) const BLOCK: usize = 32;
+/// Columns that are stored together, and dimensions that share a scale.
+pub(super) const BLOCK: usize = KvType::BLOCK;
+
+/// Evaluates an expression with `$E` naming the elements of a type of page.
+macro_rules! with_element {
+    ($kv:expr, $E:ident => $body:expr) => {
+        with_element!(@ $kv, $E, $body, F32 f32, F16 half::f16, Q8 i8)
+    };
+    (@ $kv:expr, $E:ident, $body:expr, $($variant:ident $type:ty),*) => {
+        match $kv {$(
+            redlite_backend::KvType::$variant => {
+                type $E = $type;
+                $body
+            }
+        )*}
+    };
+}
+pub(crate) use with_element;
+
+/// Whether elements are multiples of a scale.
+pub(super) const fn is_scaled<E>() -> bool {
+    size_of::<E>() == 1
+}
+
+impl Element for i8 {
+    #[inline(always)]
+    fn load<S: Simd>(from: &[Self]) -> F<S> {
+        let mut floats = [0.0; MAX_LANES];
+        for (float, &code) in floats.iter_mut().zip(&from[..S::LANES]) {
+            *float = f32::from(code);
+        }
+        F::load(&floats)
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(vector: F<S>, into: &mut [Self]) {
+        S::store_bytes(vector.clamp(-127.0, 127.0).round().0, into);
+    }
+
+    fn to_f32(self) -> f32 {
+        self.into()
+    }
+}
+
+/// The keys or the values of one head in a page.
+#[derive(Clone, Copy)]
+pub(super) struct Half<'a, E> {
+    pub elements: &'a [E],
+    /// `[dimension / 32][token]`; empty unless the elements are scaled.
+    pub scales: &'a [f16],
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct PageLayout(pub AttentionShape);
@@ -20,8 +71,13 @@ impl PageLayout {
         PAGE_TOKENS * self.0.head_dim
     }
 
-    fn start(&self, index: usize, head: usize) -> usize {
-        (index * self.0.kv_heads + head) * 2 * self.len()
+    /// The room of one head, in elements.
+    fn head_len<E>(&self) -> usize {
+        if is_scaled::<E>() { KvType::Q8.bytes_for(2 * self.len()) } else { 2 * self.len() }
+    }
+
+    fn start<E>(&self, index: usize, head: usize) -> usize {
+        (index * self.0.kv_heads + head) * self.head_len::<E>()
     }
 
     fn key_at(&self, token: usize, dimension: usize) -> usize {
@@ -29,55 +85,89 @@ impl PageLayout {
     }
 
     fn value_at(&self, token: usize, dimension: usize) -> usize {
-        self.len() + (dimension / BLOCK * PAGE_TOKENS + token) * BLOCK + dimension % BLOCK
+        (dimension / BLOCK * PAGE_TOKENS + token) * BLOCK + dimension % BLOCK
     }
 
     /// The keys and values of one head of attention layer `index`.
     #[inline(always)]
-    pub(super) fn head<'a, E: Element>(&self, page: &'a [f32], index: usize, head: usize) -> (&'a [E], &'a [E]) {
-        bytemuck::cast_slice(page)[self.start(index, head)..][..2 * self.len()].split_at(self.len())
+    pub(super) fn head<'a, E: Element>(&self, page: &'a [f32], index: usize, head: usize) -> [Half<'a, E>; 2] {
+        let part = &bytemuck::cast_slice::<_, E>(page)[self.start::<E>(index, head)..][..self.head_len::<E>()];
+        let (elements, scales) = part.split_at(2 * self.len());
+        let scales: &[f16] = bytemuck::cast_slice(scales);
+        let (elements, scales) = (elements.split_at(self.len()), scales.split_at(scales.len() / 2));
+        [Half { elements: elements.0, scales: scales.0 }, Half { elements: elements.1, scales: scales.1 }]
     }
 
-    /// Stores one token's keys and then values, for all heads.
+    /// Stores one token's keys and values, for all heads.
     #[inline(always)]
-    pub(super) fn store<S: Simd, E: Element>(&self, page: &mut [f32], index: usize, token: usize, keys_values: &[f32]) {
+    pub(crate) fn store<S: Simd, E: Element>(&self, page: &mut [f32], index: usize, token: usize, row: [&[f32]; 2]) {
         let (dim, page) = (self.0.head_dim, bytemuck::cast_slice_mut::<_, E>(page));
         for head in 0..self.0.kv_heads {
-            let part = &mut page[self.start(index, head)..];
-            for first in (0..dim).step_by(S::LANES) {
-                let (floats, mut keys) = (&keys_values[head * dim + first..], [E::zeroed(); BLOCK]);
-                F::<S>::load(floats).store(&mut keys);
-                for (i, &key) in keys[..S::LANES].iter().enumerate() {
-                    part[self.key_at(token, first + i)] = key;
+            let part = &mut page[self.start::<E>(index, head)..][..self.head_len::<E>()];
+            let (part, scales) = part.split_at_mut(2 * self.len());
+            let ((keys, values), scales) = (part.split_at_mut(self.len()), bytemuck::cast_slice_mut(scales));
+            for first in (0..dim).step_by(BLOCK) {
+                let mut column = [E::zeroed(); BLOCK];
+                let key_scale = narrow::<S, E>(&row[0][head * dim + first..], &mut column);
+                for (i, key) in column.into_iter().enumerate() {
+                    keys[self.key_at(token, first + i)] = key;
                 }
-                F::<S>::load(&floats[self.0.kv_width()..]).store(&mut part[self.value_at(token, first)..]);
-            }
-        }
-    }
-
-    /// Calls `visit` with the place of each of a page's `len` elements, in the order that backends share.
-    fn in_shared_order(&self, len: usize, mut visit: impl FnMut(usize)) {
-        for index in 0..len / self.start(1, 0) {
-            for place in [Self::key_at, Self::value_at] {
-                for token in 0..PAGE_TOKENS {
-                    for head in 0..self.0.kv_heads {
-                        (0..self.0.head_dim).for_each(|i| visit(self.start(index, head) + place(self, token, i)));
-                    }
+                let value_scale =
+                    narrow::<S, E>(&row[1][head * dim + first..], &mut values[self.value_at(token, first)..]);
+                if is_scaled::<E>() {
+                    scales[first / BLOCK * PAGE_TOKENS + token] = key_scale;
+                    scales[(dim + first) / BLOCK * PAGE_TOKENS + token] = value_scale;
                 }
             }
         }
     }
 
-    pub fn read<E: Element>(&self, page: &[f32]) -> Vec<f32> {
-        let page: &[E] = bytemuck::cast_slice(page);
-        let mut values = Vec::with_capacity(page.len());
-        self.in_shared_order(page.len(), |place| values.push(page[place].to_f32()));
-        values
+    /// A page of `layers` attention layers, in the order that backends share.
+    pub fn read<E: Element>(&self, page: &[f32], layers: usize) -> Vec<f32> {
+        let mut numbers = Vec::with_capacity(layers * 2 * PAGE_TOKENS * self.0.kv_width());
+        for (index, half) in (0..layers).flat_map(|index| [(index, 0), (index, 1)]) {
+            for (token, head) in (0..PAGE_TOKENS).flat_map(|token| (0..self.0.kv_heads).map(move |head| (token, head)))
+            {
+                let Half { elements, scales } = self.head::<E>(page, index, head)[half];
+                for first in (0..self.0.head_dim).step_by(BLOCK) {
+                    let scale = scales.get(first / BLOCK * PAGE_TOKENS + token).map_or(1.0, |&scale| scale.into());
+                    let (at, step) =
+                        if half == 0 { (self.key_at(token, first), BLOCK) } else { (self.value_at(token, first), 1) };
+                    numbers.extend((0..BLOCK).map(|i| elements[at + i * step].to_f32() * scale));
+                }
+            }
+        }
+        numbers
     }
 
-    pub fn write<E: Element>(&self, page: &mut [f32], values: &[f32]) {
-        let (page, mut next): (&mut [E], _) = (bytemuck::cast_slice_mut(page), 0..);
-        assert_eq!(page.len(), values.len());
-        self.in_shared_order(page.len(), |place| page[place] = E::from_f32(values[next.next().unwrap_or_default()]));
+    /// The reverse of [`PageLayout::read`].
+    #[inline(always)]
+    pub fn write<S: Simd, E: Element>(&self, page: &mut [f32], numbers: &[f32]) {
+        let width = self.0.kv_width();
+        for (index, layer) in numbers.chunks(2 * PAGE_TOKENS * width).enumerate() {
+            for token in 0..PAGE_TOKENS {
+                let row = [&layer[token * width..], &layer[(PAGE_TOKENS + token) * width..]];
+                self.store::<S, E>(page, index, token, row);
+            }
+        }
     }
+}
+
+/// Stores one block of floats as elements. Gives their scale, if they have one.
+#[inline(always)]
+fn narrow<S: Simd, E: Element>(floats: &[f32], into: &mut [E]) -> f16 {
+    let (floats, mut scale) = (floats[..BLOCK].chunks_exact(S::LANES), f16::ONE);
+    if is_scaled::<E>() {
+        // `damage` is zero unless something is not a number, which must surface in the logits.
+        let (mut largest, mut damage) = (F::<S>::splat(0.0), F::<S>::splat(0.0));
+        for floats in floats.clone() {
+            (largest, damage) = (largest.max(F::load(floats).abs()), damage + F::<S>::load(floats) * 0.0);
+        }
+        scale = f16::from_f32((largest.max_lane() / 127.0).min(f16::MAX.to_f32_const()) + damage.sum());
+    }
+    let factor = if is_scaled::<E>() { f32::from(scale).max(f32::MIN_POSITIVE).recip() } else { 1.0 };
+    for (floats, into) in floats.zip(into.chunks_exact_mut(S::LANES)) {
+        (F::<S>::load(floats) * factor).store(into);
+    }
+    scale
 }

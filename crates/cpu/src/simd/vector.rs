@@ -211,7 +211,6 @@ pub(crate) trait Element: Pod + Send + Sync {
     fn load<S: Simd>(from: &[Self]) -> F<S>;
     fn store<S: Simd>(vector: F<S>, into: &mut [Self]);
     fn to_f32(self) -> f32;
-    fn from_f32(x: f32) -> Self;
 }
 
 impl Element for f32 {
@@ -227,10 +226,6 @@ impl Element for f32 {
 
     fn to_f32(self) -> f32 {
         self
-    }
-
-    fn from_f32(x: f32) -> Self {
-        x
     }
 }
 
@@ -248,9 +243,5 @@ impl Element for f16 {
 
     fn to_f32(self) -> f32 {
         self.into()
-    }
-
-    fn from_f32(x: f32) -> Self {
-        f16::from_f32(x).clamp(f16::MIN, f16::MAX)
     }
 }

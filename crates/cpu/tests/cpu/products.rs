@@ -47,18 +47,13 @@ fn every_type_matches_the_oracle_for_one_token_and_for_many() {
 #[test]
 fn a_subnormal_q6_k_scale_keeps_its_value() {
     let mut draft = with_head(BlockType::Q6_K).draft();
-    for block in draft.tensor("output.weight").data.chunks_mut(210) {
-        // Every code is 63, which stands for 31; every factor is 2; the scale is 3 × 2^-24.
-        block[..192].fill(0xff);
-        block[192..208].fill(2);
-        block[208..].copy_from_slice(&3u16.to_le_bytes());
-    }
+    let weight = draft.tensor("output.weight").fill_with_subnormal_q6_k();
     let file = draft.temp();
     let model = Model::open(file.path()).unwrap();
     for isa in Isa::available() {
         for exact in [true, false] {
             let found = load(isa, &model, &options(exact)).multiply(&model.head, &[127.0; 768]).unwrap();
-            let truth = 768.0 * 127.0 * 31.0 * 2.0 * 3.0 / f64::from(1 << 24);
+            let truth = 768.0 * 127.0 * weight;
             assert!(error(&found, &[truth; 267]) < 1e-6, "{}", isa.name());
         }
     }

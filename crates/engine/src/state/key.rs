@@ -33,9 +33,8 @@ pub fn model_key(model: &Model, exact: bool) -> io::Result<Key> {
         let status = shard.file.metadata()?;
         [shard.len as i64, status.mtime(), status.mtime_nsec()].iter().for_each(|n| hash.update(n.to_le_bytes()));
         let extents = model.file.tensors().iter().map(|tensor| tensor.extent).filter(|extent| extent.shard == index);
-        let header = extents.clone().map(|extent| extent.offset).min().unwrap_or(shard.len);
         let samples = extents.map(|extent| (extent.offset + extent.len as u64 / 2, SAMPLE.min(extent.len / 2)));
-        for (offset, len) in [(0, header as usize)].into_iter().chain(samples) {
+        for (offset, len) in [(0, shard.header_len as usize)].into_iter().chain(samples) {
             let mut bytes = vec![0; len];
             shard.file.read_exact_at(&mut bytes, offset)?;
             hash.update(bytes);

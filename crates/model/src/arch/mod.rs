@@ -3,6 +3,7 @@
 mod blocks;
 mod granitemoe;
 mod hybrid;
+mod mtp;
 mod qwen35moe;
 mod qwen3moe;
 mod qwen3next;
@@ -15,6 +16,7 @@ use redlite_gguf::{Gguf, Metadata};
 use crate::directory::Directory;
 use crate::{Error, Layer, Mixer, Model, Recommended, Shape};
 use blocks::Block;
+pub(crate) use mtp::{holds_mtp, with_mtp};
 
 const MAX_LAYERS: usize = 1024;
 
@@ -79,6 +81,7 @@ impl Architecture {
             shape,
             embedding: embedding?,
             layers: layers.into_iter().collect::<Option<_>>()?,
+            mtp: None,
             output_norm: output_norm?,
             head: head?,
             recommended: self.recommended_by(file.metadata()),
@@ -88,8 +91,7 @@ impl Architecture {
     /// The layers before any multi-token-prediction blocks, which `block_count` includes.
     fn layer_count(&self, directory: &Directory) -> Option<usize> {
         let blocks = directory.count("block_count", None, 1..=MAX_LAYERS)?;
-        let predicts = |number: &usize| directory.has(&format!("blk.{number}.nextn.eh_proj.weight"));
-        let trailing = (0..blocks).rev().take_while(predicts).count();
+        let trailing = (0..blocks).rev().take_while(|&number| holds_mtp(directory.file, number)).count();
         let layers = blocks - directory.count("nextn_predict_layers", Some(trailing), 0..=blocks - 1)?;
 
         let present: BTreeSet<_> = directory.file.tensors().iter().filter_map(|t| block_number(&t.name)).collect();
@@ -118,7 +120,7 @@ impl Architecture {
         let moe_norm = self.moe_norm.iter().find(|role| block.has(role)).unwrap_or(&self.moe_norm[0]);
         let norms = ["attn_norm.weight", moe_norm].map(|role| block.floats(role, &[block.shape.hidden]));
         let (moe, [mixer_norm, moe_norm]) = (block.moe(), norms);
-        Some(Layer { mixer_norm: mixer_norm?, mixer: mixer?, moe_norm: moe_norm?, moe: moe? })
+        Some(Layer { mixer_norm: mixer_norm?, mixer: mixer?, moe_norm: moe_norm?, moe: moe?, steering: None })
     }
 
     fn recommended_by(&self, metadata: &Metadata) -> Recommended {

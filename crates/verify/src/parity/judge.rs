@@ -23,7 +23,7 @@ pub(super) fn judge(start: &Start, trace: &Trace) -> Result<Report> {
     let (oracle, limit) = (Oracle::new(start.model), start.check.limit());
     let mut judge = Judge { start, trace, oracle, limit, report: Report::default() };
     let layers = start.check.layers(start.model).zip(&trace.layers);
-    if start.check.stage != Stage::Stack {
+    if !start.check.stage.accumulates() {
         for (layer, traced) in layers {
             judge.layer(layer, traced, judge.hidden(&start.input(layer)))?;
         }
@@ -31,12 +31,20 @@ pub(super) fn judge(start: &Start, trace: &Trace) -> Result<Report> {
     }
     let mut x: Vectors =
         start.tokens.iter().map(|&token| oracle.embed(token)).collect::<redlite_oracle::Result<_>>()?;
-    judge.report.compare(None, "embedding", [&judge.hidden(&trace.embedded), &x], limit);
+    let is_mtp = start.check.stage == Stage::Mtp;
+    if is_mtp {
+        let pairs = x.iter().zip(judge.hidden(&start.previous()));
+        x = pairs
+            .map(|(embedding, previous)| oracle.join(embedding, &previous))
+            .collect::<redlite_oracle::Result<_>>()?;
+    }
+    judge.report.compare(None, if is_mtp { "join" } else { "embedding" }, [&judge.hidden(&trace.embedded), &x], limit);
     for (layer, traced) in layers {
         x = judge.layer(layer, traced, x)?;
     }
     if let Some(last) = x.last().filter(|_| !trace.logits.is_empty()) {
-        judge.report.compare(None, "logits", [&[widen(&trace.logits)], &[oracle.head(last)?]], limit);
+        let logits = if is_mtp { oracle.mtp_head(last)? } else { oracle.head(last)? };
+        judge.report.compare(None, "logits", [&[widen(&trace.logits)], &[logits]], limit);
     }
     Ok(judge.report)
 }
@@ -76,12 +84,15 @@ impl Judge<'_> {
                 };
                 routes.push(route);
             }
+            if stage.steers() {
+                *x = self.oracle.steer(layer, x);
+            }
         }
 
         let outputs = self.hidden(&traced.output);
         let [backend, oracle] = match stage {
             Stage::Router => self.weights(&traced.routing, &routes),
-            Stage::Stack => [outputs, x.clone()],
+            Stage::Stack | Stage::Mtp => [outputs, x.clone()],
             _ => [added(&outputs, &input), added(&x, &input)],
         };
         if stage == Stage::Shared {

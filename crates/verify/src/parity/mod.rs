@@ -18,7 +18,7 @@ pub use report::{Difference, Limit, Report, Row, SharedDetail, Verdict};
 
 use crate::{Error, Result, within};
 
-/// What is compared. All but [`Stage::Stack`] give both sides the same input, and compare what is added to it.
+/// What is compared. All but the last two give both sides the same input, and compare what is added to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stage {
     /// One matrix times a vector.
@@ -38,20 +38,49 @@ pub enum Stage {
     /// From the embedding to the logits, each side with its own residual stream.
     #[default]
     Stack,
+    /// The MTP head, from the embedding and a given hidden state to its logits.
+    Mtp,
 }
 
 impl Stage {
     /// Every stage, the smallest first.
-    pub const ALL: [Self; 8] =
-        [Self::Matrix, Self::Router, Self::Routed, Self::Shared, Self::Ffn, Self::Mixer, Self::Block, Self::Stack];
+    pub const ALL: [Self; 9] = [
+        Self::Matrix,
+        Self::Router,
+        Self::Routed,
+        Self::Shared,
+        Self::Ffn,
+        Self::Mixer,
+        Self::Block,
+        Self::Stack,
+        Self::Mtp,
+    ];
 
     /// Its name on the command line.
     pub fn name(self) -> &'static str {
-        ["matrix", "router", "routed", "shared", "ffn", "mixer", "block", "stack"][self as usize]
+        ["matrix", "router", "routed", "shared", "ffn", "mixer", "block", "stack", "mtp"][self as usize]
+    }
+
+    /// The stages that a model has the parts for.
+    pub fn of(model: &Model) -> impl Iterator<Item = Self> {
+        Self::ALL.into_iter().filter(|&stage| match stage {
+            Self::Shared => model.shape.shared_width > 0,
+            Self::Mtp => model.mtp.is_some(),
+            _ => true,
+        })
     }
 
     fn mixes(self) -> bool {
-        matches!(self, Self::Mixer | Self::Block | Self::Stack)
+        matches!(self, Self::Mixer | Self::Block | Self::Stack | Self::Mtp)
+    }
+
+    fn steers(self) -> bool {
+        matches!(self, Self::Block | Self::Stack)
+    }
+
+    /// Whether each side keeps its own residual stream, from the embedding on.
+    fn accumulates(self) -> bool {
+        matches!(self, Self::Stack | Self::Mtp)
     }
 
     fn routes(self) -> bool {
@@ -90,6 +119,9 @@ impl Check {
         within("--position", self.position, 0..=model.shape.context - self.tokens)?;
         match self.stage {
             Stage::Shared if model.shape.shared_width == 0 => Err(Error::NoSharedExpert),
+            Stage::Mtp if model.mtp.is_none() => {
+                Err(redlite_model::Error::NoMtp { path: model.file.path().into() }.into())
+            }
             Stage::Matrix => matrices::chosen(model, self).map(drop),
             _ => Ok(()),
         }
@@ -110,14 +142,15 @@ impl Check {
 
     /// The limit on the errors of this check.
     pub fn limit(&self) -> Limit {
-        Limit::of(self.stage == Stage::Stack, self.fast)
+        Limit::of(self.stage.accumulates(), self.fast)
     }
 
     fn layers(&self, model: &Model) -> Range<usize> {
-        match self.layer {
-            Some(last) if self.stage == Stage::Stack => 0..last + 1,
-            Some(only) => only..only + 1,
-            None => 0..model.layers.len(),
+        match (self.stage, self.layer) {
+            (Stage::Mtp, _) => model.depth()..model.layers.len(),
+            (Stage::Stack, last) => 0..last.map_or(usize::MAX, |last| last + 1).min(model.depth()),
+            (_, Some(only)) => only..only + 1,
+            (_, None) => 0..model.layers.len(),
         }
     }
 }

@@ -16,7 +16,7 @@ pub struct Difference {
 impl Difference {
     const INFINITE: Self = Self { max_abs: f64::INFINITY, max_rel: f64::INFINITY, norm_rel: f64::INFINITY };
 
-    pub(super) fn between(backend: &[f64], oracle: &[f64]) -> Self {
+    pub(crate) fn between(backend: &[f64], oracle: &[f64]) -> Self {
         let errors: Vec<_> = backend.iter().zip(oracle).map(|(backend, oracle)| (backend - oracle).abs()).collect();
         if backend.len() != oracle.len() || !errors.iter().all(|error| error.is_finite()) {
             return Self::INFINITE;
@@ -52,7 +52,7 @@ pub enum Limit {
 impl Limit {
     /// The limits for 8-bit activations are about three times what a trained model shows: 2 to 3% in a layer, and
     /// 9% through the stack.
-    pub(super) fn of(accumulated: bool, fast: bool) -> Self {
+    pub(crate) fn of(accumulated: bool, fast: bool) -> Self {
         match (accumulated, fast) {
             (false, false) => Self::MaxRel(1e-5),
             (true, false) => Self::MaxRel(2.4e-4),
@@ -61,7 +61,7 @@ impl Limit {
         }
     }
 
-    pub(super) fn value(self) -> f64 {
+    pub(crate) fn value(self) -> f64 {
         let (Self::MaxRel(limit) | Self::NormRel(limit)) = self;
         limit
     }

@@ -31,6 +31,11 @@ impl<'a> Start<'a> {
         Random::named(layer as u64, "input").floats(self.tokens.len() * self.model.shape.hidden, INPUT_SPREAD)
     }
 
+    /// The hidden states, already normed, that the MTP head joins to the embeddings.
+    pub fn previous(&self) -> Vec<f32> {
+        Random::named(0, "previous").floats(self.tokens.len() * self.model.shape.hidden, 1.0)
+    }
+
     /// The positions that the step's tokens take.
     pub fn positions(&self) -> Range<usize> {
         self.check.position..self.check.position + self.tokens.len()

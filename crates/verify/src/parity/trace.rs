@@ -50,7 +50,7 @@ fn restore(start: &Start, backend: &mut dyn Backend, state: StateId, pages: &mut
 fn step(start: &Start, backend: &mut dyn Backend, state: StateId, pages: &[PageId]) -> Result<Trace> {
     let (check, position) = (start.check, start.check.position);
     let layers = check.layers(start.model);
-    let has_head = check.stage == Stage::Stack && layers.end == start.model.layers.len();
+    let has_head = check.stage.accumulates() && layers.end >= start.model.depth();
     backend.begin(&[Span {
         tokens: &start.tokens,
         position,
@@ -59,6 +59,9 @@ fn step(start: &Start, backend: &mut dyn Backend, state: StateId, pages: &[PageI
         snapshots: &[],
         outputs: has_head.into(),
     }])?;
+    if check.stage == Stage::Mtp {
+        backend.join(&start.previous())?;
+    }
     let mut trace = Trace { embedded: backend.read_hidden()?, ..Trace::default() };
     trace.layers = layers.map(|number| layer(start, backend, number)).collect::<Result<_>>()?;
     if has_head {
@@ -79,7 +82,7 @@ fn step(start: &Start, backend: &mut dyn Backend, state: StateId, pages: &[PageI
 fn layer(start: &Start, backend: &mut dyn Backend, layer: usize) -> Result<LayerTrace> {
     let (stage, file) = (start.check.stage, &start.model.file);
     let mut trace = LayerTrace::default();
-    if stage != Stage::Stack {
+    if !stage.accumulates() {
         backend.write_hidden(&start.input(layer))?;
     }
     match start.model.layers[layer].is_recurrent() {
@@ -98,6 +101,9 @@ fn layer(start: &Start, backend: &mut dyn Backend, layer: usize) -> Result<Layer
             _ => backend.experts(layer, Branches::Both)?,
         }
         trace.routing = backend.read_routing()?;
+    }
+    if let Some(direction) = start.model.layers[layer].steering.as_ref().filter(|_| stage.steers()) {
+        backend.steer(layer, direction)?;
     }
     trace.output = backend.read_hidden()?;
     trace.file_reads = file.reads() - reads_before;

@@ -27,7 +27,7 @@ fn run(model: &Model, backend: &mut dyn Backend, stage: Stage, fast: bool) -> Re
 fn failures(model: &Model, backend: &mut dyn Backend, fast: bool) -> Vec<String> {
     let failure =
         |stage: Stage| Some(format!("{}: {}", stage.name(), run(model, backend, stage, fast).failure()?.title()));
-    Stage::ALL.into_iter().filter_map(failure).collect()
+    Stage::ALL.into_iter().filter(|&stage| stage != Stage::Mtp).filter_map(failure).collect()
 }
 
 fn planted(fast: bool, fault: impl Fn(&mut Draft)) -> Vec<String> {

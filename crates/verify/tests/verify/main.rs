@@ -3,13 +3,14 @@
 mod faults;
 mod nosy;
 
-use redlite_backend::Backend;
+use redlite_backend::{Backend, KvType};
 use redlite_engine::Resources;
 use redlite_gguf::BlockType;
 use redlite_model::Model;
 use redlite_oracle::Oracle;
 use redlite_synth::{Head, Layout, Mix, Mtp, Random, Size, Spec};
 use redlite_verify::audit::{self, Audit};
+use redlite_verify::conformance::Feature;
 use redlite_verify::parity::{self, Check, Stage};
 use redlite_verify::perplexity::Text;
 use redlite_verify::selftest::{self, Status};
@@ -59,7 +60,7 @@ fn every_stage_passes_on_every_layout() {
         let model = parity::with_top_k(open(&spec), 3).unwrap();
         for fast in [false, true] {
             let mut backend = load(&model, !fast);
-            let stages = Stage::ALL.into_iter().filter(|&stage| stage != Stage::Shared || model.shape.shared_width > 0);
+            let stages = Stage::of(&model);
             for (stage, (position, tokens)) in stages.flat_map(|stage| [(stage, (0, 1)), (stage, (62, 5))]) {
                 let check = Check { stage, position, tokens, fast, ..Check::default() };
                 let report = check.run(&model, backend.as_mut()).unwrap();
@@ -101,7 +102,16 @@ fn what_the_model_rules_out_is_refused() {
 #[test]
 fn selftest_passes() {
     let outcomes = selftest::run(&resources(false));
-    assert!(outcomes.len() == 5 && outcomes.iter().all(|outcome| outcome.status == Status::Pass), "{outcomes:#?}");
+    assert!(outcomes.len() == 8 && outcomes.iter().all(|outcome| outcome.status == Status::Pass), "{outcomes:#?}");
+}
+
+#[test]
+fn the_longest_context_matches_the_oracle_at_its_end() {
+    let load = |model: &Model, kv| {
+        let resources = Resources { kv8: kv == KvType::Q8, memory: Some(1 << 30), ..resources(kv == KvType::F32) };
+        Ok(redlite_engine::load_backend(model, &resources, 1, &|_, _| ())?)
+    };
+    Feature::FarPosition.check(&load).unwrap().unwrap();
 }
 
 #[test]

@@ -58,14 +58,9 @@ fn a_subnormal_q6_k_scale_keeps_its_value() {
     }
     let size = Size { layers: 1, hidden: 256, ..Size::MICRO };
     let mut draft = Spec { size, types: vec![("output", BlockType::Q6_K)], ..micro() }.draft();
-    for block in draft.tensor("output.weight").data.chunks_mut(210) {
-        // Every code is 63, which stands for 31; every factor is 2; the scale is 3 × 2^-24.
-        block[..192].fill(0xff);
-        block[192..208].fill(2);
-        block[208..].copy_from_slice(&3u16.to_le_bytes());
-    }
+    let weight = draft.tensor("output.weight").fill_with_subnormal_q6_k();
     let file = draft.temp();
     let model = Model::open(file.path()).unwrap();
     let found = load(&model, &options(false)).multiply(&model.head, &[1.0; 256]).unwrap();
-    assert!(error(&found, &vec![256.0 * 31.0 * 2.0 * 3.0 / f64::from(1 << 24); size.vocab]) < 1e-6);
+    assert!(error(&found, &vec![256.0 * weight; size.vocab]) < 1e-6);
 }

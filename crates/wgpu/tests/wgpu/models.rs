@@ -26,7 +26,7 @@ fn logits_match_the_oracle_by_decode_and_by_prefill() {
 }
 
 fn every_stage(model: &Model, backend: &mut Wgpu, fast: bool) {
-    let stages = Stage::ALL.into_iter().filter(|&stage| stage != Stage::Shared || model.shape.shared_width > 0);
+    let stages = Stage::of(model);
     for (stage, tokens) in stages.flat_map(|stage| [1, 3, 37].map(|tokens| (stage, tokens))) {
         passes(Check { stage, tokens, position: 50, fast, ..Check::default() }, model, backend);
     }

@@ -1,0 +1,43 @@
+//! The multi-token-prediction head. Each of these panics if the model has none.
+
+use redlite_model::Mtp;
+
+use crate::{Oracle, Result, State};
+
+impl Oracle<'_> {
+    /// The head's logits at each position of a conversation, as `[token][vocab]`. The head is given the model's hidden
+    /// states up to that of position `known − 1`, and from there on its own, as when it drafts.
+    pub fn mtp_logits(&self, tokens: &[u32], known: usize) -> Result<Vec<Vec<f64>>> {
+        let (mtp, mut state) = (self.mtp(), State::new(self.model));
+        let mut hidden = vec![0.0; self.model.shape.hidden];
+        let step = |(position, &token): (usize, &u32)| {
+            let joined = self.join(&self.embed(token)?, &self.norm(&hidden, &mtp.hidden_norm)?)?;
+            let x = self.layer(self.model.depth(), &joined, &mut state)?;
+            hidden = match position < known {
+                true => self.norm(&self.residual(token, &mut state)?, &self.model.output_norm)?,
+                false => self.norm(&x, &mtp.output_norm)?,
+            };
+            self.mtp_head(&x)
+        };
+        tokens.iter().enumerate().map(step).collect()
+    }
+
+    /// What the head joins to an embedding, for each token of the residual stream after the model's last layer.
+    pub fn mtp_previous(&self, x: &[f64]) -> Result<Vec<f64>> {
+        self.norm(&self.norm(x, &self.model.output_norm)?, &self.mtp().hidden_norm)
+    }
+
+    /// The residual stream before the head's layer. `previous` has been through `hidden_norm`.
+    pub fn join(&self, embedding: &[f64], previous: &[f64]) -> Result<Vec<f64>> {
+        self.multiply(&self.mtp().join, &[&self.norm(embedding, &self.mtp().embedding_norm)?, previous].concat())
+    }
+
+    /// The logits that follow from the residual stream after the head's layer.
+    pub fn mtp_head(&self, x: &[f64]) -> Result<Vec<f64>> {
+        self.logits_of(&self.norm(x, &self.mtp().output_norm)?)
+    }
+
+    fn mtp(&self) -> &Mtp {
+        self.model.mtp.as_ref().expect("the model has an MTP head")
+    }
+}

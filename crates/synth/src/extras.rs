@@ -1,0 +1,49 @@
+//! Files that go beside a model, and tensors with known contents.
+
+use redlite_gguf::{BlockType, Metadata};
+
+use crate::{Draft, Layout, Mtp, Random, Spec, Tensor};
+
+/// Enough to change every logit, and too little to drown the tokens.
+const DIRECTION_SPREAD: f32 = 0.5;
+
+impl Spec {
+    /// The model's MTP head as a file of its own, as llama.cpp's converter writes one: the model's keys, the tensors
+    /// outside its layers, and the block that [`Mtp::Stored`] would add.
+    pub fn mtp_file(&self) -> Draft {
+        let mut draft = Self { layout: Layout { mtp: Mtp::Stored, shards: 1, ..self.layout }, ..self.clone() }.draft();
+        let block = format!("blk.{}.", self.size.layers);
+        draft.tensors.retain(|tensor| tensor.name.starts_with(&block) || !tensor.name.starts_with("blk."));
+        draft
+    }
+
+    /// A control vector in llama.cpp's format, with a random direction for each layer but the first.
+    pub fn control_vector(&self) -> Draft {
+        let mut metadata = Metadata::default();
+        metadata.insert("general.architecture", "controlvector");
+        metadata.insert("controlvector.model_hint", self.architecture.name());
+        metadata.insert("controlvector.layer_count", self.size.layers as i32 - 1);
+        let direction = |layer: usize| {
+            let name = format!("direction.{layer}");
+            let values = Random::named(self.seed, &name).floats(self.size.hidden, DIRECTION_SPREAD);
+            let data = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+            Tensor { name, kind: BlockType::F32, shape: vec![self.size.hidden], data }
+        };
+        Draft { metadata, tensors: (1..self.size.layers).map(direction).collect(), shards: 1 }
+    }
+}
+
+impl Tensor {
+    /// Gives every block of a Q6_K tensor a subnormal scale, which some devices would flush to zero. Every weight then
+    /// has the value that is returned.
+    pub fn fill_with_subnormal_q6_k(&mut self) -> f64 {
+        assert_eq!(self.kind, BlockType::Q6_K);
+        for block in self.data.chunks_mut(210) {
+            // Every code is 63, which stands for 31; every factor is 2; the scale is 3 × 2^-24.
+            block[..192].fill(0xff);
+            block[192..208].fill(2);
+            block[208..].copy_from_slice(&3u16.to_le_bytes());
+        }
+        31.0 * 2.0 * 3.0 / f64::from(1 << 24)
+    }
+}
