@@ -24,7 +24,7 @@ use redlite_model::Matrix;
 
 pub use error::{Error, Result};
 pub use plan::{Bytes, Capacity, ExpertStats, MemoryPlan, Options, Plan, Progress};
-pub use plan::{LEAST_CONTEXT, SPARE_STATES, USUAL_CONTEXT};
+pub use plan::{LEAST_CONTEXT, MOST_STEP_TOKENS, SPARE_STATES, USUAL_CONTEXT};
 pub use sampling::{Draw, Drawn};
 pub use state::{KvType, Memory, PAGE_TOKENS, PageId, StateId};
 pub use step::{Branches, Routing, Snapshot, Span};

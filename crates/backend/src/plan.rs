@@ -4,6 +4,9 @@ use std::fmt;
 
 use crate::KvType;
 
+/// The longest step of any backend. Each step reads the experts once, so a longer one would save reads, but at this
+/// length they hide behind the arithmetic.
+pub const MOST_STEP_TOKENS: usize = 4096;
 /// The shortest context worth starting with, when none is asked for.
 pub const LEAST_CONTEXT: usize = 1024;
 /// The longest context that may displace experts from a device, when none is asked for.

@@ -3,7 +3,9 @@
 //! The dense weights are fixed. The expert cache takes the rest, and gives way to conversations as they grow and to
 //! the scratch of a long prompt while it lasts.
 
-use redlite_backend::{Capacity, Error, LEAST_CONTEXT, MemoryPlan, Options, PAGE_TOKENS, Plan, Result};
+use redlite_backend::{
+    Capacity, Error, LEAST_CONTEXT, MOST_STEP_TOKENS, MemoryPlan, Options, PAGE_TOKENS, Plan, Result,
+};
 use redlite_experts::{Layout, ReadMode};
 use redlite_model::Model;
 
@@ -11,8 +13,6 @@ use crate::scratch::Sizes;
 use crate::simd::Isa;
 use crate::weights::Resident;
 
-/// Each step reads the experts once, so a longer one saves reads; at this length they hide behind the arithmetic.
-const MOST_STEP_TOKENS: usize = 4096;
 const LEAST_STEP_TOKENS: usize = 64;
 /// Rows of logits in a step, unless more streams are asked for.
 const OUTPUT_ROWS: usize = 64;

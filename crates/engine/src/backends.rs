@@ -3,6 +3,7 @@
 use redlite_backend::{Backend, Options, Plan, Progress};
 use redlite_model::Model;
 
+use crate::mtp::Head;
 use crate::{Error, Resources, Result, host};
 
 /// A backend crate's entry points.
@@ -75,7 +76,10 @@ fn options(model: &Model, resources: &Resources, streams: usize) -> Result<Optio
     Ok(Options {
         threads: threads.unwrap_or_else(host::default_threads),
         memory: host::budget(memory)?,
-        reserved: RESERVED_BASE + RESERVED_PER_TOKEN * model.shape.vocab as u64 + reserved,
+        reserved: RESERVED_BASE
+            + RESERVED_PER_TOKEN * model.shape.vocab as u64
+            + Head::host_bytes(model, streams)
+            + reserved,
         vram,
         cache,
         context,

@@ -5,9 +5,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use redlite_backend::{Backend, Plan, Progress};
+use redlite_backend::{Backend, KvType, Plan, Progress};
 use redlite_model::Model;
 
+use crate::Speculation;
+use crate::mtp::Head;
 use crate::scheduler::Scheduler;
 use crate::state::{Disk, Store, model_key};
 use crate::{Error, Event, ExpertMap, Generation, Layout, Request, Resources, Result, Scheduling, Stats, load_backend};
@@ -24,6 +26,7 @@ pub struct Engine {
     thread: Option<JoinHandle<()>>,
     plan: Plan,
     vocab: usize,
+    has_mtp: bool,
     /// The most requests that may be running and waiting together.
     places: usize,
 }
@@ -63,27 +66,28 @@ impl Shared {
 impl Engine {
     /// Chooses a backend, loads the model's dense weights into it, and starts the scheduler.
     pub fn load(model: &Model, resources: &Resources, scheduling: &Scheduling, progress: Progress) -> Result<Self> {
-        let open = |dir| Disk::open(dir, model_key(model, resources.exact));
+        let open = |dir| Disk::open(dir, model_key(model, KvType::new(resources.exact, resources.kv8)));
         let disk = scheduling.state_dir.as_ref().map(open).transpose()?;
         let buffers = if disk.is_some() { Disk::buffer_bytes(model) } else { 0 };
         let resources = Resources { reserved: resources.reserved + buffers, ..resources.clone() };
         let backend = load_backend(model, &resources, scheduling.parallel.max(1), progress)?;
-        Ok(Self::start(Layout::from(model), backend, disk, scheduling))
+        Ok(Self::start(Layout::from(model), Head::read(model)?, backend, disk, scheduling))
     }
 
     pub(crate) fn start(
         layout: Layout,
+        head: Option<Head>,
         backend: Box<dyn Backend>,
         disk: Option<Disk>,
         scheduling: &Scheduling,
     ) -> Self {
         let (commands, inbox) = flume::unbounded();
         let (plan, vocab, shared) = (backend.plan().clone(), layout.vocab, Arc::<Shared>::default());
-        let (settings, seen) = (scheduling.clone(), shared.clone());
-        let run = move || Scheduler::new(layout, Store::new(backend, disk), &settings, seen).run(&inbox);
+        let (settings, seen, has_mtp) = (scheduling.clone(), shared.clone(), head.is_some());
+        let run = move || Scheduler::new(layout, head, Store::new(backend, disk), &settings, seen).run(&inbox);
         let thread = Some(std::thread::spawn(run));
         let places = scheduling.parallel.max(1).saturating_add(scheduling.queue);
-        Self { commands, shared, thread, plan, vocab, places }
+        Self { commands, shared, thread, plan, vocab, has_mtp, places }
     }
 
     /// Checks a request and queues it. It never blocks.
@@ -94,6 +98,9 @@ impl Engine {
     /// Queues all of these requests at once, or none of them.
     pub fn submit_all(&self, requests: Vec<Request>) -> Result<Vec<Generation>> {
         requests.iter().try_for_each(|request| request.check(self.vocab, self.context()))?;
+        if !self.has_mtp && requests.iter().any(|request| request.speculation == Speculation::Mtp) {
+            return Err(Error::NoMtp);
+        }
         let mut stats = self.shared.stats();
         if stats.running + stats.waiting + requests.len() > self.places {
             stats.refused += 1;

@@ -21,6 +21,8 @@ pub enum Error {
     UnknownToken { token: u32, vocab: usize },
     #[error("{name} must be {expected}, not {found}")]
     Sampling { name: &'static str, expected: &'static str, found: f32 },
+    #[error("the model was loaded without an MTP head; speculate in another way, or load one with --mtp")]
+    NoMtp,
     /// The queue is full. Trying again later may work.
     #[error("{waiting} requests are already waiting; try again shortly")]
     Busy { waiting: usize },
@@ -43,7 +45,11 @@ impl Error {
     pub fn is_bad_request(&self) -> bool {
         matches!(
             self,
-            Self::EmptyPrompt | Self::ContextOverflow { .. } | Self::UnknownToken { .. } | Self::Sampling { .. }
+            Self::EmptyPrompt
+                | Self::NoMtp
+                | Self::ContextOverflow { .. }
+                | Self::UnknownToken { .. }
+                | Self::Sampling { .. }
         )
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use redlite_backend::{Backend, Branches, PAGE_TOKENS, PageId, Span, StateId};
 use redlite_model::Model;
 
+use crate::mtp::{Head, Track};
 use crate::request::check_prompt;
 use crate::{Error, Result};
 
@@ -72,6 +73,8 @@ pub struct Feed<'a> {
     pub chunk: Option<usize>,
     /// The first position whose logits are wanted.
     pub first_output: usize,
+    /// Gives the MTP head's logits in place of the model's: at each position, its first guess of the next token.
+    pub mtp: bool,
 }
 
 /// Runs tokens through a bare backend on fresh state, and gives `visit` each position with the logits after it.
@@ -82,9 +85,10 @@ pub fn for_each_logits<E: From<Error>>(
     visit: impl FnMut(usize, &[f32]) -> std::result::Result<(), E>,
 ) -> std::result::Result<(), E> {
     feed.check(model, backend)?;
+    let head = if feed.mtp { Head::read(model).map_err(Error::from)? } else { None };
     let state = backend.new_state().map_err(Error::from)?;
     let mut pages = Vec::new();
-    let outcome = feed.run(&Layout::from(model), backend, (state, &mut pages), visit);
+    let outcome = feed.run((&Layout::from(model), head.as_ref()), backend, (state, &mut pages), visit);
     backend.free_state(state);
     pages.into_iter().for_each(|page| backend.free_page(page));
     outcome
@@ -93,19 +97,22 @@ pub fn for_each_logits<E: From<Error>>(
 impl Feed<'_> {
     /// Refuses what [`for_each_logits`] would: no tokens, too many, or an id that the model lacks.
     pub fn check(&self, model: &Model, backend: &dyn Backend) -> Result<()> {
+        if self.mtp && model.mtp.is_none() {
+            return Err(Error::NoMtp);
+        }
         check_prompt(self.tokens, model.shape.vocab, backend.plan().capacity.context)
     }
 
     fn run<E: From<Error>>(
         self,
-        layout: &Layout,
+        (layout, head): (&Layout, Option<&Head>),
         backend: &mut dyn Backend,
         (state, pages): (StateId, &mut Vec<PageId>),
         mut visit: impl FnMut(usize, &[f32]) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
         let capacity = backend.plan().capacity;
         let chunk = self.chunk.unwrap_or(usize::MAX).clamp(1, capacity.step_tokens);
-        let mut position = 0;
+        let (mut position, mut following) = (0, head.map(|head| (head, head.start(0))));
         while position < self.tokens.len() {
             let first = position.max(self.first_output);
             let end = self.tokens.len().min(position + chunk).min(first.saturating_add(capacity.output_rows));
@@ -115,6 +122,11 @@ impl Feed<'_> {
             let (tokens, outputs) = (&self.tokens[position..end], end.saturating_sub(first));
             layout.forward(backend, &[Span { tokens, position, state, pages, snapshots: &[], outputs }], |_| Ok(()))?;
             backend.finish().map_err(Error::from)?;
+            if let Some((head, backlog)) = &mut following {
+                head.note(backlog, position, &backend.read_hidden().map_err(Error::from)?);
+                let mut track = Track { backend, backlog, tokens: self.tokens, state, pages };
+                head.advance(&mut track, end, outputs).map_err(Error::from)?;
+            }
             for row in 0..outputs {
                 visit(first + row, backend.logits(row).map_err(Error::from)?)?;
             }

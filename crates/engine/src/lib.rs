@@ -27,6 +27,7 @@ mod estimate;
 mod forward;
 mod generation;
 pub mod host;
+mod mtp;
 mod request;
 mod sampler;
 mod scheduler;

@@ -135,13 +135,15 @@ impl From<Recommended> for Sampling {
 /// Whether to guess tokens and check several in one step. It changes speed, not the distribution of answers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Speculation {
-    /// Prompt lookup, while it is measured to pay.
+    /// Prompt lookup or the MTP head, whichever is measured to pay more, and while it does.
     #[default]
     Auto,
     /// One token a step.
     Off,
     /// Guesses that text goes on as it did where its last tokens appeared before.
     Lookup,
+    /// Guesses with the multi-token-prediction head, which the model must have been loaded with.
+    Mtp,
 }
 
 /// Why a [`Constraint`] gave up. It ends that request only.

@@ -73,7 +73,7 @@ impl Scripted {
         let backend = Running { model: self.clone(), plan, states, pages, next_id: 0, rows };
         let key = Key::default().then(&[self.vocab as u32]);
         let disk = scheduling.state_dir.as_ref().map(|dir| Disk::open(dir, Ok(key))).transpose()?;
-        Ok(Engine::start(layout, Box::new(backend), disk, scheduling))
+        Ok(Engine::start(layout, None, Box::new(backend), disk, scheduling))
     }
 }
 

@@ -1,4 +1,5 @@
-//! Prompt lookup: guessing that text goes on as it did before, and judging when checking a guess pays.
+//! Prompt lookup: guessing that text goes on as it did before. Also judges when checking a guess pays, whether it
+//! comes from there or from the MTP head.
 //!
 //! A guess never changes an answer. Each token is drawn from its own row of logits with its own random number,
 //! and the next row is used only if the token drawn is the one that was guessed.
@@ -19,6 +20,14 @@ const TABLE_BITS: u32 = 15;
 const PRIOR_ODDS: [f32; 6] = [0.3, 0.5, 0.8, 0.9, 0.95, 0.97];
 /// What one more token in a step costs, in plain steps, until measured.
 const PRIOR_COST: f32 = 0.3;
+/// The most tokens that the MTP head drafts. It is trained for one, and grows unsure on its own hidden states.
+pub const HEAD_DRAFT: usize = 3;
+/// How often each of those is right if the ones before it were, until measured.
+const PRIOR_HEAD_ODDS: [f32; HEAD_DRAFT] = [0.8, 0.7, 0.6];
+/// What drafting one of them costs, in plain steps, until measured.
+const PRIOR_HEAD_COST: f32 = 0.1;
+/// Costs are relative to a plain step, which is therefore timed again after so many with drafts.
+const RETIME_AFTER: usize = 32;
 /// A smaller expected gain is within the noise of the timings.
 const LEAST_GAIN: f32 = 1.1;
 
@@ -89,20 +98,46 @@ pub struct Costs {
     extra: [f32; 4],
     /// Whether the right guesses before a wrong one have to be run again, as recurrent state cannot be rewound.
     reruns: bool,
+    /// Steps since the last plain one.
+    drafting: usize,
+    /// What the MTP head takes for each token that it drafts, in plain steps.
+    head: f32,
+    head_odds: [f32; HEAD_DRAFT],
+}
+
+/// A number of tokens to draft, and the speed that they should give, relative to plain steps.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Choice {
+    pub count: usize,
+    pub gain: f32,
 }
 
 impl Costs {
     pub fn new(reruns: bool) -> Self {
-        Self { plain: None, extra: [PRIOR_COST; 4], reruns }
+        Self {
+            plain: None,
+            extra: [PRIOR_COST; 4],
+            reruns,
+            drafting: 0,
+            head: PRIOR_HEAD_COST,
+            head_odds: PRIOR_HEAD_ODDS,
+        }
     }
 
     pub fn record(&mut self, tokens: usize, time: Duration) {
         let seconds = time.as_secs_f32();
+        self.drafting = if tokens == 1 { 0 } else { self.drafting + 1 };
         match (tokens - 1, &mut self.plain) {
             (0, plain) => {
-                *plain = Some(plain.map_or(seconds, |mean| mean + (seconds.min(2.0 * mean) - mean) / 4.0));
-                // A cost that was measured in a bad moment would otherwise never be measured again.
+                // The first steps, which fill caches, are far slower than the rest.
+                let mean = plain.map_or(seconds, |mean| mean.min(2.0 * seconds));
+                *plain = Some(mean + (seconds.min(2.0 * mean) - mean) / 4.0);
+                // What was measured in a bad moment would otherwise never be measured again.
                 self.extra.iter_mut().for_each(|cost| *cost -= (*cost - PRIOR_COST).max(0.0) / 1024.0);
+                self.head -= (self.head - PRIOR_HEAD_COST).max(0.0) / 512.0;
+                for (odds, prior) in self.head_odds.iter_mut().zip(PRIOR_HEAD_ODDS) {
+                    *odds += (prior - *odds).max(0.0) / 512.0;
+                }
             }
             (extra, Some(plain)) => {
                 let cost = &mut self.extra[draft_class(extra)];
@@ -112,19 +147,42 @@ impl Costs {
         }
     }
 
+    /// Notes the time that the MTP head took to draft some tokens.
+    pub fn record_head(&mut self, count: usize, time: Duration) {
+        if let Some(plain) = self.plain {
+            self.head += ((time.as_secs_f32() / plain / count as f32).min(2.0 * self.head) - self.head) / 4.0;
+        }
+    }
+
+    /// Notes whether the head's token at this place in a draft was drawn.
+    pub fn record_head_guess(&mut self, place: usize, right: bool) {
+        self.head_odds[place] += (f32::from(right) - self.head_odds[place]) / 16.0;
+    }
+
     /// How many of a guess's tokens give the most tokens a second; 0 when none is likely to pay.
-    pub fn best_draft(&self, lookup: &Lookup, guess: &Guess, most: usize) -> usize {
-        let (mut all_right, mut accepted, mut best) = (1.0, 0.0, (0, LEAST_GAIN));
-        for draft in 1..=if self.plain.is_some() { most.min(guess.tokens.len()) } else { 0 } {
-            all_right *= lookup.odds[match_class(guess.matched + draft - 1)];
+    pub fn best_lookup(&self, lookup: &Lookup, guess: &Guess, most: usize) -> Choice {
+        let odds = (0..guess.tokens.len()).map(|place| lookup.odds[match_class(guess.matched + place)]);
+        self.best(odds.take(most), 0.0)
+    }
+
+    /// The same for the MTP head.
+    pub fn best_head(&self, most: usize) -> Choice {
+        self.best(self.head_odds.into_iter().take(most), self.head)
+    }
+
+    fn best(&self, odds: impl Iterator<Item = f32>, cost_to_draft: f32) -> Choice {
+        let (mut all_right, mut accepted, mut best) = (1.0, 0.0, Choice { count: 0, gain: LEAST_GAIN });
+        for (count, odds) in (1..).zip(odds).filter(|_| self.plain.is_some() && self.drafting < RETIME_AFTER) {
+            all_right *= odds;
             accepted += all_right;
-            let rerun = if self.reruns { accepted - draft as f32 * all_right } else { 0.0 };
-            let gain = (1.0 + accepted) / (1.0 + self.extra[draft_class(draft)] * (draft as f32 + rerun));
-            if gain > best.1 {
-                best = (draft, gain);
+            let rerun = if self.reruns { accepted - count as f32 * all_right } else { 0.0 };
+            let cost = self.extra[draft_class(count)] * (count as f32 + rerun) + cost_to_draft * count as f32;
+            let gain = (1.0 + accepted) / (1.0 + cost);
+            if gain > best.gain {
+                best = Choice { count, gain };
             }
         }
-        best.0
+        best
     }
 }
 
@@ -149,16 +207,47 @@ mod tests {
         let (mut costs, mut lookup) = (Costs::new(true), Lookup::new());
         let (guess, step) = (Guess { matched: 20, tokens: vec![0; MAX_DRAFT] }, Duration::from_millis(10));
         costs.record(1, step);
-        assert!(costs.best_draft(&lookup, &guess, MAX_DRAFT) >= 3);
+        assert!(costs.best_lookup(&lookup, &guess, MAX_DRAFT).count >= 3);
 
         (0..50).for_each(|_| lookup.record(20, false));
-        assert_eq!(costs.best_draft(&lookup, &guess, MAX_DRAFT), 0);
+        assert_eq!(costs.best_lookup(&lookup, &guess, MAX_DRAFT).count, 0);
 
         (0..100).for_each(|_| lookup.record(20, true));
         (0..20).for_each(|_| (2..=16).for_each(|tokens| costs.record(tokens, step * tokens as u32)));
-        assert_eq!(costs.best_draft(&lookup, &guess, MAX_DRAFT), 0);
+        costs.record(1, step);
+        assert_eq!(costs.best_lookup(&lookup, &guess, MAX_DRAFT).count, 0);
 
         (0..1000).for_each(|_| costs.record(1, step));
-        assert!(costs.best_draft(&lookup, &guess, MAX_DRAFT) > 0);
+        assert!(costs.best_lookup(&lookup, &guess, MAX_DRAFT).count > 0);
+    }
+
+    /// The speed of 5,000 steps, relative to plain ones, when a further token costs a quarter of a step, drafting it a
+    /// tenth, and so many guesses in ten are right.
+    fn speed_with_head(right_in_ten: usize) -> f32 {
+        let (mut costs, step) = (Costs::new(false), Duration::from_millis(20));
+        let (mut tokens, mut time, mut guesses) = (0, Duration::ZERO, 0);
+        for _ in 0..5000 {
+            let count = costs.best_head(HEAD_DRAFT).count;
+            let (drafting, checking) = (step * count as u32 / 10, step + step * count as u32 / 4);
+            if count > 0 {
+                costs.record_head(count, drafting);
+            }
+            costs.record(1 + count, checking);
+            let is_right = |&place: &usize| {
+                guesses += 1;
+                let right = guesses * 7 % 10 < right_in_ten;
+                costs.record_head_guess(place, right);
+                right
+            };
+            tokens += 1 + (0..count).take_while(is_right).count();
+            time += drafting + checking;
+        }
+        tokens as f32 * step.div_duration_f32(time)
+    }
+
+    #[test]
+    fn a_good_head_is_used_and_a_bad_one_costs_little() {
+        assert!(speed_with_head(9) > 1.55, "{}", speed_with_head(9));
+        assert!(speed_with_head(0) > 0.98, "{}", speed_with_head(0));
     }
 }

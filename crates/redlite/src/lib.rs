@@ -25,7 +25,7 @@ pub use redlite_chat::{
 };
 use redlite_engine::Engine;
 pub use redlite_engine::{Resources, Sampling, Scheduling, Speculation, StateDir, Summary};
-pub use redlite_model::Model;
+pub use redlite_model::{ControlVector, Model};
 
 /// Why a model could not be loaded, or a request answered.
 #[derive(Debug, thiserror::Error)]
@@ -41,6 +41,13 @@ pub enum Error {
     Request(#[from] redlite_chat::Error),
 }
 
+/// The model with the multi-token-prediction head of its own file, if that has one. Answers do not depend on the head,
+/// so one that cannot be used is left out with a warning.
+pub fn with_stored_mtp(model: Model) -> Model {
+    let with_head = model.stores_mtp().then(|| model.clone().with_mtp(None));
+    with_head.and_then(|found| found.inspect_err(|error| tracing::warn!("{error}")).ok()).unwrap_or(model)
+}
+
 /// A loaded model.
 pub struct Llm {
     chat: Chat,
@@ -50,7 +57,7 @@ pub struct Llm {
 impl Llm {
     /// Loads a GGUF file on the fastest backend, within the memory that is free.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        Self::load(&Model::open(path)?, &Resources::default(), &Scheduling::default(), &|_, _| ())
+        Self::load(&with_stored_mtp(Model::open(path)?), &Resources::default(), &Scheduling::default(), &|_, _| ())
     }
 
     /// Loads a model within these limits. `progress` is told the bytes loaded so far, and their total.

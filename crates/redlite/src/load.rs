@@ -3,14 +3,22 @@
 use anyhow::Result;
 use redlite::Llm;
 use redlite_backend::{Backend, Bytes, MemoryPlan, Plan, Progress};
-use redlite_engine::{Engine, Resources, Scheduling};
+use redlite_engine::{Engine, Resources, Scheduling, Speculation};
 use redlite_model::Model;
 
+use crate::options::ModelOptions;
 use crate::{download, terminal};
 
-/// Finds or downloads a MODEL argument's file, and reads its header.
-pub fn model(name: &str) -> Result<Model> {
-    Ok(Model::open(download::resolve(name)?)?)
+/// Finds or downloads a MODEL argument's file, and reads its header. It gets the options' control vectors, and its MTP
+/// head if that is named or `speculation` would use it.
+pub fn model(name: &str, options: &ModelOptions, speculation: Speculation) -> Result<Model> {
+    let model = Model::open(download::resolve(name)?)?;
+    let model = options.control_vectors().try_fold(model, |model, vector| model.steered(&vector))?;
+    Ok(match (speculation, options.mtp.as_deref()) {
+        (Speculation::Mtp, file) | (_, file @ Some(_)) => model.with_mtp(file)?,
+        (Speculation::Auto, None) => redlite::with_stored_mtp(model),
+        (Speculation::Off | Speculation::Lookup, None) => model,
+    })
 }
 
 /// Loads a bare backend for one conversation.
@@ -56,7 +64,8 @@ pub fn describe_plan(model: &Model, plan: &Plan) -> Vec<String> {
             "{name:8}{budget} at most: dense weights {dense}, scratch {scratch}, {experts} for {held} {all_experts} experts"
         )
     };
-    let mut lines = vec![format!("backend {}: {}", plan.backend, plan.device), memory("memory", &plan.host)];
+    let head = if model.mtp.is_some() { ", with the MTP head" } else { "" };
+    let mut lines = vec![format!("backend {}: {}{head}", plan.backend, plan.device), memory("memory", &plan.host)];
     lines.extend(plan.vram.iter().map(|vram| memory("vram", vram)));
     let capacity = plan.capacity;
     lines.push(format!(

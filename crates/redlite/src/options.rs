@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use redlite_chat::Request;
 use redlite_engine::{Resources, Sampling, Speculation, StateDir};
+use redlite_model::ControlVector;
 
 /// The model of commands that need none named.
 pub const DEFAULT_MODEL: &str = "qwen3-next";
@@ -38,6 +39,37 @@ pub struct ModelOptions {
     /// F32 activations and KV cache, for checking
     #[arg(long)]
     pub exact: bool,
+    /// How the KV cache is held; q8 takes about half the memory [default: f16]
+    #[arg(long, value_name = "TYPE", value_enum, ignore_case = true, conflicts_with = "exact")]
+    kv: Option<Kv>,
+    /// Steer with one of llama.cpp's control vectors, times SCALE; repeat it for more
+    #[arg(long, alias = "control-vector-scaled", value_name = "FILE[:SCALE]", value_parser = control_vector)]
+    control_vector: Vec<ControlVector>,
+    /// Steer only after these layers, counted from 0 [default: all]
+    #[arg(long, num_args = 2, value_names = ["FIRST", "LAST"], requires = "control_vector", action = clap::ArgAction::Set)]
+    control_vector_layer_range: Vec<usize>,
+    /// The model's multi-token-prediction head, if it has a file of its own
+    #[arg(long, value_name = "FILE")]
+    pub mtp: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+enum Kv {
+    F16,
+    #[value(alias = "q8_0")]
+    Q8,
+}
+
+/// A file whose own name ends like a scale wins over that reading.
+fn control_vector(text: &str) -> Result<ControlVector, String> {
+    let scaled =
+        text.rsplit_once(':').filter(|(_, scale)| !scale.contains('/') && !std::path::Path::new(text).exists());
+    match scaled {
+        Some((path, scale)) => {
+            Ok(ControlVector { scale: number(scale, |_| true, " after the colon")?, ..ControlVector::new(path) })
+        }
+        None => Ok(ControlVector::new(text)),
+    }
 }
 
 impl ModelOptions {
@@ -50,9 +82,16 @@ impl ModelOptions {
             cache: self.cache_mib.map(|mib| u64::from(mib) << 20),
             context: self.context.map(usize::from),
             exact: self.exact,
-            kv8: false,
+            kv8: self.kv == Some(Kv::Q8),
             reserved: 0,
         }
+    }
+
+    pub fn control_vectors(&self) -> impl Iterator<Item = ControlVector> {
+        self.control_vector.iter().cloned().map(|vector| match self.control_vector_layer_range[..] {
+            [first, last] => ControlVector { layers: first..=last, ..vector },
+            _ => vector,
+        })
     }
 }
 
@@ -91,12 +130,12 @@ pub struct AnswerOptions {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
     #[command(flatten)]
-    speculation: SpeculationOption,
+    pub speculation: SpeculationOption,
 }
 
 impl AnswerOptions {
     /// Changes a request, which starts with the model's own settings, as the options say.
-    pub fn apply(&self, request: Request) -> anyhow::Result<Request> {
+    pub fn apply(&self, request: Request) -> Request {
         let defaults = request.sampling;
         let sampling = Sampling {
             temperature: self.temperature.unwrap_or(defaults.temperature),
@@ -109,8 +148,8 @@ impl AnswerOptions {
             seed: self.seed,
             ..defaults
         };
-        let (max_tokens, speculation) = (self.max_tokens.unwrap_or(usize::MAX), self.speculation.chosen()?);
-        Ok(Request { sampling, max_tokens, speculation, stop: self.stop.clone(), ..request })
+        let (max_tokens, speculation) = (self.max_tokens.unwrap_or(usize::MAX), self.speculation.chosen());
+        Request { sampling, max_tokens, speculation, stop: self.stop.clone(), ..request }
     }
 }
 
@@ -129,19 +168,16 @@ enum Speculate {
     Auto,
     Off,
     Lookup,
-    #[value(hide = true)]
     Mtp,
 }
 
 impl SpeculationOption {
-    pub fn chosen(&self) -> anyhow::Result<Speculation> {
+    pub fn chosen(&self) -> Speculation {
         match self.speculate {
-            Speculate::Auto => Ok(Speculation::Auto),
-            Speculate::Off => Ok(Speculation::Off),
-            Speculate::Lookup => Ok(Speculation::Lookup),
-            Speculate::Mtp => {
-                anyhow::bail!("drafting with an MTP head is not supported; use --speculate auto, lookup or off")
-            }
+            Speculate::Auto => Speculation::Auto,
+            Speculate::Off => Speculation::Off,
+            Speculate::Lookup => Speculation::Lookup,
+            Speculate::Mtp => Speculation::Mtp,
         }
     }
 }

@@ -61,7 +61,7 @@ impl Text<'_> {
         for window in self.tokens.chunks(self.window).take(count) {
             let mut tokens = window[..self.window - 1].to_vec();
             tokens[0] = self.start_token.unwrap_or(tokens[0]);
-            let feed = Feed { tokens: &tokens, chunk: None, first_output: self.window / 2 };
+            let feed = Feed { tokens: &tokens, chunk: None, mtp: false, first_output: self.window / 2 };
             for_each_logits(model, backend, feed, |position, logits| -> Result<()> {
                 let logit = logits.get(window[position + 1] as usize).copied().unwrap_or(f32::NAN);
                 let loss = f64::from(log_sum_exp(logits) - logit);

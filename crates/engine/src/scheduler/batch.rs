@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use super::{Scheduler, Sequence};
-use crate::Speculation;
 use crate::speculation::{Guess, MAX_DRAFT};
 use crate::state::{Mark, State};
 
@@ -15,8 +14,6 @@ const PIECE_TIME: Duration = Duration::from_millis(100);
 /// time. A shorter prompt is better finished at once, so that its answer can share their steps.
 const LONG_PROMPT: usize = 1024;
 const PAUSE_SHARE: u32 = 4;
-/// What `Speculation::Lookup` drafts, which weighs no costs.
-const FIXED_DRAFT: usize = 7;
 
 /// One sequence's share of a step.
 pub struct Part {
@@ -25,6 +22,8 @@ pub struct Part {
     /// Its known tokens, then the drafted ones.
     pub input: Vec<u32>,
     pub drafted: usize,
+    /// Whether those came from the MTP head.
+    pub from_head: bool,
     /// What prompt lookup expects next, drafted or not.
     pub guess: Guess,
     pub outputs: usize,
@@ -34,6 +33,10 @@ pub struct Part {
 impl Part {
     pub fn known(&self) -> usize {
         self.input.len() - self.drafted
+    }
+
+    pub fn draft(&self) -> &[u32] {
+        &self.input[self.known()..]
     }
 }
 
@@ -52,7 +55,7 @@ impl Scheduler {
         parts.retain(|part| {
             let Sequence { task, timeline, .. } = &mut self.running[part.sequence];
             let end = timeline.position + part.input.len();
-            task.check(self.store.grow(timeline, end)).is_some()
+            !task.has_failed() && task.check(self.store.grow(timeline, end)).is_some()
         });
         self.reserve_snapshots(&mut parts);
         parts
@@ -81,47 +84,13 @@ impl Scheduler {
                 sequence: index,
                 input: sequence.task.tokens[sequence.timeline.position..][..count].to_vec(),
                 drafted: 0,
+                from_head: false,
                 guess: Guess::default(),
                 outputs: usize::from(count == sequence.pending() && sequence.task.remaining() > 0),
                 snapshots: Vec::new(),
             })
         };
         answers.into_iter().chain(prompts).map_while(part).collect()
-    }
-
-    /// Adds guessed tokens, where there is room for them and for undoing them.
-    fn draft(&mut self, parts: &mut [Part]) {
-        let capacity = self.store.pool.capacity;
-        let tokens: usize = parts.iter().map(|part| part.input.len()).sum();
-        let mut room = (capacity.step_tokens - tokens).min(capacity.output_rows - parts.len());
-        let mut free_bytes = capacity.state_budget.saturating_sub(self.promised_bytes());
-        // Streams that run together already share the weights that a draft would share.
-        let alone = self.running.len() == 1;
-        for part in parts.iter_mut().filter(|part| part.outputs == 1) {
-            let Sequence { task, timeline, .. } = &mut self.running[part.sequence];
-            let wanted = task.speculation == Speculation::Lookup || (task.speculation == Speculation::Auto && alone);
-            if !wanted || !task.is_answering() || part.input.len() > MAX_DRAFT + 1 {
-                continue;
-            }
-            part.guess = task.lookup.guess(&task.tokens);
-            let most = room.min(task.remaining() - 1).min(part.guess.tokens.len());
-            let count = match task.speculation {
-                Speculation::Auto => self.costs.best_draft(&task.lookup, &part.guess, most),
-                _ => most.min(FIXED_DRAFT),
-            };
-            let needs_spare = self.store.is_recurrent() && timeline.spare.is_none();
-            let bytes = (capacity.page_bytes + if needs_spare { capacity.state_bytes } else { 0 }) as u64;
-            if count == 0 || bytes > free_bytes {
-                continue;
-            }
-            if needs_spare {
-                let Ok(spare) = self.store.allocate() else { continue };
-                timeline.spare = Some(spare);
-            }
-            (room, free_bytes) = (room - count, free_bytes - bytes);
-            part.input.extend(&part.guess.tokens[..count]);
-            (part.drafted, part.outputs) = (count, count + 1);
-        }
     }
 
     /// Finds states for the marks that this step passes, the worthiest first.

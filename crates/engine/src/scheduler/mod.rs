@@ -1,6 +1,7 @@
 //! The engine's thread: it admits requests, runs them together a step at a time, and retires them.
 
 mod batch;
+mod draft;
 mod step;
 mod task;
 
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 use flume::RecvTimeoutError;
 
 use crate::engine::{Command, Shared};
+use crate::mtp::{Backlog, Head};
 use crate::speculation::Costs;
 use crate::state::{Kind, Mark, Outline, Store, Timeline, common_prefix};
 use crate::{ExpertMap, Layout, Result, Scheduling, Stats};
@@ -31,6 +33,8 @@ struct Sequence {
     timeline: Timeline,
     /// The snapshots still to take, in rising order.
     marks: Vec<Mark>,
+    /// Empty without an MTP head.
+    backlog: Backlog,
 }
 
 impl Sequence {
@@ -42,6 +46,7 @@ impl Sequence {
 
 pub struct Scheduler {
     layout: Layout,
+    head: Option<Head>,
     store: Store,
     shared: Arc<Shared>,
     parallel: usize,
@@ -62,10 +67,11 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(layout: Layout, store: Store, scheduling: &Scheduling, shared: Arc<Shared>) -> Self {
+    pub fn new(layout: Layout, head: Option<Head>, store: Store, scheduling: &Scheduling, shared: Arc<Shared>) -> Self {
         let capacity = store.pool.capacity;
         Self {
             layout,
+            head,
             shared,
             parallel: scheduling.parallel.min(capacity.output_rows).min(capacity.step_tokens).max(1),
             warm_when_idle: scheduling.warm_when_idle,
@@ -207,13 +213,16 @@ impl Scheduler {
             self.stats.prompt_tokens += len as u64;
             self.stats.cached_tokens += cached as u64;
         }
-        self.running.push(Sequence { task, timeline, marks });
+        let backlog = self.head.as_ref().map(|head| head.start(cached)).unwrap_or_default();
+        self.running.push(Sequence { task, timeline, marks, backlog });
         self.publish();
     }
 
     /// Takes a sequence's memory from it, and keeps what a later prompt could use.
-    fn release(&mut self, Sequence { task, timeline, .. }: Sequence) -> Task {
-        if task.cache && !matches!(task.end, Some(End::Failed(_))) {
+    fn release(&mut self, mut sequence: Sequence) -> Task {
+        let keeps = sequence.task.cache && !sequence.task.has_failed() && self.level_head(&mut sequence);
+        let Sequence { task, timeline, .. } = sequence;
+        if keeps {
             let kind = if timeline.position < task.summary.prompt_tokens { Kind::Turn } else { Kind::Answer };
             self.store.retire(timeline, &task.tokens, kind);
         }

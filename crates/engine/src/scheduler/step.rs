@@ -16,7 +16,8 @@ const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 
 impl Scheduler {
     pub(super) fn step(&mut self) {
-        let parts = self.compose();
+        let began = Instant::now();
+        let mut parts = self.compose();
         if parts.is_empty() {
             return;
         }
@@ -30,14 +31,16 @@ impl Scheduler {
             Err(Error::Backend(_)) => outcome,
             _ => self.store.pool.backend.finish().map_err(Error::from).and(outcome),
         };
-        match outcome {
-            Ok(()) => self.settle(parts),
-            Err(error) => self.fail(&parts, &error),
+        let firsts: Vec<_> = parts.iter().map(|part| self.running[part.sequence].timeline.position).collect();
+        let accepted = outcome.map(|()| self.settle(&mut parts)).map_err(|error| self.fail(&parts, &error));
+        self.time_step(tokens, lone_answer, start.elapsed());
+        if let Ok(accepted) = accepted {
+            self.follow(
+                parts.iter().zip(firsts).zip(accepted).map(|((part, first), accepted)| (part, first, accepted)),
+            );
         }
-        let time = start.elapsed();
-        self.time_step(tokens, lone_answer, time);
         self.stats.steps += 1;
-        self.stats.busy_time += time;
+        self.stats.busy_time += began.elapsed();
     }
 
     fn enqueue(&mut self, parts: &[Part]) -> Result<()> {
@@ -71,13 +74,15 @@ impl Scheduler {
     }
 
     /// Draws tokens, moves each timeline to where its tokens are known to be right, and keeps the snapshots.
-    fn settle(&mut self, parts: Vec<Part>) {
+    /// Gives how much of each draft was right.
+    fn settle(&mut self, parts: &mut [Part]) -> Vec<usize> {
         let prefilling: Vec<_> = parts.iter().map(|part| !self.running[part.sequence].task.is_answering()).collect();
-        let accepted = self.draw(&parts);
+        let accepted = self.draw(parts);
         let mut kept = false;
-        for ((part, accepted), prefilling) in parts.into_iter().zip(accepted).zip(prefilling) {
+        for ((part, &accepted), prefilling) in parts.iter_mut().zip(&accepted).zip(prefilling) {
             let sequence = &mut self.running[part.sequence];
-            sequence.advance(&part, accepted);
+            sequence.advance(part, accepted);
+            let snapshots = std::mem::take(&mut part.snapshots);
             self.stats.drafted += part.drafted as u64;
             self.stats.accepted += accepted as u64;
             if !prefilling {
@@ -91,9 +96,9 @@ impl Scheduler {
                 sequence.tell_progress(0);
             }
             let Sequence { task, timeline, .. } = sequence;
-            if task.cache && !matches!(task.end, Some(End::Failed(_))) {
+            if task.cache && !task.has_failed() {
                 kept = true;
-                for (mark, state) in part.snapshots {
+                for (mark, state) in snapshots {
                     self.store.keep(timeline, &task.tokens[..mark.at], Some(state), mark.kind);
                 }
                 if !self.store.is_recurrent() {
@@ -104,6 +109,7 @@ impl Scheduler {
         if kept {
             self.store.trim(self.running_bytes());
         }
+        accepted
     }
 
     /// Draws from each part's rows in turn, for as long as its draft proves right. Gives how much of each did.
@@ -122,11 +128,15 @@ impl Scheduler {
                 let (part, done) = (&parts[*index], &mut accepted[*index]);
                 let sequence = &mut self.running[part.sequence];
                 let Some(drawn) = drawn.next().and_then(|drawn| sequence.task.check(drawn)) else { return false };
-                let right = part.guess.tokens.get(*done).map(|&guessed| guessed == drawn.token);
-                right.inspect(|&right| sequence.task.lookup.record(part.guess.matched + *done, right));
+                // Lookup's guess is judged for as long as it has been right, whatever was drafted.
+                if let Some(&guessed) = part.guess.tokens.strip_prefix(&part.draft()[..*done]).and_then(<[_]>::first) {
+                    sequence.task.lookup.record(part.guess.matched + *done, guessed == drawn.token);
+                }
+                let right = part.draft().get(*done).map(|&drafted| drafted == drawn.token);
+                right.filter(|_| part.from_head).inspect(|&right| self.costs.record_head_guess(*done, right));
                 sequence.task.push(drawn);
                 self.stats.generated_tokens += 1;
-                let goes_on = right == Some(true) && *done < part.drafted && sequence.task.end.is_none();
+                let goes_on = right == Some(true) && sequence.task.end.is_none();
                 if goes_on {
                     (*done, *row) = (*done + 1, *row + 1);
                     sequence.prepare_draw();

@@ -94,6 +94,10 @@ impl Task {
         self.summary.generated_tokens > 0
     }
 
+    pub fn has_failed(&self) -> bool {
+        matches!(self.end, Some(End::Failed(_)))
+    }
+
     pub fn is_forced(&self) -> bool {
         !self.forced.is_empty()
     }

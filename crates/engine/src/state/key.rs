@@ -3,6 +3,7 @@
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
+use redlite_backend::KvType;
 use redlite_model::Model;
 use sha2::{Digest, Sha256};
 
@@ -26,9 +27,21 @@ impl Key {
 }
 
 /// The key of a conversation's start. Hashing every weight would take longer than most saved state saves, so it
-/// covers each file's header, size and time of last change, and a sample of every tensor.
-pub fn model_key(model: &Model, exact: bool) -> io::Result<Key> {
-    let mut hash = Sha256::new().chain_update([u8::from(exact)]);
+/// covers each file's header, size and time of last change, and a sample of every tensor; and all
+/// else that changes what a conversation computes or keeps.
+pub fn model_key(model: &Model, kv: KvType) -> io::Result<Key> {
+    let arithmetic = match kv {
+        KvType::F16 => 0,
+        KvType::F32 => 1,
+        KvType::Q8 => 2,
+    };
+    // With an MTP head a page has one more layer.
+    let mut hash = Sha256::new().chain_update([arithmetic | u8::from(model.mtp.is_some()) << 4]);
+    for (number, direction) in (0u64..).zip(&model.layers).filter_map(|(n, layer)| Some((n, layer.steering.as_ref()?)))
+    {
+        hash.update(number.to_le_bytes());
+        hash.update(bytemuck::cast_slice::<f32, u8>(direction));
+    }
     for (index, shard) in model.file.shards().iter().enumerate() {
         let status = shard.file.metadata()?;
         [shard.len as i64, status.mtime(), status.mtime_nsec()].iter().for_each(|n| hash.update(n.to_le_bytes()));

@@ -41,6 +41,10 @@ impl Timeline {
         &self.page_ids[..tokens.div_ceil(PAGE_TOKENS)]
     }
 
+    pub fn all_pages(&self) -> &[PageId] {
+        &self.page_ids
+    }
+
     fn point(&self, tokens: &[u32]) -> Point {
         Point { tokens: tokens.to_vec(), pages: self.pages[..tokens.len().div_ceil(PAGE_TOKENS)].to_vec(), state: None }
     }

@@ -2,6 +2,7 @@
 
 mod conversations;
 mod load;
+mod mtp;
 mod requests;
 mod speculation;
 mod state_dir;

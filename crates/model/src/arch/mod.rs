@@ -60,6 +60,11 @@ impl Architecture {
     fn model(&self, directory: &Directory, file: &Arc<Gguf>) -> Option<Model> {
         let (shape, layers) = ((self.shape)(directory), self.layer_count(directory));
         let (shape, layer_count) = (shape?, layers?);
+        let is_only_a_head = holds_mtp(file, layer_count)
+            && !file.tensors().iter().any(|t| block_number(&t.name).is_some_and(|number| number < layer_count));
+        directory.require(!is_only_a_head, || {
+            "holds only an MTP head; give the model's own file, and this one with --mtp".into()
+        })?;
         let embedding = directory.matrix("token_embd.weight", shape.hidden, shape.vocab);
         let head = match directory.has("output.weight") {
             true => directory.matrix("output.weight", shape.hidden, shape.vocab),

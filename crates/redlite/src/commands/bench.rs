@@ -53,7 +53,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let [prompt, generate, depth] = [args.prompt, args.generate, args.depth].map(|count| count as usize);
-    let (model, streams) = (load::model(&args.model)?, usize::from(args.parallel));
+    let (model, streams) = (load::model(&args.model, &args.options, Speculation::Off)?, usize::from(args.parallel));
     let start = Instant::now();
     let engine = terminal::quiet_unless_ok(|| {
         let engine = load::engine(

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use redlite_engine::{Feed, for_each_logits};
+use redlite_engine::{Feed, Speculation, for_each_logits};
 
 use crate::options::{MODEL_HELP, ModelOptions};
 use crate::{input, load, terminal};
@@ -29,16 +29,20 @@ pub struct Args {
     /// Feed this many tokens at a time; 1 is the decode path [default: as many as fit]
     #[arg(long, value_name = "N")]
     chunk: Option<NonZeroUsize>,
+    /// Write the MTP head's logits in place of the model's
+    #[arg(long)]
+    draft: bool,
     #[command(flatten)]
     options: ModelOptions,
 }
 
 pub fn run(args: Args) -> Result<()> {
     let tokens = read_ids(&args.ids).with_context(|| args.ids.display().to_string())?;
-    let model = load::model(&args.model)?;
-    let feed = Feed { tokens: &tokens, chunk: args.chunk.map(usize::from), first_output: 0 };
+    let model = load::model(&args.model, &args.options, if args.draft { Speculation::Mtp } else { Speculation::Off })?;
+    let feed = Feed { tokens: &tokens, chunk: args.chunk.map(usize::from), first_output: 0, mtp: args.draft };
     let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-    let mut inputs = model.file.shards().iter().map(|shard| &shard.path).chain([&args.ids]);
+    let vectors: Vec<_> = args.options.control_vectors().map(|vector| vector.path).collect();
+    let mut inputs = model.file.shards().iter().map(|shard| &shard.path).chain([&args.ids]).chain(&vectors);
     let overwrites = args.out.is_file() && inputs.any(|input| identity(input) == identity(&args.out));
     ensure!(!overwrites, "{}: is one of this command's inputs; give --out another file", args.out.display());
     let cannot_write = || format!("{}: cannot be written", args.out.display());

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use redlite_engine::Resources;
+use redlite_engine::{Resources, Speculation};
 use redlite_verify::parity::{self, Check, Difference, Limit, Report, Stage, Verdict};
 use serde_json::json;
 
@@ -52,13 +52,16 @@ fn stage_parser() -> impl TypedValueParser<Value = Stage> {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let Args { layer, tensor, position, tokens, fast, .. } = args;
+    let Args { layer, tensor, position, tokens, .. } = args;
+    // No 8-bit cache is exact.
+    let fast = args.fast || args.options.resources().kv8;
     let stage = args.stage.unwrap_or(if tensor.is_some() { Stage::Matrix } else { Stage::Stack });
     if tensor.is_some() && stage != Stage::Matrix {
         bail!("--tensor belongs to --stage matrix; leave one of them out");
     }
     let check = Check { stage, layer, tensor, position, tokens, fast };
-    let mut model = load::model(&args.model)?;
+    let speculation = if stage == Stage::Mtp { Speculation::Mtp } else { Speculation::Off };
+    let mut model = load::model(&args.model, &args.options, speculation)?;
     if let Some(top_k) = args.top_k {
         model = parity::with_top_k(model, top_k)?;
     }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use redlite_chat::Tokenizer;
-use redlite_engine::Resources;
+use redlite_engine::{Resources, Speculation};
 use redlite_verify::perplexity::Text;
 use serde_json::json;
 
@@ -37,7 +37,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let in_file = || args.file.display().to_string();
     let text = input::text(File::open(&args.file).with_context(in_file)?).with_context(in_file)?.replace("\r\n", "\n");
-    let model = load::model(&args.model)?;
+    let model = load::model(&args.model, &args.options, Speculation::Off)?;
     let tokenizer = Tokenizer::new(model.file.metadata()).with_context(|| model.file.path().display().to_string())?;
     // As in llama.cpp, the last newline is dropped, and a special token's spelling is only text.
     let start = tokenizer.encode_document("");

@@ -4,7 +4,7 @@ use anyhow::Result;
 use redlite_backend::{Bytes, MemoryPlan};
 use serde_json::{Value, json};
 
-use crate::options::{MODEL_HELP, ModelOptions};
+use crate::options::{MODEL_HELP, ModelOptions, SpeculationOption};
 use crate::{load, terminal};
 
 /// Show where the memory would go, and predict the speed from a few seconds' run of four layers
@@ -20,11 +20,14 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    speculation: SpeculationOption,
+    #[command(flatten)]
     options: ModelOptions,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let (model, resources) = (load::model(&args.model)?, args.options.resources());
+    let (model, resources) =
+        (load::model(&args.model, &args.options, args.speculation.chosen())?, args.options.resources());
     let plan = terminal::quiet_unless_ok(|| redlite_engine::plan(&model, &resources, 1))?;
     let capacity = plan.capacity;
     let token_bytes = capacity.page_bytes / redlite_backend::PAGE_TOKENS;

@@ -47,11 +47,11 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let input = read_prompt(&args)?;
-    let model = load::model(&args.model)?;
+    let model = load::model(&args.model, &args.options, args.answer.speculation.chosen())?;
     let scheduling = Scheduling { state_dir: args.state.state_dir(), ..Scheduling::default() };
     // With nowhere to keep them, snapshots would only take time and room from the experts.
     let (cache, sampling) = (scheduling.state_dir.is_some(), model.recommended.into());
-    let request = args.answer.apply(Request { cache, sampling, ..Request::new(input) })?;
+    let request = args.answer.apply(Request { cache, sampling, ..Request::new(input) });
     let (llm, answer) = terminal::quiet_unless_ok(|| {
         let llm = load::llm(&model, &args.options.resources(), &scheduling)?;
         anyhow::Ok(llm.submit(&request).map(|answer| (llm, answer))?)

@@ -55,7 +55,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let speculation = args.speculation.chosen()?;
+    let speculation = args.speculation.chosen();
     return_large_buffers();
     // Listening comes first, so that a port in use is reported before a download or a long load.
     let server = Server::start(Settings {
@@ -67,7 +67,7 @@ pub fn run(args: Args) -> Result<()> {
         drain: Duration::from_secs(args.drain_seconds),
         ..Settings::default()
     })?;
-    let model = load::model(&args.model)?;
+    let model = load::model(&args.model, &args.options, speculation)?;
     let resources = Resources { reserved: RESERVED_BYTES, ..args.options.resources() };
     let scheduling = Scheduling {
         parallel: args.parallel.into(),

@@ -3,6 +3,7 @@
 mod answers;
 mod chat;
 mod errors;
+mod extras;
 mod tools;
 
 use std::io::Write;

@@ -45,7 +45,8 @@ pub fn request(body: &Field, model: &Model, input: impl Into<Input>) -> Result<R
         Some("auto") => Speculation::Auto,
         Some("off") => Speculation::Off,
         Some("lookup") => Speculation::Lookup,
-        Some(_) => return Err(speculate.invalid("must be auto, off or lookup")),
+        Some("mtp") => Speculation::Mtp,
+        Some(_) => return Err(speculate.invalid("must be auto, off, lookup or mtp")),
     };
     Ok(request)
 }

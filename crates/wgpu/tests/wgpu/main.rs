@@ -59,7 +59,7 @@ fn passes(check: Check, model: &Model, backend: &mut Wgpu) {
 
 /// Every token's logits from a fresh conversation, `chunk` tokens to a step.
 fn logits(backend: &mut dyn Backend, model: &Model, tokens: &[u32], chunk: usize) -> redlite_engine::Result<Vec<f32>> {
-    let (feed, mut all) = (Feed { tokens, chunk: Some(chunk), first_output: 0 }, Vec::new());
+    let (feed, mut all) = (Feed { tokens, chunk: Some(chunk), first_output: 0, mtp: false }, Vec::new());
     let keep = |_, row: &[f32]| {
         all.extend(row);
         Ok(())

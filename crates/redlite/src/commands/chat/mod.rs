@@ -47,9 +47,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let model = load::model(&args.model)?;
+    let model = load::model(&args.model, &args.options, args.answer.speculation.chosen())?;
     let settings =
-        args.answer.apply(Request { sampling: model.recommended.into(), ..Request::new(Conversation::default()) })?;
+        args.answer.apply(Request { sampling: model.recommended.into(), ..Request::new(Conversation::default()) });
     let scheduling = Scheduling { warm_when_idle: true, state_dir: args.state.state_dir(), ..Scheduling::default() };
     let llm = terminal::quiet_unless_ok(|| {
         let llm = load::llm(&model, &args.options.resources(), &scheduling)?;

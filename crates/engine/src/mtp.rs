@@ -1,0 +1,188 @@
+//! Drafting with a model's multi-token-prediction head.
+//!
+//! The head attends to every earlier position, and at each it takes the model's hidden state of the position before.
+//! So it follows the model through a conversation, a little behind, and catches up before it drafts.
+
+use redlite_backend::{Backend, Branches, Draw, MOST_STEP_TOKENS, PAGE_TOKENS, PageId, Result, Span, StateId};
+use redlite_model::Model;
+
+/// The head may fall this far behind, so that following costs a plain answer one short step in so many.
+const MOST_BEHIND: usize = 32;
+/// Tokens of a prompt that it takes at a time, which bounds the copy of their hidden states.
+const PIECE: usize = 512;
+
+/// What the host does for the head.
+pub struct Head {
+    layer: usize,
+    epsilon: f32,
+    model_norm: Vec<f32>,
+    own_norm: Vec<f32>,
+    hidden_norm: Vec<f32>,
+}
+
+/// What one conversation has for the head that the head has not yet taken.
+#[derive(Default)]
+pub struct Backlog {
+    /// The positions whose keys and values the head has stored.
+    pub position: usize,
+    /// For each position from there on, the normed hidden state of the one before.
+    rows: Vec<f32>,
+}
+
+/// One conversation, on its backend.
+pub struct Track<'a> {
+    pub backend: &'a mut dyn Backend,
+    pub backlog: &'a mut Backlog,
+    /// From the conversation's start.
+    pub tokens: &'a [u32],
+    pub state: StateId,
+    pub pages: &'a [PageId],
+}
+
+impl Head {
+    /// `None` if the model has none.
+    pub fn read(model: &Model) -> Result<Option<Self>> {
+        let Some(mtp) = &model.mtp else { return Ok(None) };
+        Ok(Some(Self {
+            layer: model.depth(),
+            epsilon: model.shape.epsilon,
+            model_norm: model.output_norm.read(&model.file)?,
+            own_norm: mtp.output_norm.read(&model.file)?,
+            hidden_norm: mtp.hidden_norm.read(&model.file)?,
+        }))
+    }
+
+    /// Host memory for the hidden states of a step, and for the backlogs of so many conversations.
+    pub fn host_bytes(model: &Model, streams: usize) -> u64 {
+        let rows = if model.mtp.is_some() { MOST_STEP_TOKENS + 2 * PIECE + 2 * MOST_BEHIND * streams } else { 0 };
+        (rows * model.shape.hidden * size_of::<f32>()) as u64
+    }
+
+    /// Of a hidden state.
+    pub fn width(&self) -> usize {
+        self.hidden_norm.len()
+    }
+
+    /// For a conversation that starts or resumes here. Kept state has no hidden state, so this one position is given
+    /// zeros, as the very first is. That can only make a draft less apt.
+    pub fn start(&self, position: usize) -> Backlog {
+        Backlog { position, rows: vec![0.0; self.width()] }
+    }
+
+    /// The position after the last that a backlog has a row for.
+    fn end(&self, backlog: &Backlog) -> usize {
+        backlog.position + backlog.rows.len() / self.width()
+    }
+
+    /// Adds the model's residual stream of consecutive tokens from position `first`. Tokens that are run a second
+    /// time, after a rejected draft, are passed over.
+    pub fn note(&self, backlog: &mut Backlog, first: usize, hidden: &[f32]) {
+        for row in hidden.chunks_exact(self.width()).skip(self.end(backlog) - (first + 1)) {
+            self.append(&mut backlog.rows, row, &self.model_norm);
+        }
+    }
+
+    fn append(&self, rows: &mut Vec<f32>, residual: &[f32], output_norm: &[f32]) {
+        let start = rows.len();
+        rows.extend_from_slice(residual);
+        rms_norm(&mut rows[start..], output_norm, self.epsilon);
+        rms_norm(&mut rows[start..], &self.hidden_norm, self.epsilon);
+    }
+
+    /// [`Head::note`], and catches up whenever it has fallen far behind.
+    pub fn follow(&self, track: &mut Track, first: usize, hidden: &[f32]) -> Result<()> {
+        for (first, piece) in (first..).step_by(PIECE).zip(hidden.chunks(PIECE * self.width())) {
+            self.note(track.backlog, first, piece);
+            let end = first + piece.len() / self.width();
+            if end >= track.backlog.position + MOST_BEHIND {
+                self.catch_up(track, end)?;
+            }
+        }
+        track.backlog.rows.shrink_to(2 * MOST_BEHIND * self.width());
+        Ok(())
+    }
+
+    /// Stores the head's keys and values of the positions before `end`.
+    pub fn catch_up(&self, track: &mut Track, end: usize) -> Result<()> {
+        while track.backlog.position < end {
+            let most = track.backlog.position + track.backend.plan().capacity.step_tokens;
+            self.advance(track, end.min(most), 0)?;
+        }
+        Ok(())
+    }
+
+    /// Takes the backlog up to `end` in one step, whose last `outputs` tokens get logits.
+    pub fn advance(&self, track: &mut Track, end: usize, outputs: usize) -> Result<()> {
+        let Track { backend, backlog, tokens, state, pages } = track;
+        let (position, used) = (backlog.position, (end - backlog.position) * self.width());
+        let span = Span { tokens: &tokens[position..end], position, state: *state, pages, snapshots: &[], outputs };
+        self.step(*backend, span, &backlog.rows[..used])?;
+        backlog.position = end;
+        backlog.rows.drain(..used);
+        Ok(())
+    }
+
+    /// Whether the head has what it needs to guess what follows so many tokens.
+    pub fn can_draft(&self, backlog: &Backlog, tokens: usize) -> bool {
+        backlog.position < tokens && self.end(backlog) == tokens
+    }
+
+    /// Guesses the `count` tokens that follow the track's, which has pages for them.
+    pub fn draft(&self, track: &mut Track, count: usize) -> Result<Vec<u32>> {
+        let known = track.tokens.len();
+        self.catch_up(track, known.saturating_sub(track.backend.plan().capacity.step_tokens))?;
+        self.advance(track, known, 1)?;
+        let Track { backend, state, pages, .. } = track;
+        let mut draft = vec![likeliest(*backend)?];
+        for position in known..known + count - 1 {
+            let (hidden, mut previous) = (backend.read_hidden()?, Vec::new());
+            self.append(&mut previous, &hidden[hidden.len() - self.width()..], &self.own_norm);
+            let tokens = &draft[draft.len() - 1..];
+            self.step(
+                *backend,
+                Span { tokens, position, state: *state, pages, snapshots: &[], outputs: 1 },
+                &previous,
+            )?;
+            draft.push(likeliest(*backend)?);
+        }
+        Ok(draft)
+    }
+
+    fn step(&self, backend: &mut dyn Backend, span: Span, previous: &[f32]) -> Result<()> {
+        let pages = &span.pages[..(span.position + span.tokens.len()).div_ceil(PAGE_TOKENS)];
+        backend.begin(&[Span { pages, ..span }])?;
+        backend.join(previous)?;
+        backend.attention(self.layer)?;
+        if span.outputs > 0 {
+            backend.route(self.layer)?;
+            backend.experts(self.layer, Branches::Both)?;
+            backend.head()?;
+        }
+        backend.finish()
+    }
+}
+
+fn likeliest(backend: &mut dyn Backend) -> Result<u32> {
+    let greedy = Draw {
+        row: 0,
+        temperature: 0.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        adjustments: &[],
+        allowed: None,
+        uniform: 0.0,
+        logprobs: None,
+    };
+    Ok(backend.sample(&[greedy])?[0].token)
+}
+
+/// A row is a multiple of 32 long. Several sums let the compiler use vectors.
+fn rms_norm(row: &mut [f32], weights: &[f32], epsilon: f32) {
+    let mut sums = [0.0; 32];
+    for values in row.as_chunks::<32>().0 {
+        sums = std::array::from_fn(|i| sums[i] + values[i] * values[i]);
+    }
+    let factor = (sums.iter().sum::<f32>() / row.len() as f32 + epsilon).sqrt().recip();
+    row.iter_mut().zip(weights).for_each(|(value, weight)| *value *= factor * weight);
+}
