@@ -21,6 +21,11 @@ def make_twin(path: Path, *options: object) -> Path:
     return path
 
 
+def write_model(path: Path, architecture: str, *words: str) -> list[Path]:
+    """The files of a tiny F32 model that the project writes itself."""
+    return [Path(line) for line in run(example("write_model"), path, architecture, *words).splitlines()]
+
+
 def random_ids(count: int, vocab: int) -> list[int]:
     """From the raw stream, which numpy keeps the same across versions."""
     return [int(bits % vocab) for bits in np.random.SFC64(count).random_raw(count)]
@@ -35,7 +40,7 @@ def llama_ref() -> Path:
     return partial(program).replace(program)
 
 
-def _logits(ids: Sequence[int], *command: object) -> Logits:
+def command_logits(ids: Sequence[int], *command: object) -> Logits:
     """Runs a command in which the words IDS and OUT stand for its files."""
     with tempfile.TemporaryDirectory() as folder:
         files = {"IDS": Path(folder, "ids"), "OUT": Path(folder, "logits")}
@@ -45,15 +50,15 @@ def _logits(ids: Sequence[int], *command: object) -> Logits:
 
 
 def llama_logits(model: Path, ids: Sequence[int]) -> Logits:
-    return _logits(ids, llama_ref(), "logits", model, "IDS", "OUT")
+    return command_logits(ids, llama_ref(), "logits", model, "IDS", "OUT")
 
 
 def oracle_logits(model: Path, ids: Sequence[int]) -> Logits:
-    return _logits(ids, example("oracle_logits"), model, "IDS", "OUT")
+    return command_logits(ids, example("oracle_logits"), model, "IDS", "OUT")
 
 
 def redlite_logits(model: Path, ids: Sequence[int], *options: object) -> Logits:
-    return _logits(ids, REDLITE, "logits", model, "--ids", "IDS", "--out", "OUT", *options)
+    return command_logits(ids, REDLITE, "logits", model, "--ids", "IDS", "--out", "OUT", *options)
 
 
 def median_error(logits: Logits, truth: Logits) -> float:

@@ -1,11 +1,9 @@
 """Every architecture and stored layout against llama.cpp, on F32 files that the project writes."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
-from reference import llama_logits, median_error, oracle_logits, random_ids, redlite_logits
-from tools import example, llama_tool, run
+from reference import llama_logits, median_error, oracle_logits, random_ids, redlite_logits, write_model
+from tools import llama_tool, run
 
 IDS = random_ids(40, 512)
 LAYOUTS = {
@@ -18,22 +16,20 @@ LAYOUTS = {
 BEYOND_LLAMA_CPP = {("qwen3next", layout) for layout in ["qkv", "packed", "mtp", "mtp-counted"]}
 
 
-def write(path, architecture, *words):
-    return [Path(line) for line in run(example("write_model"), path, architecture, *words).splitlines()]
-
-
 @pytest.mark.parametrize(("architecture", "layout"), [(a, layout) for a in LAYOUTS for layout in LAYOUTS[a]])
 def test_llama_cpp_agrees(tmp_path, backend, architecture, layout):
-    shards = write(tmp_path / "model.gguf", architecture, *layout.split())
-    theirs = write(tmp_path / "plain.gguf", architecture) if (architecture, layout) in BEYOND_LLAMA_CPP else shards
+    shards = write_model(tmp_path / "model.gguf", architecture, *layout.split())
+    theirs = (
+        write_model(tmp_path / "plain.gguf", architecture) if (architecture, layout) in BEYOND_LLAMA_CPP else shards
+    )
     truth = llama_logits(theirs[0], IDS)
     assert median_error(oracle_logits(shards[-1], IDS), truth) < 1e-4
     assert median_error(redlite_logits(shards[-1], IDS, *backend, "--exact"), truth) < 1e-4
 
 
 def test_all_layouts_at_once_give_the_same_bits(tmp_path, backend):
-    [plain] = write(tmp_path / "plain.gguf", "qwen3next", "copied")
-    shards = write(tmp_path / "other.gguf", "qwen3next", "tied", "split", "ssm-in", "gate-up", "packed", "mtp")
+    [plain] = write_model(tmp_path / "plain.gguf", "qwen3next", "copied")
+    shards = write_model(tmp_path / "other.gguf", "qwen3next", "tied", "split", "ssm-in", "gate-up", "packed", "mtp")
     assert np.array_equal(redlite_logits(plain, IDS, *backend), redlite_logits(shards[1], IDS, *backend))
 
 

@@ -1,6 +1,8 @@
 //! Writes a tiny F32 model in some layout, and prints the paths of its files. `checks/` gives them to llama.cpp.
 //!
 //! `cargo run --example write_model OUT.gguf ARCHITECTURE [split|tied|copied|ssm-in|gate-up|aligned|mtp|…]…`
+//!
+//! With `mtp-file` or `control-vector` last, it writes that companion of the model.
 
 use std::env;
 use std::error::Error;
@@ -30,11 +32,15 @@ fn main() -> Result<(), Box<dyn Error>> {
             "packed" => spec.layout.alignment = 8,
             "mtp" => spec.layout.mtp = Mtp::Stored,
             "mtp-counted" => spec.layout.mtp = Mtp::Counted,
-            "coder" | "qkv" => {}
+            "coder" | "qkv" | "mtp-file" | "control-vector" => {}
             _ => return Err(format!("unknown word {word:?}").into()),
         }
     }
-    let mut draft = spec.draft();
+    let mut draft = match words.last().map(String::as_str) {
+        Some("mtp-file") => spec.mtp_file(),
+        Some("control-vector") => spec.control_vector(),
+        _ => spec.draft(),
+    };
     if words.iter().any(|word| word == "coder") {
         // Qwen3-Coder-Next computes as Qwen3-Next does, but for this.
         draft.set("rope.freq_base", 5e6f32);
