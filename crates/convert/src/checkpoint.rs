@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use half::{bf16, f16};
+use redlite_gguf::Locate;
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 

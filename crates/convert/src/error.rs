@@ -1,17 +1,11 @@
 //! Why a checkpoint could not be converted.
 
 use std::io;
-use std::path::{Path, PathBuf};
+
+use redlite_gguf::{Locate, Located};
 
 /// A fault, and the file or folder that has it.
-#[derive(Debug, thiserror::Error)]
-#[error("{}: {fault}", path.display())]
-pub struct Error {
-    /// The file or folder.
-    pub path: PathBuf,
-    /// What is wrong with it.
-    pub fault: Fault,
-}
+pub type Error = Located<Fault>;
 
 /// What is wrong, worded to follow a path.
 #[derive(Debug, thiserror::Error)]
@@ -33,12 +27,7 @@ pub enum Fault {
     Unsupported(String),
 }
 
-impl Fault {
-    /// Names the file that has this fault.
-    pub fn at(self, path: &Path) -> Error {
-        Error { path: path.to_owned(), fault: self }
-    }
-}
+impl Locate for Fault {}
 
 impl From<redlite_model::Error> for Fault {
     fn from(error: redlite_model::Error) -> Self {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::path::Path;
 
-use redlite_gguf::{BlockType, Metadata};
+use redlite_gguf::{BlockType, Locate, Metadata};
 use serde::Deserialize;
 use serde_json::Value;
 

@@ -5,6 +5,8 @@ use std::{fs, io};
 
 use serde::de::DeserializeOwned;
 
+use redlite_gguf::Locate;
+
 use crate::{Error, Fault};
 
 pub(crate) fn read_text(path: &Path) -> Result<String, Error> {

@@ -12,7 +12,7 @@ use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use rayon::prelude::*;
-use redlite_gguf::{BlockType, Writer};
+use redlite_gguf::{BlockType, Locate, Writer};
 
 pub use checkpoint::{Directory, is_checkpoint_file};
 pub use error::{Error, Fault};

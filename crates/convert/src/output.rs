@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use redlite_gguf::Locate;
+
 use crate::{Error, Fault};
 
 /// `NAME.part`, which is removed if this is dropped unpublished. One that a killed process left is written over.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use redlite_gguf::Metadata;
+use redlite_gguf::{Locate, Metadata};
 use serde::Deserialize;
 use serde_json::Value;
 

@@ -6,12 +6,23 @@ use std::path::{Path, PathBuf};
 /// A fault, and the file that has it.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {fault}", path.display())]
-pub struct Error {
-    /// The file or shard.
+pub struct Located<F> {
+    /// The file or folder.
     pub path: PathBuf,
     /// What is wrong with it.
-    pub fault: Fault,
+    pub fault: F,
 }
+
+/// A fault that is worded to follow a path.
+pub trait Locate: Sized {
+    /// Names the file that has this fault.
+    fn at(self, path: &Path) -> Located<Self> {
+        Located { path: path.to_owned(), fault: self }
+    }
+}
+
+/// What is wrong with a GGUF file, and which file or shard that is.
+pub type Error = Located<Fault>;
 
 /// What is wrong with a GGUF file, worded to follow its path.
 #[derive(Debug, thiserror::Error)]
@@ -35,12 +46,7 @@ pub enum Fault {
     Shards(String),
 }
 
-impl Fault {
-    /// Names the file that has this fault.
-    pub fn at(self, path: &Path) -> Error {
-        Error { path: path.to_owned(), fault: self }
-    }
-}
+impl Locate for Fault {}
 
 impl From<io::Error> for Fault {
     fn from(error: io::Error) -> Self {

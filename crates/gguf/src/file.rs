@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::{BlockType, Error, Fault, Header, Metadata, TensorInfo};
+use crate::{BlockType, Error, Fault, Header, Locate, Metadata, TensorInfo};
 
 /// Shard names have five digits.
 const MAX_SHARDS: u64 = 99_999;

@@ -9,7 +9,7 @@ mod metadata;
 mod writer;
 
 pub use block::BlockType;
-pub use error::{Error, Fault};
+pub use error::{Error, Fault, Locate, Located};
 pub use file::{Extent, Gguf, Shard, Tensor};
 pub use header::{Header, TensorInfo};
 pub use metadata::{Array, Metadata, Value};

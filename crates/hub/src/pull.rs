@@ -105,7 +105,7 @@ impl Pull<'_> {
         self.fetch(std::slice::from_ref(config), &sources)?;
         if let Err(error) = redlite_convert::check_config(&sources) {
             fs::remove_dir_all(&sources).map_err(at(&sources))?;
-            return Err(error.fault.at(Path::new(&remote.id())).into());
+            return Err(redlite_convert::Error { path: remote.id().into(), ..error }.into());
         }
         let weights = total(files.iter().map(|file| file.size)) / CHECKPOINT_BYTES_PER_WEIGHT;
         let converted_bytes = (weights / kind.block_len() as u64).saturating_mul(kind.block_bytes() as u64);
