@@ -46,6 +46,11 @@ class Server:
         with self.open(path, body) as response:
             return dict(json.load(response))
 
+    def memory(self, field: str) -> int:
+        """Bytes of the process, such as `VmRSS`."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) << 10
+
     def metric(self, name: str) -> float:
         with self.open("/metrics") as response:
             return float(re.findall(rf"^redlite_{name} (\S+)$", response.read().decode(), re.MULTILINE)[0])

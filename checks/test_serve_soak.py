@@ -1,10 +1,8 @@
 """Many mixed requests from many clients: no wrong answer, no crash, flat memory."""
 
 import random
-import re
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from serving import CHAT, events, serve, user, wait_for
@@ -33,10 +31,6 @@ def answer(server, path, body):
         return text_of([event for event in events(response) if "delta" in event.get("type", "delta")])
 
 
-def memory(server, field):
-    return int(re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[0]) << 10
-
-
 def soak(server, bodies, count):
     """Gives the resident memory after each quarter of the requests."""
     truths = [answer(server, CHAT, body | {"cache_prompt": False}) for body in bodies]
@@ -61,9 +55,9 @@ def soak(server, bodies, count):
     with ThreadPoolExecutor(32) as clients:
         for quarter in range(4):
             list(clients.map(client, range(quarter * count // 4, (quarter + 1) * count // 4)))
-            resident.append(memory(server, "VmRSS"))
+            resident.append(server.memory("VmRSS"))
     wait_for("an idle server", lambda: server.metric("requests_running") + server.metric("requests_waiting") == 0)
-    print("resident MiB", [size // MIB for size in resident], "peak", memory(server, "VmHWM") // MIB)
+    print("resident MiB", [size // MIB for size in resident], "peak", server.memory("VmHWM") // MIB)
     assert server.metric("requests_failed_total") == 0
     assert server.metric("requests_cancelled_total") >= count / 20
     assert min(server.metric(name) for name in ["expert_cache_evictions_total", "prefix_cached_tokens_total"]) > 0
@@ -89,7 +83,7 @@ def test_a_tiny_twin_whose_experts_do_not_fit(twin):
     budget = 192 * MIB
     with serve(twin(), "--exact", "--cache-mib", 1, "--memory", f"{budget}B") as server:
         resident = soak(server, bodies, 2000)
-        assert resident[-1] <= resident[1] + 8 * MIB and memory(server, "VmHWM") <= budget
+        assert resident[-1] <= resident[1] + 8 * MIB and server.memory("VmHWM") <= budget
         assert server.metric("prefix_evictions_total") > 0
 
 
@@ -100,4 +94,4 @@ def test_granite_in_less_memory_than_its_file(granite):
     with serve(granite, "--memory", "1GiB") as server:
         assert "Paris" in answer(server, CHAT, bodies[0] | {"max_tokens": 12})
         resident = soak(server, bodies, 200)
-        assert resident[-1] <= resident[1] + 32 * MIB and memory(server, "VmHWM") <= 1024 * MIB
+        assert resident[-1] <= resident[1] + 32 * MIB and server.memory("VmHWM") <= 1024 * MIB

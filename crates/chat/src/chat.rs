@@ -114,17 +114,35 @@ impl Chat {
 
     /// Queues `copies` of each request, all at once or none at all. The seed goes up by one from copy to copy.
     pub fn submit_all(&self, requests: &[Request], copies: usize) -> Result<Vec<Answer>, Error> {
-        let (mut queued, mut readers) = (Vec::new(), Vec::new());
-        for request in requests {
+        self.submit_prompts(requests.iter().zip(&self.prompts(requests)?), copies)
+    }
+
+    /// The first half of [`Chat::submit_all`]: checks requests, and gives each one's prompt.
+    pub fn prompts(&self, requests: &[Request]) -> Result<Vec<Prompt>, Error> {
+        let prompt = |request: &Request| {
             request.check()?;
             let prompt = self.language.prompt(request)?;
             let (length, context) = (prompt.tokens.len(), self.engine.context());
             if length > context {
-                return Err(engine::Error::ContextOverflow { prompt: length, context }.into());
+                Err(engine::Error::ContextOverflow { prompt: length, context }.into())
+            } else {
+                Ok(prompt)
             }
+        };
+        requests.iter().map(prompt).collect()
+    }
+
+    /// The second half: queues requests, each with what [`Chat::prompts`] made of it.
+    pub fn submit_prompts<'a>(
+        &self,
+        requests: impl IntoIterator<Item = (&'a Request, &'a Prompt)>,
+        copies: usize,
+    ) -> Result<Vec<Answer>, Error> {
+        let (mut queued, mut readers) = (Vec::new(), Vec::new());
+        for (request, prompt) in requests {
             for copy in 0..copies {
                 queued.push(self.language.for_engine(request, prompt.clone(), copy as u64)?);
-                readers.push((Reader::new(request, &prompt, self.language.dialect()), length));
+                readers.push((Reader::new(request, prompt, self.language.dialect()), prompt.tokens.len()));
             }
         }
         let answer = |(events, (reader, length))| Answer::new(events, self.language.tokenizer.clone(), reader, length);

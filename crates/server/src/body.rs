@@ -1,4 +1,6 @@
-//! Reads request bodies within limits, so that requests cannot take the memory that the plan gave to the model.
+//! Shares out the server's memory, so that requests cannot take what the plan gave to the model.
+//!
+//! A request takes a share to read its body, a larger one to prepare it, and a third until it has been answered.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,43 +8,52 @@ use std::time::Duration;
 use axum::body::{Body, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
+use redlite_backend::Bytes;
 use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::cost;
 use crate::failure::Failure;
 
-/// A full context of 262,144 tokens is about 1 MiB of text.
-const MAX_BYTES: usize = 8 << 20;
-/// Enough for a full context given as token ids. A parsed value takes 72 bytes however short its text.
-const MAX_VALUES: usize = 300_000;
-/// An agent's full context has about 8,000. A message takes 2 KiB on its way through the template.
-const MAX_OBJECTS: usize = 20_000;
-/// Templates and grammars recurse over a schema. Real ones nest about 15 deep.
-const MAX_DEPTH: usize = 64;
-/// A body this small costs no more than its connection's buffer, so it takes no share and never waits.
+/// Of a body, and of all that are being read. A full context of 262,144 tokens is about 1 MiB of text.
+pub const MAX_BYTES: usize = 8 << 20;
+/// For the bodies that are being prepared. One of the largest fits, and so does a full context as token ids.
+pub const PREPARING_BYTES: usize = 72 << 20;
+/// For requests that are waiting or running: 40 prompts of 100,000 tokens.
+pub const KEPT_BYTES: usize = 16 << 20;
+/// A body this small costs no more than its connection's buffer, so it is read without waiting.
 const SMALL_BYTES: usize = 256 << 10;
+/// After preparing a body that costs this much, the allocator is told to give the memory back.
+const WORTH_TRIMMING: usize = 4 << 20;
 /// A client that stalls gives its share back after this long.
 const READ_TIME: Duration = Duration::from_secs(30);
 
-/// Bodies that are being read or prepared hold [`MAX_BYTES`] at most between them. More wait their turn.
-pub struct Bodies(Arc<Semaphore>);
+pub struct Bodies {
+    reading: Arc<Semaphore>,
+    preparing: Arc<Semaphore>,
+    kept: Arc<Semaphore>,
+}
 
 impl Default for Bodies {
     fn default() -> Self {
-        Self(Arc::new(Semaphore::new(MAX_BYTES)))
+        let [reading, preparing, kept] = [MAX_BYTES, PREPARING_BYTES, KEPT_BYTES].map(Semaphore::new).map(Arc::new);
+        Self { reading, preparing, kept }
     }
 }
 
-/// A body, which holds its share of memory until it is dropped.
+/// A body, which holds its shares of memory until it is dropped.
 pub struct Received {
     bytes: Vec<u8>,
-    _share: Option<OwnedSemaphorePermit>,
+    cost: usize,
+    _shares: [Option<OwnedSemaphorePermit>; 2],
 }
 
 impl Bodies {
+    /// Reads a body, and waits until there is memory to prepare it.
     pub async fn read(&self, body: Body) -> Result<Received, Failure> {
         let size = body.size_hint().upper().map_or(MAX_BYTES, |size| size.min(MAX_BYTES as u64) as usize);
-        let share = if size > SMALL_BYTES { self.0.clone().acquire_many_owned(size as u32).await.ok() } else { None };
+        let share =
+            if size > SMALL_BYTES { self.reading.clone().acquire_many_owned(size as u32).await.ok() } else { None };
         let (mut chunks, mut bytes, mut length) = (body.into_data_stream(), Vec::new(), 0);
         // The excess is read and dropped, since most clients see no response until they have sent everything.
         let read = tokio::time::timeout(READ_TIME, async {
@@ -60,8 +71,29 @@ impl Bodies {
         read.map_err(|_| {
             Failure::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {READ_TIME:?} to send"))
         })??;
-        Ok(Received { bytes, _share: share })
+        // The bytes of a large body take milliseconds to go through, which would hold up every stream's tokens.
+        let measure = move || cost::to_prepare(&bytes).map(|cost| (cost, bytes));
+        let (cost, bytes) = if length > SMALL_BYTES { tokio::task::spawn_blocking(measure).await? } else { measure() }?;
+        fits("read", cost, PREPARING_BYTES, "send less text or fewer JSON values")?;
+        let preparing = self.preparing.clone().acquire_many_owned(cost as u32).await.ok();
+        Ok(Received { bytes, cost, _shares: [share, preparing] })
     }
+
+    /// A share that lasts until a request has been answered. That can take minutes, so nobody waits for one.
+    pub fn keep(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Failure> {
+        fits("answer", bytes, KEPT_BYTES, "ask for fewer choices, or send a smaller schema or fewer tools")?;
+        self.kept.clone().try_acquire_many_owned(bytes as u32).map_err(|_| {
+            Failure::new(StatusCode::TOO_MANY_REQUESTS, "other large requests fill the queue; try again shortly")
+        })
+    }
+}
+
+fn fits(verb: &str, bytes: usize, most: usize, advice: &str) -> Result<(), Failure> {
+    if bytes <= most {
+        return Ok(());
+    }
+    let [bytes, most] = [bytes, most].map(|bytes| Bytes(bytes as u64));
+    Err(too_large(format!("this request would take {bytes} to {verb}, above the limit of {most}; {advice}")))
 }
 
 fn too_large(message: String) -> Failure {
@@ -69,12 +101,10 @@ fn too_large(message: String) -> Failure {
 }
 
 impl Received {
-    /// Gives up the bytes, but keeps the share for what is made of them.
+    /// Gives up the bytes, but keeps the shares for what is made of them.
     pub fn parse(&mut self) -> Result<Value, Failure> {
         let bytes = std::mem::take(&mut self.bytes);
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        check_shape(bytes)?;
-        match serde_json::from_slice(bytes) {
+        match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
             Ok(object @ Value::Object(_)) => Ok(object),
             Ok(_) => Err(Failure::invalid("the body must be a JSON object")),
             Err(error) => Err(Failure::invalid(format!("the body is not valid JSON: {error}"))),
@@ -82,30 +112,15 @@ impl Received {
     }
 }
 
-/// Measures JSON without building it. A string that holds an object, as a call's arguments do, may be parsed later,
-/// so what is inside it counts too.
-fn check_shape(json: &[u8]) -> Result<(), Failure> {
-    let (mut depth, mut values, mut objects) = (0usize, 0, 0);
-    let (mut in_string, mut counts) = (false, true);
-    let mut bytes = json.iter();
-    while let Some(&byte) = bytes.next() {
-        match byte {
-            b'"' => {
-                in_string = !in_string;
-                counts = !in_string || bytes.as_slice().starts_with(b"{");
+impl Drop for Received {
+    /// glibc keeps small freed blocks for the thread that had them, so each thread would come to hold a whole share.
+    fn drop(&mut self) {
+        if self.cost >= WORTH_TRIMMING {
+            #[cfg(all(target_os = "linux", target_env = "gnu"))]
+            // SAFETY: it takes only an integer, and releases free pages under the allocator's own locks.
+            unsafe {
+                libc::malloc_trim(0);
             }
-            b'\\' => _ = bytes.next(),
-            b'[' | b'{' if !in_string => (depth, objects) = (depth + 1, objects + usize::from(byte == b'{')),
-            b']' | b'}' if !in_string => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-        values += usize::from(counts && matches!(byte, b',' | b'[' | b'{'));
-        if depth > MAX_DEPTH {
-            return Err(Failure::invalid(format!("the body is nested more than {MAX_DEPTH} deep")));
         }
     }
-    if values > MAX_VALUES || objects > MAX_OBJECTS {
-        return Err(too_large(format!("the body has more than {MAX_VALUES} JSON values or {MAX_OBJECTS} objects")));
-    }
-    Ok(())
 }

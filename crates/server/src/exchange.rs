@@ -13,10 +13,12 @@ use futures_util::future::select_all;
 use futures_util::{StreamExt, stream};
 use redlite_chat::{Answer, Event, Request};
 use serde_json::{Value, json};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout_at};
 
 use crate::Model;
 use crate::app::App;
+use crate::cost;
 use crate::failure::{Failure, Family};
 use crate::field::Field;
 
@@ -30,6 +32,11 @@ pub trait Api: Sized + Send + 'static {
     /// How many answers each prompt gets.
     fn copies(&self) -> usize {
         1
+    }
+
+    /// The memory that it holds until the response is whole, if that depends on the request.
+    fn kept_bytes(&self) -> usize {
+        0
     }
 
     /// The requests are queued, and the first one's prompt has this many tokens.
@@ -106,6 +113,7 @@ struct Exchange<A> {
     /// The unfinished answers, each with its place among the choices.
     answers: Vec<(usize, Answer)>,
     frames: Frames,
+    _share: OwnedSemaphorePermit,
 }
 
 /// How far an exchange got.
@@ -197,9 +205,15 @@ pub async fn answer<A: Api>(State(app): State<Arc<App>>, body: Body) -> Response
     let start = |body: &Field, app: &Arc<App>, model: &Model| {
         let mut frames = Frames { text: String::new(), streaming: body.at("stream").or_default()? };
         let (requests, mut writer) = A::read(body, app, model)?;
-        let answers = model.chat.submit_all(&requests, writer.copies())?;
+        let (prompts, copies) = (model.chat.prompts(&requests)?, writer.copies());
+        let each = requests
+            .iter()
+            .zip(&prompts)
+            .map(|(request, prompt)| cost::to_keep(request) + size_of_val(&prompt.tokens[..]));
+        let _share = app.bodies.keep(writer.kept_bytes() + copies * each.sum::<usize>())?;
+        let answers = model.chat.submit_prompts(requests.iter().zip(&prompts), copies)?;
         writer.open(answers[0].prompt_tokens(), &mut frames);
-        Ok(Exchange { app: app.clone(), writer, answers: answers.into_iter().enumerate().collect(), frames })
+        Ok(Exchange { app: app.clone(), writer, answers: answers.into_iter().enumerate().collect(), frames, _share })
     };
     let response = match with_body(app, body, start).await {
         Ok(exchange) if exchange.frames.streaming => Ok(exchange.streamed()),

@@ -5,6 +5,7 @@
 mod api;
 mod app;
 mod body;
+mod cost;
 mod exchange;
 mod failure;
 mod field;
@@ -29,11 +30,12 @@ use tokio::task::JoinHandle;
 
 use app::App;
 
-/// Host memory that the server needs beside the engine's: bodies being read, stored responses, grammars.
-pub const RESERVED_BYTES: u64 = 96 << 20;
+/// Host memory that the server needs beside the engine's: its requests at each stage, and stored responses.
+pub const RESERVED_BYTES: u64 =
+    (body::MAX_BYTES + body::PREPARING_BYTES + body::KEPT_BYTES + api::responses::STORE_BYTES) as u64;
 
 /// Threads that parse and tokenize requests. The cores belong to the engine, so there are few.
-const PREPARING_THREADS: usize = 4;
+const PREPARING_THREADS: usize = 2;
 
 /// Where the server listens, and whom it answers.
 #[derive(Clone, Debug)]

@@ -9,6 +9,7 @@ use super::choices::{Choices, MAX_CHOICES};
 use super::read;
 use crate::Model;
 use crate::app::App;
+use crate::cost;
 use crate::exchange::{Api, Frames};
 use crate::failure::{Failure, Family};
 use crate::field::Field;
@@ -80,14 +81,18 @@ impl Api for Writer {
         let schema = read::schema(&body.at("response_format"))?;
         let blank = Request { logprobs, max_tokens, schema, ..read::request(body, model, Input::Tokens(Vec::new()))? };
         let inputs = inputs(&body.at("prompt"))?;
+        let _for_copies = app.bodies.keep(inputs.len() * cost::to_keep(&blank))?;
         let requests: Vec<_> = inputs.into_iter().map(|input| Request { input, ..blank.clone() }).collect();
         let mut choices = Choices::new(body, app, "cmpl-", &requests)?;
         if body.at("echo").or_default()? {
+            let mut echoed = 0;
             for (copies, request) in choices.list.chunks_mut(choices.n).zip(&requests) {
                 let language = model.chat.language();
                 let tokens = language.prompt(request)?.tokens;
                 // A longer prompt is about to be refused.
                 let text = language.tokenizer().decode(&tokens[..tokens.len().min(model.chat.engine().context())]);
+                echoed += text.len() * copies.len();
+                app.bodies.keep(echoed).map(drop)?;
                 copies.iter_mut().for_each(|choice| choice.message.content = text.clone());
             }
         }
@@ -96,6 +101,10 @@ impl Api for Writer {
 
     fn copies(&self) -> usize {
         self.choices.n
+    }
+
+    fn kept_bytes(&self) -> usize {
+        self.choices.list.iter().map(|choice| choice.message.content.len()).sum()
     }
 
     fn open(&mut self, _prompt_tokens: usize, out: &mut Frames) {

@@ -75,9 +75,17 @@ fn bodies_are_bounded() {
     let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
     assert_eq!([status(nested(63)), status(nested(64)), status(format!("\"\\\"{}\"", nested(99)))], [200, 400, 200]);
     assert_eq!([7, 9].map(|mib| status(format!("\"{}\"", "a".repeat(mib << 20)))), [200, 413]);
-    assert_eq!([status(format!("[{}0]", "0,".repeat(300_000))), status("{".into())], [413, 400]);
-    let arguments = format!(r#""{{\"a\": [{}0]}}""#, "0,".repeat(300_000));
-    assert_eq!([status(arguments), status(format!("[{}0]", "{},".repeat(20_000)))], [413; 2]);
+    let list = |item: &str, count| format!("[{}0]", item.repeat(count));
+    assert_eq!([status(list("0,", 262_144)), status(list("0,", 500_000)), status("{".into())], [200, 413, 400]);
+    let arguments = format!(r#"{{"arguments": " {{\"a\": {}}}"}}"#, list("0,", 200_000));
+    assert_eq!([status(arguments), status(list("{},", 100_000))], [413; 2]);
+
+    // What is copied for each choice counts for each.
+    let constrained = |choices: Value| {
+        let schema = json!({"type": "json_object", "schema": {"enum": (0..1000).collect::<Vec<_>>()}});
+        server.post("/v1/completions", &with(json!({"prompt": "a", "response_format": schema}), choices)).status
+    };
+    assert_eq!([json!({}), json!({"n": 32}), json!({"prompt": vec!["a"; 32]})].map(constrained), [200, 413, 413]);
 }
 
 #[test]

@@ -14,10 +14,11 @@ use super::choices::logprobs;
 use super::read;
 use crate::Model;
 use crate::app::{App, now};
+use crate::cost;
 use crate::exchange::{Api, Frames, merged};
 use crate::failure::{Failure, Family};
 use crate::field::Field;
-pub use store::Store;
+pub use store::{MAX_BYTES as STORE_BYTES, Store};
 use tools::Tools;
 
 /// The two kinds of item whose text streams. Each is named for its one part.
@@ -201,6 +202,11 @@ impl Api for Writer {
         let (app, history, reply) = (app.clone(), stores.then_some(history), Message::new(Role::Assistant, ""));
         let (sequence, output, open, tokens, outcome) = Default::default();
         Ok((vec![request], Self { app, id, head, tools, history, reply, sequence, output, open, tokens, outcome }))
+    }
+
+    fn kept_bytes(&self) -> usize {
+        // The head is also in each event about the whole response.
+        2 * cost::of_json(&self.head) + self.history.as_deref().map_or(0, cost::of_messages)
     }
 
     fn open(&mut self, _prompt_tokens: usize, out: &mut Frames) {

@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use redlite_chat::Message;
-use serde_json::json;
+
+use crate::cost;
 
 /// The oldest go when all together take more than this. It holds a dozen conversations of a full context.
-const MAX_BYTES: usize = 16 << 20;
+pub const MAX_BYTES: usize = 16 << 20;
 
 struct Entry {
     id: String,
@@ -34,11 +35,7 @@ impl Store {
     }
 
     pub fn put(&self, id: String, messages: Vec<Message>) {
-        let size = |message: &Message| {
-            let calls: usize = message.calls.iter().map(|call| json!(call.arguments).to_string().len()).sum();
-            size_of::<Message>() + message.content.capacity() + message.reasoning.capacity() + calls
-        };
-        let bytes = size_of::<Entry>() + messages.iter().map(size).sum::<usize>();
+        let bytes = size_of::<Entry>() + cost::of_messages(&messages);
         let mut entries = self.entries();
         entries.oldest_first.push_back(Entry { id, messages, bytes });
         entries.bytes += bytes;

@@ -1,0 +1,125 @@
+//! What a request costs in memory: while it is prepared, and from then until it has been answered.
+//!
+//! The factors are measured, on the bodies of `checks/test_serve_memory.py`.
+
+use redlite_chat::{Input, Message, Request, Tool, ToolChoice};
+use serde_json::Value;
+
+use crate::failure::Failure;
+
+/// Templates and grammars recurse over a schema. Real ones nest about 15 deep.
+const MAX_DEPTH: usize = 64;
+/// Text is copied by the parser, the request and the template, and may give a token for each byte.
+const PER_BYTE: usize = 8;
+/// A JSON value is copied as often, and takes 72 bytes however short its text.
+const PER_VALUE: usize = 640;
+/// An item of a list that only the body encloses, such as a token id, is not copied as JSON.
+const PER_OUTER_ITEM: usize = 160;
+/// A grammar's parser and lexer, and what they take for each byte of its schema in memory.
+const PER_GRAMMAR: usize = 64 << 10;
+const GRAMMAR_FACTOR: usize = 16;
+
+/// The most that preparing a body takes. It is measured without building the JSON, which may not even be valid.
+pub fn to_prepare(json: &[u8]) -> Result<usize, Failure> {
+    let (mut cost, mut depth, mut objects) = (PER_BYTE * json.len(), 0usize, 0usize);
+    let (mut rest, mut last_string) = (json, &b""[..]);
+    while let Some(&byte) = rest.split_off_first() {
+        match byte {
+            b'"' => {
+                let string = take_string(&mut rest);
+                // A call's arguments are JSON inside a string. A key with an escape in it may spell anything.
+                if objects > 1 && (matches!(last_string, b"arguments" | b"input") || last_string.contains(&b'\\')) {
+                    cost += PER_VALUE * quoted_values(string);
+                }
+                last_string = string;
+            }
+            b'[' | b'{' => (depth, objects) = (depth + 1, objects + usize::from(byte == b'{')),
+            b']' | b'}' => {
+                (depth, objects) = (depth.saturating_sub(1), objects.saturating_sub(usize::from(byte == b'}')))
+            }
+            _ => {}
+        }
+        if matches!(byte, b',' | b'[' | b'{') {
+            cost += if byte == b',' && objects <= 1 && depth > 1 { PER_OUTER_ITEM } else { PER_VALUE };
+            last_string = b"";
+        }
+        if depth > MAX_DEPTH {
+            return Err(Failure::invalid(format!("the body is nested more than {MAX_DEPTH} deep")));
+        }
+    }
+    Ok(cost)
+}
+
+/// Takes what is left of a string, with its closing quote, and gives it without.
+fn take_string<'a>(rest: &mut &'a [u8]) -> &'a [u8] {
+    let mut end = 0;
+    while rest.get(end).is_some_and(|&byte| byte != b'"') {
+        end += if rest[end] == b'\\' { 2 } else { 1 };
+    }
+    let string = &rest[..end.min(rest.len())];
+    *rest = rest.get(end + 1..).unwrap_or_default();
+    string
+}
+
+/// At least as many as a string's JSON has, however its commas and brackets are spelt.
+fn quoted_values(string: &[u8]) -> usize {
+    let escaped = string.windows(5).filter(|bytes| matches!(bytes, [b'\\', b'u', b'0', b'0', b'2' | b'5' | b'7']));
+    escaped.count() + string.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count()
+}
+
+/// What each answer to a request keeps besides its tokens: the tools, the sampling and the grammar.
+pub fn to_keep(request: &Request) -> usize {
+    let tools = if let Input::Conversation(conversation) = &request.input { &conversation.tools[..] } else { &[] };
+    let tool = |tool: &Tool| tool.name.len() + tool.description.as_ref().map_or(0, String::len);
+    let schemas: usize = tools.iter().map(|tool| &tool.parameters).chain(&request.schema).map(of_json).sum();
+    let must_call = matches!(request.tool_choice, ToolChoice::Any | ToolChoice::Among(_));
+    let has_grammar = request.schema.is_some() || must_call || tools.iter().any(|tool| tool.strict);
+    let grammar = if has_grammar { PER_GRAMMAR + GRAMMAR_FACTOR * schemas } else { 0 };
+    let stops: usize = request.stop.iter().map(|stop| size_of::<String>() + stop.len()).sum();
+    tools.iter().map(tool).sum::<usize>() + schemas + grammar + stops + 4 * size_of_val(&request.sampling.bias[..])
+}
+
+/// The memory of parsed JSON.
+pub fn of_json(value: &Value) -> usize {
+    size_of::<Value>()
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(of_json).sum(),
+            Value::Object(fields) => of_fields(fields),
+            _ => 0,
+        }
+}
+
+fn of_fields(fields: &serde_json::Map<String, Value>) -> usize {
+    // A key's own allocation, its hash and its place in the index.
+    const PER_KEY: usize = 72;
+    fields.iter().map(|(key, value)| PER_KEY + key.len() + of_json(value)).sum()
+}
+
+/// The memory of some messages.
+pub fn of_messages(messages: &[Message]) -> usize {
+    let size = |message: &Message| {
+        let calls = message.calls.iter().map(|call| call.id.len() + call.name.len() + of_fields(&call.arguments));
+        let texts = message.content.capacity() + message.reasoning.capacity();
+        size_of::<Message>() + texts + message.call_id.as_ref().map_or(0, String::len) + calls.sum::<usize>()
+    };
+    messages.iter().map(size).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn values(json: &str) -> usize {
+        (to_prepare(json.as_bytes()).unwrap() - PER_BYTE * json.len()) / PER_VALUE
+    }
+
+    #[test]
+    fn only_strings_that_will_be_parsed_count_as_json() {
+        assert_eq!(values(r#"{"a": {"content": "{1,2,3,4}"}}"#), 2);
+        assert_eq!(values(r#"{"input": "{1,2,3,4}"}"#), 1);
+        assert_eq!(values(r#"{"a": {"arguments": "\n {1,2,\"3\",4}"}}"#), 6);
+        assert_eq!(values(r#"{"a": {"\u0061rguments": "\u007B1\u002c2}"}}"#), 4);
+        assert_eq!(values(r#"{"a": "cut short \"#), 1);
+    }
+}
