@@ -105,9 +105,7 @@ impl Screen {
     fn text(&mut self, text: &str) -> io::Result<()> {
         self.end_reasoning();
         self.in_line = text.chars().next_back().map_or(self.in_line, |last| last != '\n');
-        let mut out = io::stdout().lock();
-        if self.is_terminal { write!(out, "{}", printable(text)) } else { write!(out, "{text}") }?;
-        out.flush()
+        if self.is_terminal { terminal::write(printable(text)) } else { terminal::write(text) }
     }
 }
 

@@ -60,7 +60,14 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
 
 /// Prints a line of results. Unlike `println!`, it makes a closed pipe an error that `main` can pass over.
 pub fn print(line: impl fmt::Display) -> io::Result<()> {
-    writeln!(io::stdout().lock(), "{line}")
+    write(format_args!("{line}\n"))
+}
+
+/// The same for part of a line.
+pub fn write(text: impl fmt::Display) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    let written = write!(out, "{text}").and_then(|()| out.flush());
+    written.map_err(|error| io::Error::new(error.kind(), format!("standard output cannot be written: {error}")))
 }
 
 /// A bar of bytes. It shows only in a terminal, and clears itself when dropped.

@@ -2,12 +2,14 @@
 //!
 //! `cargo run --example write_model OUT.gguf ARCHITECTURE [split|tied|copied|ssm-in|gate-up|aligned|mtp|…]…`
 //!
-//! With `mtp-file` or `control-vector` last, it writes that companion of the model.
+//! With `mtp-file` or `control-vector` last, it writes that companion of the model. With `checkpoint`
+//! for the architecture, it writes a Granite checkpoint into the folder OUT.
 
 use std::env;
 use std::error::Error;
 
 use redlite_gguf::BlockType;
+use redlite_synth::checkpoint::Checkpoint;
 use redlite_synth::{Architecture, Head, Mix, Mtp, Size, Spec};
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -15,6 +17,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let [out, architecture, words @ ..] = &arguments[..] else {
         return Err("give OUT.gguf and an architecture".into());
     };
+    if architecture == "checkpoint" {
+        return Ok(Checkpoint::granitemoe().write(out.as_ref())?);
+    }
     let architecture =
         Architecture::ALL.into_iter().find(|a| a.name() == architecture).ok_or("unknown architecture")?;
     let size =

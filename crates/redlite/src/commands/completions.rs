@@ -1,7 +1,5 @@
 //! `redlite completions`.
 
-use std::io::{self, Write};
-
 use anyhow::Result;
 use clap::CommandFactory;
 use clap_complete::Shell;
@@ -22,5 +20,5 @@ pub fn run(args: Args) -> Result<()> {
     // The generator panics if it cannot write, as to a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut crate::Cli::command(), "redlite", &mut script);
-    Ok(io::stdout().write_all(&script)?)
+    Ok(crate::terminal::write(String::from_utf8(script)?)?)
 }

@@ -9,6 +9,7 @@ use crate::{download, terminal};
 
 /// List the downloaded models
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  redlite list")]
 pub struct Args {
     /// Print one JSON object
     #[arg(long)]

@@ -7,6 +7,7 @@ use crate::download::{self, Display};
 
 /// Delete a downloaded model, or an unfinished download
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  redlite remove qwen3-next:IQ4_XS")]
 pub struct Args {
     /// A name that `redlite list` shows
     model: String,

@@ -9,6 +9,7 @@ use crate::terminal;
 
 /// Check this binary on this machine, offline: the parser, the expert cache and every backend's kernels
 #[derive(clap::Args)]
+#[command(after_help = "Examples:\n  redlite selftest\n  redlite selftest --backend cuda")]
 pub struct Args {
     /// Print one JSON object
     #[arg(long)]

@@ -13,6 +13,10 @@ use crate::options::{DEFAULT_MODEL, MODEL_HELP, ModelOptions, SpeculationOption,
 
 /// Serve the OpenAI and Anthropic APIs, and a chat page
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  redlite serve granite
+  redlite serve qwen3-next --memory 6GiB --state-dir ~/.cache/redlite-state
+  REDLITE_API_KEY=secret redlite serve qwen3-next --host 0.0.0.0")]
 pub struct Args {
     #[arg(help = MODEL_HELP, default_value = DEFAULT_MODEL)]
     model: String,
