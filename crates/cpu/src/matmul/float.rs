@@ -87,8 +87,8 @@ pub(super) fn multiply<S: Simd>(task: &mut Task) {
 
 /// Rows of float weights taken at a time.
 const ROWS: usize = 4;
-/// Tokens whose inputs stay in the nearer caches while a task's rows pass.
-const TOKENS: usize = 16;
+/// Tokens whose inputs stay in the first-level cache while a task's rows pass.
+const TOKENS: usize = 4;
 
 #[inline(always)]
 fn multiply_kind<S: Simd>(kind: BlockType, task: &mut Task) {

@@ -183,4 +183,10 @@ impl<'a> Quantized<'a> {
     pub fn groups(self, row: u32, first: usize, count: usize) -> &'a [Group] {
         &self.groups[row as usize * self.stride + first..][..count]
     }
+
+    /// Where those would start, for a prefetch.
+    #[inline(always)]
+    pub fn address(self, row: u32, first: usize) -> *const Group {
+        self.groups.as_ptr().wrapping_add(row as usize * self.stride + first)
+    }
 }

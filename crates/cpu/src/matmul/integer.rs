@@ -82,26 +82,32 @@ pub(super) fn multiply_one<S: Simd, Q: Format>(task: &mut Task, input: Quantized
     );
 }
 
-/// The strips of two panels, the number of the first, and the tokens to multiply them by.
+/// Some columns of two panels, unpacked, and the inputs to multiply them by.
 pub(super) struct Tile<'a, S: Simd> {
     strips: [&'a [Strip<S>]; 2],
+    /// The number of the first strip, and of the first row.
     first: usize,
+    row: usize,
     input: Quantized<'a>,
-    tokens: &'a [u32],
 }
 
 impl<S: Simd> Tile<'_, S> {
-    /// Adds the products with `T` tokens from `done` on.
+    /// Adds the products with `T` tokens from `done` on to their totals, and after a row's last tile puts those out.
+    /// Tokens' rows of output lie far apart, so writing a few at a time lets the misses pass behind the arithmetic.
     #[inline(always)]
-    fn add_tokens<C: Class, const T: usize>(&self, done: usize, totals: &mut [[F<S>; 2]]) -> usize {
-        let count = self.strips[0].len();
+    fn add_tokens<C: Class, const T: usize>(&self, task: &mut Task, done: usize, totals: &mut [[F<S>; 2]]) -> usize {
+        let (count, tokens) = (self.strips[0].len(), task.tokens);
+        let is_last = (self.first + count) * STRIP == task.weights.cols;
         let (mut rows, mut next) = ([&[][..]; T], [std::ptr::null::<Group>(); T]);
         for t in 0..T {
-            rows[t] = self.input.groups(self.tokens[done + t], self.first, count);
-            next[t] = self.input.groups(self.tokens[(done + T + t).min(self.tokens.len() - 1)], self.first, 0).as_ptr();
+            rows[t] = self.input.groups(tokens[done + t], self.first, count);
+            next[t] = self.input.address(tokens[(done + T + t).min(tokens.len() - 1)], self.first);
+            if is_last {
+                task.expect_write::<S>(done + t, self.row);
+            }
         }
         let totals = totals[done..].first_chunk_mut::<T>().expect("there is a total for each token");
-        let mut sums = *totals;
+        let mut sums = if self.first == 0 { [[F::splat(0.0); 2]; T] } else { *totals };
         for (s, (upper, lower)) in self.strips[0].iter().zip(&self.strips[1][..count]).enumerate() {
             let mut groups = [&rows[0][s]; T];
             for t in 0..T {
@@ -110,53 +116,51 @@ impl<S: Simd> Tile<'_, S> {
             }
             add_products::<S, C, 2, T>([upper, lower], groups, &mut sums);
         }
-        *totals = sums;
+        if is_last {
+            for (t, sums) in sums.iter().enumerate() {
+                task.write(done + t, self.row, sums);
+            }
+        } else {
+            *totals = sums;
+        }
         T
     }
 }
 
 /// [`add_tile`] for one class.
-pub(super) type AddTile<S> = fn(&Tile<S>, &mut [[F<S>; 2]]);
+pub(super) type AddTile<S> = fn(&Tile<S>, &mut Task, &mut [[F<S>; 2]]);
 
-/// Adds a tile's products to each token's totals.
-pub(super) fn add_tile<S: Simd, C: Class>(tile: &Tile<S>, totals: &mut [[F<S>; 2]]) {
+/// Multiplies a tile by every token of a task.
+pub(super) fn add_tile<S: Simd, C: Class>(tile: &Tile<S>, task: &mut Task, totals: &mut [[F<S>; 2]]) {
     S::enable(
         #[inline(always)]
         || {
             let mut done = 0;
             while done < totals.len() {
                 done += match totals.len() - done {
-                    4.. if S::REGISTERS >= 32 => tile.add_tokens::<C, 4>(done, totals),
-                    2.. => tile.add_tokens::<C, 2>(done, totals),
-                    _ => tile.add_tokens::<C, 1>(done, totals),
+                    6.. if S::REGISTERS >= 32 && !C::HALVES => tile.add_tokens::<C, 6>(task, done, totals),
+                    4.. if S::REGISTERS >= 32 => tile.add_tokens::<C, 4>(task, done, totals),
+                    2.. => tile.add_tokens::<C, 2>(task, done, totals),
+                    _ => tile.add_tokens::<C, 1>(task, done, totals),
                 };
             }
         },
     );
 }
 
+
 /// Several tokens: each strip is decoded once for all of them.
 #[inline(always)]
 pub(super) fn multiply_many<S: Simd>(task: &mut Task, input: Quantized, unpack: Unpack<S>, add_tile: AddTile<S>) {
-    let (cols, tokens) = (task.weights.cols, task.tokens);
     let [upper, lower] = &mut [[const { MaybeUninit::uninit() }; STRIPS]; 2];
-    let (mut totals, mut ahead) = (Totals::<S>::new(), task.ahead(2 * S::LANES));
+    let (cols, mut totals, mut ahead) = (task.weights.cols, Totals::<S>::new(), task.ahead(2 * S::LANES));
+    let totals = totals.zeroed(task.tokens.len());
     for row in (0..task.out.cols()).step_by(2 * S::LANES) {
-        let (panel, totals) = (task.panel().skip(row), totals.zeroed(tokens.len()));
-        for t in 0..tokens.len() {
-            // The tokens' rows of output lie far apart, and each would stall the write at the end.
-            let out = task.out.row(t)[row..].as_ptr();
-            for panel in 0..2 {
-                prefetch(out.wrapping_add(panel * S::LANES).cast());
-            }
-        }
+        let panel = task.panel().skip(row);
         for first in (0..cols).step_by(STRIPS * STRIP) {
             let (some, ahead) = (first..cols.min(first + STRIPS * STRIP), &mut ahead);
             let strips = [unpack(panel, some.clone(), ahead, upper), unpack(panel.skip(S::LANES), some, ahead, lower)];
-            add_tile(&Tile { strips, first: first / STRIP, input, tokens }, totals);
-        }
-        for (t, totals) in totals.iter().enumerate() {
-            task.write(t, row, totals);
+            add_tile(&Tile { strips, first: first / STRIP, row, input }, task, totals);
         }
     }
 }

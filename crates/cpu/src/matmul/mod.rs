@@ -18,7 +18,7 @@ pub(crate) use pack::{pack, packed_row_bytes};
 use crate::formats::{Format, Packed, with_format, with_packable};
 use crate::machine::Machine;
 use crate::sheet::Sheet;
-use crate::simd::{F, MAX_LANES, Simd, with_simd};
+use crate::simd::{F, MAX_LANES, Simd, prefetch, with_simd};
 use exact::Widener;
 use input::Quantized;
 use panel::{Ahead, Panel};
@@ -163,6 +163,14 @@ impl<'a> Task<'a> {
     /// For a kernel that works on `rows` rows at a time.
     fn ahead(&self, rows: usize) -> Ahead {
         Ahead::new(self.weights.data, rows * self.panel().stride, self.then)
+    }
+
+    /// Asks for the memory that [`Task::write`] will need for two panels.
+    #[inline(always)]
+    fn expect_write<S: Simd>(&mut self, token: usize, row: usize) {
+        let out = self.out.row(token).as_ptr().wrapping_add(row);
+        prefetch(out.cast());
+        prefetch(out.wrapping_add(S::LANES).cast());
     }
 
     /// Puts out the totals of consecutive panels.
