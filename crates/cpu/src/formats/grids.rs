@@ -173,7 +173,7 @@ impl Format for IQ2_XXS {
     const KIND: BlockType = BlockType::IQ2_XXS;
     const BIAS: u8 = IQ2_BIAS;
     const ORDER: Order = Order::EveryFourth;
-    type Class = Codes<127, 32>;
+    type Class = Codes<86, 32>;
 
     #[inline(always)]
     fn decode<S: Simd>(block: Block<S, Self>, mut emit: impl FnMut(Strip<S>)) {
@@ -198,7 +198,7 @@ impl Format for IQ2_XS {
     const KIND: BlockType = BlockType::IQ2_XS;
     const BIAS: u8 = IQ2_BIAS;
     const ORDER: Order = Order::EveryFourth;
-    type Class = Codes<127, 16>;
+    type Class = Codes<86, 16>;
 
     #[inline(always)]
     fn decode<S: Simd>(block: Block<S, Self>, mut emit: impl FnMut(Strip<S>)) {
@@ -234,7 +234,7 @@ impl Format for IQ2_S {
     const KIND: BlockType = BlockType::IQ2_S;
     const BIAS: u8 = IQ2_BIAS;
     const ORDER: Order = Order::EveryFourth;
-    type Class = Codes<127, 16>;
+    type Class = Codes<86, 16>;
 
     #[inline(always)]
     fn decode<S: Simd>(block: Block<S, Self>, mut emit: impl FnMut(Strip<S>)) {

@@ -154,7 +154,7 @@ pub(crate) struct Q6_K;
 impl Format for Q6_K {
     const KIND: BlockType = BlockType::Q6_K;
     const BIAS: u8 = 32;
-    type Class = Codes<64, 16>;
+    type Class = Codes<63, 16>;
 
     #[inline(always)]
     fn decode<S: Simd>(block: Block<S, Self>, mut emit: impl FnMut(Strip<S>)) {

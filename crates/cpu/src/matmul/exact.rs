@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::float::multiply_floats;
+use super::columns::multiply_floats;
 use super::input::Encoding;
 use super::panel::{Ahead, Panel, Unpack};
 use super::{Task, Totals};

@@ -1,61 +1,10 @@
-//! Products in single precision: with float weights, and for attention.
+//! Products with float weights.
 
 use redlite_gguf::BlockType;
 
 use super::panel::Ahead;
 use super::{Output, Task};
-use crate::simd::{Element, F, Simd, U, prefetch};
-
-/// Multiplies rows by two vectors' worth of columns. `left(r)` is row `r`; `right` has a row every `stride`
-/// elements, as many as `left(r)` is long. Gives each row's sums to `emit`.
-#[inline(always)]
-pub(crate) fn multiply_floats<'a, S: Simd, E: Element>(
-    rows: usize,
-    left: impl Fn(usize) -> &'a [f32],
-    (right, stride): (&[E], usize),
-    mut emit: impl FnMut(usize, [F<S>; 2]),
-) {
-    let mut done = 0;
-    while done < rows {
-        done += match rows - done {
-            8.. if S::REGISTERS >= 32 => some_rows::<S, E, 8>(done, &left, (right, stride), &mut emit),
-            4.. => some_rows::<S, E, 4>(done, &left, (right, stride), &mut emit),
-            2.. => some_rows::<S, E, 2>(done, &left, (right, stride), &mut emit),
-            _ => some_rows::<S, E, 1>(done, &left, (right, stride), &mut emit),
-        };
-    }
-}
-
-#[inline(always)]
-fn some_rows<'a, S: Simd, E: Element, const R: usize>(
-    first: usize,
-    left: &impl Fn(usize) -> &'a [f32],
-    (right, stride): (&[E], usize),
-    emit: &mut impl FnMut(usize, [F<S>; 2]),
-) -> usize {
-    let mut rows = [left(first); R];
-    let depth = rows[0].len();
-    for (r, row) in rows.iter_mut().enumerate() {
-        *row = &left(first + r)[..depth];
-    }
-    assert!(depth * stride + 2 * S::LANES <= right.len() + stride);
-    let mut sums = [[F::<S>::splat(0.0); 2]; R];
-    for k in 0..depth {
-        // SAFETY: the assertion covers the last row. A check here would cost a tenth of the time.
-        let right = unsafe { right.get_unchecked(k * stride..k * stride + 2 * S::LANES) };
-        prefetch(right.as_ptr().cast::<u8>().wrapping_add(Ahead::MARGIN));
-        let right = [F::load(right), F::load(&right[S::LANES..])];
-        for r in 0..R {
-            for v in 0..2 {
-                sums[r][v] = F::splat(rows[r][k]).mul_add(right[v], sums[r][v]);
-            }
-        }
-    }
-    for (r, sums) in sums.into_iter().enumerate() {
-        emit(first + r, sums);
-    }
-    R
-}
+use crate::simd::{F, Simd, U};
 
 /// A vector of weights of a float type.
 #[inline(always)]

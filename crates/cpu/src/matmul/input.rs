@@ -8,7 +8,10 @@ use redlite_gguf::BlockType;
 use crate::formats::{Class, Format, Order, STRIP, with_format};
 use crate::machine::Machine;
 use crate::scratch::zeroed;
-use crate::simd::{F, Simd, U, with_simd};
+use crate::simd::{F, SHORT_SUM_CODE, Simd, U, with_simd};
+
+/// The code of a group's largest input.
+const TOP: u16 = 127;
 
 /// 32 inputs as signed bytes with one scale. A scale for so few keeps an outlier from costing the rest their precision.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -29,11 +32,16 @@ pub(crate) struct Encoding {
     pub order: Order,
     pub halves: bool,
     pub offsets: bool,
+    /// The most that inputs of one sign may add up to in a [sum in 16 bits](Simd::SUMS_IN_SHORTS), if they could
+    /// exceed it.
+    room: Option<u16>,
 }
 
 impl Encoding {
     pub const fn of<Q: Format>() -> Self {
-        Self { bias: Q::BIAS, order: Q::ORDER, halves: Q::Class::HALVES, offsets: Q::Class::OFFSETS }
+        let room = i16::MAX as u16 / Q::Class::MAX as u16;
+        let room = if Q::Class::MAX <= SHORT_SUM_CODE && room < 8 * TOP { Some(room) } else { None };
+        Self { bias: Q::BIAS, order: Q::ORDER, halves: Q::Class::HALVES, offsets: Q::Class::OFFSETS, room }
     }
 
     /// `None` for a float type, which takes floats.
@@ -62,16 +70,17 @@ fn reorder(codes: [i8; 16], order: Order) -> [i8; 16] {
     ordered
 }
 
-/// Fills `groups`, which is `[encoding][group]`.
-#[inline(always)]
-fn quantize<S: Simd>(floats: &[f32], encodings: &[Encoding], groups: &mut [Group]) {
-    let strips = floats.as_chunks::<STRIP>().0;
-    for (g, floats) in strips.iter().enumerate() {
-        let mut largest = F::<S>::splat(f32::MIN_POSITIVE * 256.0);
-        for floats in floats.chunks_exact(S::LANES) {
-            largest = largest.max(F::load(floats).abs());
-        }
-        let scale = largest.max_lane() / 127.0;
+/// A group's inputs as multiples of a scale, and the sum of each half.
+#[derive(Clone, Copy)]
+struct Rounded {
+    codes: [[i8; 16]; 2],
+    sums: [i32; 2],
+    scale: f32,
+}
+
+impl Rounded {
+    #[inline(always)]
+    fn new<S: Simd>(floats: &[f32; STRIP], scale: f32) -> Self {
         let (mut codes, mut sums) = ([[0; 16]; 2], [0; 2]);
         for half in 0..2 {
             let mut sum = U::<S>::splat(0);
@@ -82,22 +91,74 @@ fn quantize<S: Simd>(floats: &[f32], encodings: &[Encoding], groups: &mut [Group
             }
             sums[half] = sum.to_float().sum() as i32;
         }
-        for (e, encoding) in encodings.iter().enumerate() {
-            let group = &mut groups[e * strips.len() + g];
-            let sums = if encoding.halves { sums } else { [sums[0].wrapping_add(sums[1]), 0] };
-            group.scale = scale;
-            for half in 0..2 {
-                // Each arm has its order as a constant, and so becomes one shuffle.
-                group.codes[half] = bytemuck::cast(match encoding.order {
-                    Order::Natural => codes[half],
-                    Order::EveryFourth => reorder(codes[half], Order::EveryFourth),
-                    Order::EverySecond => reorder(codes[half], Order::EverySecond),
-                });
-                group.sums[half] = match encoding.offsets {
-                    true => (sums[half] as f32).to_bits(),
-                    false => sums[half].wrapping_mul(-i32::from(encoding.bias)) as u32,
-                };
+        Self { codes, sums, scale }
+    }
+
+    #[inline(always)]
+    fn encode(self, encoding: &Encoding) -> Group {
+        let sums = if encoding.halves { self.sums } else { [self.sums[0].wrapping_add(self.sums[1]), 0] };
+        let mut group = Group { scale: self.scale, ..Group::zeroed() };
+        for half in 0..2 {
+            // Each arm has its order as a constant, and so becomes one shuffle.
+            group.codes[half] = bytemuck::cast(match encoding.order {
+                Order::Natural => self.codes[half],
+                Order::EveryFourth => reorder(self.codes[half], Order::EveryFourth),
+                Order::EverySecond => reorder(self.codes[half], Order::EverySecond),
+            });
+            group.sums[half] = match encoding.offsets {
+                true => (sums[half] as f32).to_bits(),
+                false => sums[half].wrapping_mul(-i32::from(encoding.bias)) as u32,
+            };
+        }
+        group
+    }
+}
+
+impl Group {
+    /// The most that codes of one sign add up to, among the eight of any sum in 16 bits.
+    #[inline(always)]
+    fn largest_sum(&self) -> u16 {
+        let mut largest = 0;
+        for half in self.codes {
+            let (mut positive, mut negative) = ([0; 4], [0; 4]);
+            for word in half {
+                for (i, byte) in word.to_le_bytes().into_iter().enumerate() {
+                    let code = i16::from(byte as i8);
+                    (positive[i], negative[i]) = (positive[i] + code.max(0), negative[i] - code.min(0));
+                }
             }
+            for [a, b, c, d] in [positive, negative] {
+                largest = largest.max(a + b).max(c + d);
+            }
+        }
+        largest as u16
+    }
+}
+
+/// Fills `groups`, which is `[encoding][group]`.
+#[inline(always)]
+fn quantize<S: Simd>(floats: &[f32], encodings: &[Encoding], groups: &mut [Group]) {
+    /// The most that rounding can add to a sum of eight.
+    const SLACK: u16 = 4;
+    let strips = floats.as_chunks::<STRIP>().0;
+    for (g, floats) in strips.iter().enumerate() {
+        let mut largest = F::<S>::splat(f32::MIN_POSITIVE * 256.0);
+        for floats in floats.chunks_exact(S::LANES) {
+            largest = largest.max(F::load(floats).abs());
+        }
+        let largest = largest.max_lane();
+        let rounded = Rounded::new::<S>(floats, largest / f32::from(TOP));
+        for (e, encoding) in encodings.iter().enumerate() {
+            let mut group = rounded.encode(encoding);
+            if S::SUMS_IN_SHORTS
+                && let Some(room) = encoding.room
+                && let sum = group.largest_sum()
+                && sum > room
+            {
+                let top = u32::from(TOP) * u32::from(room - SLACK) / u32::from(sum + SLACK);
+                group = Rounded::new::<S>(floats, largest / top as f32).encode(encoding);
+            }
+            groups[e * strips.len() + g] = group;
         }
     }
 }

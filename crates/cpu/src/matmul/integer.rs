@@ -148,7 +148,6 @@ pub(super) fn add_tile<S: Simd, C: Class>(tile: &Tile<S>, task: &mut Task, total
     );
 }
 
-
 /// Several tokens: each strip is decoded once for all of them.
 #[inline(always)]
 pub(super) fn multiply_many<S: Simd>(task: &mut Task, input: Quantized, unpack: Unpack<S>, add_tile: AddTile<S>) {

@@ -1,5 +1,6 @@
 //! Products of weight matrices with tokens' inputs, spread over the threads.
 
+mod columns;
 mod exact;
 mod float;
 mod input;
@@ -11,7 +12,7 @@ use std::mem::MaybeUninit;
 
 use redlite_gguf::BlockType;
 
-pub(crate) use float::multiply_floats;
+pub(crate) use columns::{multiply_columns, multiply_floats};
 pub(crate) use input::{Encoding, Input};
 pub(crate) use pack::{pack, packed_row_bytes};
 

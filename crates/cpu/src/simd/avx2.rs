@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
-use super::Simd;
+use super::{SHORT_SUM_CODE, Simd};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2<const VNNI: bool>;
@@ -39,6 +39,8 @@ macro_rules! reduce {
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const LANES: usize = 8;
     const REGISTERS: usize = 16;
+    const SUMS_IN_SHORTS: bool = !VNNI;
+    const DOTS_SHORTS: bool = true;
     type Words = __m256i;
     type Floats = __m256;
 
@@ -68,6 +70,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let halves = narrow(a, true);
             _mm_storeu_si64(into[..8].as_mut_ptr().cast(), _mm_packs_epi16(halves, halves));
         };
+        fn dot_shorts(sum: __m256i, a: __m256i, b: __m256i) -> __m256i =
+            if VNNI { _mm256_dpwssd_avx_epi32(sum, a, b) } else { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) };
         fn int_to_float(a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);
         fn float_to_int(a: __m256) -> __m256i = _mm256_cvtps_epi32(a);
         fn half_to_float(a: __m256i) -> __m256 = _mm256_cvtph_ps(narrow(a, false));
@@ -118,21 +122,15 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         sums[0][0]
     }
 
-    /// Without VNNI the byte product gives sums of pairs in 16 bits, which saturate. Small codes leave room to add
-    /// several such sums before widening; codes above 127 leave none, so their sign is moved to the inputs.
+    /// Without VNNI the byte product gives sums of pairs in 16 bits. Up to [`SHORT_SUM_CODE`] all four are added before
+    /// they are widened. Codes above 127 would saturate even one, so their sign is moved to the inputs.
     #[inline(always)]
     fn dots<const MAX: u8, const P: usize, const T: usize>(
         sums: &mut [[__m256i; P]; T],
         codes: [&[__m256i; 4]; P],
         inputs: [&[u32; 4]; T],
     ) {
-        let depth = if MAX <= 32 {
-            4
-        } else if MAX <= 64 {
-            2
-        } else {
-            1
-        };
+        let depth = if MAX <= SHORT_SUM_CODE { 4 } else { 1 };
         // SAFETY: the instructions exist; see the parent module.
         unsafe {
             let mut pairs = [[_mm256_setzero_si256(); P]; T];

@@ -42,6 +42,8 @@ const fn interleave(first: u8) -> __m512i {
 impl Simd for Avx512 {
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
+    const DOTS_SHORTS: bool = true;
+    const LOOKS_UP_IN_REGISTERS: bool = true;
     type Words = __m512i;
     type Floats = __m512;
 
@@ -70,6 +72,7 @@ impl Simd for Avx512 {
         // A matrix over bits, whose first seven rows copy and whose last adds.
         fn with_parity(a: __m512i) -> __m512i = _mm512_gf2p8affine_epi64_epi8::<0>(a, _mm512_set1_epi64(0x0102_0408_1020_407f));
         fn store_bytes(a: __m512i, into: &mut [i8]) = _mm_storeu_epi8(into[..16].as_mut_ptr(), _mm512_cvtepi32_epi8(a));
+        fn dot_shorts(sum: __m512i, a: __m512i, b: __m512i) -> __m512i = _mm512_dpwssd_epi32(sum, a, b);
         fn int_to_float(a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
         fn float_to_int(a: __m512) -> __m512i = _mm512_cvtps_epi32(a);
         fn half_to_float(a: __m512i) -> __m512 = _mm512_cvtph_ps(_mm512_cvtepi32_epi16(a));

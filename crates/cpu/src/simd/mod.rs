@@ -36,12 +36,22 @@ pub(crate) use vector::{Element, F, U};
 
 /// The most lanes that any instruction set has.
 pub(crate) const MAX_LANES: usize = 16;
+/// The largest code whose products are [summed in 16 bits](Simd::SUMS_IN_SHORTS). Inputs seldom come near the limit
+/// that this puts on them; with larger codes they mostly would.
+pub(crate) const SHORT_SUM_CODE: u8 = 86;
 
 /// Vectors of 32-bit lanes. Kernels use them through [`U`] and [`F`].
 pub(crate) trait Simd: Copy + 'static {
     const LANES: usize;
     /// Vector registers, which decide how many tokens a product takes at once.
     const REGISTERS: usize;
+    /// Whether [`Simd::dot`] sums in 16 bits the products of bytes 0 and 1 of its four vectors, and those of bytes 2
+    /// and 3, for codes up to [`SHORT_SUM_CODE`]. The inputs must then be small enough for that.
+    const SUMS_IN_SHORTS: bool = false;
+    /// Whether it has [`Simd::dot_shorts`], at twice the rate of floats.
+    const DOTS_SHORTS: bool = false;
+    /// Whether [`Simd::look_up`] permutes registers, rather than loading each entry.
+    const LOOKS_UP_IN_REGISTERS: bool = false;
     type Words: Copy;
     type Floats: Copy;
 
@@ -99,6 +109,11 @@ pub(crate) trait Simd: Copy + 'static {
                 sums[t][p] = Self::dot::<MAX>(sums[t][p], codes[p], inputs[t]);
             }
         }
+    }
+
+    /// Adds to each lane the two products of its signed 16-bit halves.
+    fn dot_shorts(_sum: Self::Words, _a: Self::Words, _b: Self::Words) -> Self::Words {
+        unreachable!("it is called only under DOTS_SHORTS")
     }
 
     /// Whether [`Simd::dot`] subtracts 128 from codes this large, which its instructions cannot take unsigned.
@@ -219,7 +234,7 @@ impl Isa {
     }
 
     pub(crate) fn looks_up_in_registers(self) -> bool {
-        self.name() == "avx512"
+        with_simd!(self, S => S::LOOKS_UP_IN_REGISTERS)
     }
 
     pub(crate) fn kind(self) -> Kind {

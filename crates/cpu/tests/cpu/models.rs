@@ -37,6 +37,25 @@ fn qwen3next_over_enough_pages_to_split_attention() {
 }
 
 #[test]
+fn a_prompt_attends_to_earlier_pages_as_decoding_does_wherever_it_is_cut() {
+    // Float weights and one attention layer leave no other difference between the two.
+    let size = Size { layers: 1, head_dim: 64, context: 256, ..Size::MICRO };
+    let file = Spec { size, mix: Mix::All(redlite_gguf::BlockType::F32), ..Spec::granitemoe() }.temp();
+    let model = Model::open(file.path()).unwrap();
+    let tokens = Random::new(1).tokens(210, model.shape.vocab);
+    for isa in Isa::available() {
+        for kv8 in [false, true] {
+            let mut backend = load(isa, &model, &Options { kv8, ..options(false) });
+            let [decoded, short, long] = [1, 5, 42].map(|chunk| logits(&mut *backend, &model, &tokens, chunk));
+            assert_eq!(short, long, "{}, kv8 {kv8}", isa.name());
+            let errors = long.iter().zip(&decoded).map(|(found, truth)| error(found, &redlite_oracle::widen(truth)));
+            let worst = errors.fold(0.0, f64::max);
+            assert!(worst < 1e-4, "{}, kv8 {kv8}: {worst}", isa.name());
+        }
+    }
+}
+
+#[test]
 fn granitemoe() {
     check(&Spec { size: Size::MICRO, mix: Mix::All(redlite_gguf::BlockType::Q5_1), ..Spec::granitemoe() }, 70);
 }

@@ -21,8 +21,10 @@ fn every_type_matches_the_oracle_for_one_token_and_for_many() {
         let (oracle, cols) = (Oracle::new(&model), model.head.cols);
         assert_eq!(model.head.kind, kind);
         let mut input = Random::new(kind as u64).floats(15 * cols, 1.0);
-        // Inputs all at their limit are the worst case for sums in 16 bits.
-        input[..cols].fill(1.0);
+        // Inputs all at their limit are the worst case for sums in 16 bits, whichever of them share a sign.
+        for (i, input) in input[..cols].iter_mut().enumerate() {
+            *input = if i >> (i / 32 % 6) & 1 == 0 { 1.0 } else { -1.0 };
+        }
         let truth: Vec<_> = input.chunks(cols).flat_map(|x| oracle.multiply(&model.head, &widen(x)).unwrap()).collect();
 
         for isa in Isa::available() {
