@@ -43,6 +43,8 @@ pub(crate) struct Cpu {
     last_experts: Vec<u32>,
     /// A running mean of the experts that a layer has had to read.
     recent_misses: f32,
+    /// The experts that the layer after the one last routed will probably want.
+    guessed: Vec<u32>,
 }
 
 /// Below this many misses in a layer, guessing the next layer's experts costs more than it saves.
@@ -88,6 +90,7 @@ impl Cpu {
             routing: Routing::default(),
             last_experts: vec![0; model.layers.len() * model.shape.top_k],
             recent_misses: 0.0,
+            guessed: Vec::new(),
             plan,
         })
     }
@@ -125,6 +128,8 @@ impl Backend for Cpu {
     }
 
     fn route(&mut self, layer: usize) -> Result<()> {
+        let guesses = self.recent_misses > MISSES_WORTH_GUESSING && layer + 1 < self.model.depth();
+        self.guessed = if guesses { ops!(self).guess_experts(layer + 1) } else { Vec::new() };
         ops!(self).route(layer, &mut self.routing)?;
         let (top_k, chosen) = (self.model.shape.top_k, &self.routing.experts);
         self.last_experts[layer * top_k..][..top_k].copy_from_slice(&chosen[chosen.len() - top_k..]);
@@ -133,13 +138,8 @@ impl Backend for Cpu {
 
     fn experts(&mut self, layer: usize, branches: Branches) -> Result<()> {
         let before = self.store.counters().misses;
-        ops!(self).experts(layer, branches, &self.routing, &self.store)?;
-        if branches == Branches::Both && layer + 1 < self.model.depth() {
-            if self.recent_misses > MISSES_WORTH_GUESSING {
-                self.store.prefetch(layer + 1, ops!(self).guess_experts(layer + 1));
-            }
-            self.recent_misses += ((self.store.counters().misses - before) as f32 - self.recent_misses) / 16.0;
-        }
+        ops!(self).experts(layer, branches, &self.routing, &self.store, &std::mem::take(&mut self.guessed))?;
+        self.recent_misses += ((self.store.counters().misses - before) as f32 - self.recent_misses) / 16.0;
         Ok(())
     }
 

@@ -38,6 +38,7 @@ impl Regions {
     pub unsafe fn read(&self, regions: impl IntoIterator<Item = (Extent, *mut u8)>) -> Result<(), Error> {
         let reads: Vec<_> = regions.into_iter().map(|(extent, region)| Read { extent, region }).collect();
         // SAFETY: the caller lends the regions for this call, and the ticket ends within it.
-        if reads.is_empty() { Ok(()) } else { unsafe { self.0.start(&reads) }.wait() }
+        let tickets = unsafe { self.0.start(&[reads]) };
+        tickets[0].wait()
     }
 }

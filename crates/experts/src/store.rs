@@ -42,18 +42,14 @@ pub struct Store {
 #[derive(Debug)]
 struct Filling {
     /// First, so that an abort waits for the reads before it frees their slots.
-    ticket: Option<Ticket>,
+    ticket: Ticket,
     reservation: Reservation,
     layer: usize,
 }
 
 impl Filling {
-    fn is_done(&self) -> bool {
-        self.ticket.as_ref().is_none_or(Ticket::is_done)
-    }
-
     fn commit(self) -> Result<Lease, Error> {
-        self.ticket.as_ref().map_or(Ok(()), Ticket::wait)?;
+        self.ticket.wait()?;
         Ok(self.reservation.commit())
     }
 
@@ -100,26 +96,30 @@ impl Store {
         let wanted = |guess: &Filling| experts.iter().any(|&expert| guess.guesses(layer, expert));
         let mut rest = experts.to_vec();
         rest.retain(|&expert| !ahead.iter().any(|guess| guess.guesses(layer, expert)));
-        let filling = self.start(layer, &rest).or_else(|| {
+        let reservation = self.cache.prepare(layer, &rest).or_else(|| {
             settle(&mut ahead, |guess| !wanted(guess));
-            self.start(layer, &rest)
+            self.cache.prepare(layer, &rest)
         })?;
-        let fillings = ahead.extract_if(.., |guess| wanted(guess)).chain([filling]).collect();
+        let fillings = ahead.extract_if(.., |guess| wanted(guess)).chain(self.fill(layer, vec![reservation])).collect();
         Some(Fetch { store: self, layer, fillings })
     }
 
     /// Starts to read experts that a layer will probably want, in the order given, as far as there is room.
     pub fn prefetch(&self, layer: usize, experts: impl IntoIterator<Item = u32>) {
         let mut ahead = self.ahead.borrow_mut();
-        settle(&mut ahead, Filling::is_done);
+        settle(&mut ahead, |guess| guess.ticket.is_done());
+        let mut reservations: Vec<Reservation> = Vec::new();
         for expert in experts {
-            if ahead.len() >= self.slots(layer) / 4 {
+            if ahead.len() + reservations.len() >= self.slots(layer) / 4 {
                 break;
             }
-            if !self.holds(layer, expert) && !ahead.iter().any(|guess| guess.guesses(layer, expert)) {
-                ahead.extend(self.start(layer, &[expert]));
+            let coming = ahead.iter().any(|guess| guess.guesses(layer, expert))
+                || reservations.iter().any(|reservation| reservation.places()[0].expert == expert);
+            if !coming && !self.holds(layer, expert) {
+                reservations.extend(self.cache.prepare(layer, &[expert]));
             }
         }
+        ahead.extend(self.fill(layer, reservations));
     }
 
     /// Has the system provide the memory that a layer's next `misses` misses would be the first to use, unless that is
@@ -158,7 +158,8 @@ impl Store {
         self.cache.spare_slots(self.layout.pool_of_layer()[layer], None);
         let absent = (0..self.experts_per_layer as u32).filter(|&expert| !self.holds(layer, expert));
         let some: Vec<_> = absent.take(WARM_BYTES.div_ceil(self.layers[layer].expert_bytes())).collect();
-        self.start(layer, &some).expect("every expert has a slot").commit().map(|_| true)
+        let reservation = self.cache.prepare(layer, &some).expect("every expert has a slot");
+        self.fill(layer, vec![reservation]).remove(0).commit().map(|_| true)
     }
 
     /// Shrinks the store to `bytes`, giving memory back to the system, or lets it grow up to its first size.
@@ -210,14 +211,17 @@ impl Store {
         })
     }
 
-    fn start(&self, layer: usize, experts: &[u32]) -> Option<Filling> {
-        let reservation = self.cache.prepare(layer, experts)?;
-        let misses = reservation.places().iter().filter(|place| !place.hit);
-        let reads: Vec<_> = misses.flat_map(|&place| self.reads(layer, place)).collect();
-        self.bytes_read.update(|total| total + reads.iter().map(|read| read.extent.len as u64).sum::<u64>());
-        // SAFETY: the regions are aligned parts of slots that the reservation holds, and it outlives the ticket.
-        let ticket = (!reads.is_empty()).then(|| unsafe { self.reader.start(&reads) });
-        Some(Filling { ticket, reservation, layer })
+    /// Starts to read the misses of some transactions.
+    fn fill(&self, layer: usize, reservations: Vec<Reservation>) -> Vec<Filling> {
+        let reads = |reservation: &Reservation| -> Vec<_> {
+            reservation.places().iter().filter(|place| !place.hit).flat_map(|&place| self.reads(layer, place)).collect()
+        };
+        let reads: Vec<_> = reservations.iter().map(reads).collect();
+        self.bytes_read.update(|total| total + reads.iter().flatten().map(|read| read.extent.len as u64).sum::<u64>());
+        // SAFETY: the regions are aligned parts of slots that the reservations hold, and each outlives its ticket.
+        let tickets = unsafe { self.reader.start(&reads) };
+        let fillings = tickets.into_iter().zip(reservations);
+        fillings.map(|(ticket, reservation)| Filling { ticket, reservation, layer }).collect()
     }
 
     /// # Safety
@@ -247,7 +251,7 @@ impl<'a> Fetch<'a> {
     /// The experts that can be used already, each with its gate, up and down matrices as stored.
     pub fn arrived(&self) -> impl Iterator<Item = (u32, [&[u8]; 3])> {
         self.fillings.iter().flat_map(|filling| {
-            let filled = filling.ticket.as_ref().is_none_or(Ticket::succeeded);
+            let filled = filling.ticket.succeeded();
             let usable = filling.reservation.places().iter().filter(move |place| place.hit || filled);
             // SAFETY: these slots are filled, and the reservation pins them while `self` is borrowed.
             usable.map(|&place| unsafe { self.store.matrices(self.layer, place) })

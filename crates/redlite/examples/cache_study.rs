@@ -23,8 +23,10 @@ const SIZES: [u64; 4] = [10, 25, 50, 75];
 struct Visit {
     layer: usize,
     chosen: Vec<u32>,
-    /// What the router would have chosen before the layer's mixer ran, the best first.
-    guessed: Vec<u32>,
+    /// What the router would have chosen before the experts of the layer below ran, the best first.
+    early: Vec<u32>,
+    /// The same after them, but before the layer's own mixer.
+    late: Vec<u32>,
 }
 
 fn main() -> Result<()> {
@@ -55,7 +57,7 @@ fn main() -> Result<()> {
     row("Plain LRU", &|bytes| evict_by_rank(&trace, pools, &layout.slots(bytes), |now, _| now));
     for half_life in [1.0, 4.0, 8.0, 16.0, 32.0, 64.0, 256.0] {
         let name = format!("Decaying counts, half-life {half_life}");
-        row(&name, &|bytes| replay(&trace, &sized(bytes, Policy { half_life }), 0).0);
+        row(&name, &|bytes| replay(&trace, &sized(bytes, Policy { half_life }), (0, 0)).0);
     }
     row("The optimum, which knows the future", &|bytes| {
         evict_by_rank(&trace, pools, &layout.slots(bytes), |_, next| !next)
@@ -63,33 +65,42 @@ fn main() -> Result<()> {
 
     let largest = pools.iter().map(|&pool| layout.slot_bytes(pool) as u64).max().unwrap_or(1);
     row("Default policy, every slot the largest size", &|bytes| {
-        replay(&trace, &Cache::new(&vec![0; layers], experts, &[(bytes / largest) as usize], Policy::default()), 0).0
+        replay(&trace, &Cache::new(&vec![0; layers], experts, &[(bytes / largest) as usize], Policy::default()), (0, 0))
+            .0
     });
-    for guesses in [model.shape.top_k / 2, model.shape.top_k] {
-        let run = |bytes| replay(&trace, &sized(bytes, Policy::default()), guesses);
-        row(&format!("Default policy, {guesses} guesses: misses not foreseen"), &|bytes| run(bytes).0);
-        row(&format!("Default policy, {guesses} guesses: experts read"), &|bytes| run(bytes).1);
+    let top_k = model.shape.top_k;
+    for (when, early, late) in [("early", top_k / 2, 0), ("early", top_k, 0), ("late", 0, top_k)] {
+        let run = |bytes| replay(&trace, &sized(bytes, Policy::default()), (early, late));
+        let name = format!("Default policy, {} {when} guesses", early + late);
+        row(&format!("{name}: misses not foreseen"), &|bytes| run(bytes).0);
+        row(&format!("{name}: experts read"), &|bytes| run(bytes).1);
     }
     Ok(())
 }
 
+/// What a layer's router makes of the residual stream as it is now.
+fn choices(backend: &mut dyn Backend, layer: usize) -> Result<Vec<u32>> {
+    backend.route(layer)?;
+    Ok(backend.read_routing()?.experts)
+}
+
 /// A text's visits, in the order in which decoding would make them.
 fn visits(backend: &mut dyn Backend, model: &Model, ids: &[u32]) -> Result<Vec<Visit>> {
-    let (state, layers) = (backend.new_state()?, model.layers.len());
+    let (state, layers, top_k) = (backend.new_state()?, model.layers.len(), model.shape.top_k);
     let (mut pages, mut visits) = (Vec::new(), vec![Visit::default(); ids.len() * layers]);
     for (position, tokens) in (0..).step_by(PAGE_TOKENS).zip(ids.chunks(PAGE_TOKENS)) {
         pages.push(backend.new_page()?);
         backend.begin(&[Span { tokens, position, state, pages: &pages, snapshots: &[], outputs: 0 }])?;
+        let mut early = vec![0; tokens.len() * top_k];
         for layer in 0..layers {
-            backend.route(layer)?;
-            let guessed = backend.read_routing()?.experts;
+            let late = choices(backend, layer)?;
             if model.layers[layer].is_recurrent() { backend.delta_net(layer) } else { backend.attention(layer) }?;
-            backend.route(layer)?;
-            let chosen = backend.read_routing()?.experts;
+            let early = std::mem::replace(&mut early, choices(backend, (layer + 1) % layers)?);
+            let chosen = choices(backend, layer)?;
             backend.experts(layer, Branches::Both)?;
-            let by_token = chosen.chunks(model.shape.top_k).zip(guessed.chunks(model.shape.top_k));
-            for (token, (chosen, guessed)) in (position..).zip(by_token) {
-                visits[token * layers + layer] = Visit { layer, chosen: chosen.into(), guessed: guessed.into() };
+            for token in 0..tokens.len() {
+                let [chosen, early, late] = [&chosen, &early, &late].map(|all| all[token * top_k..][..top_k].into());
+                visits[(position + token) * layers + layer] = Visit { layer, chosen, early, late };
             }
         }
         backend.finish()?;
@@ -97,11 +108,12 @@ fn visits(backend: &mut dyn Backend, model: &Model, ids: &[u32]) -> Result<Vec<V
     Ok(visits)
 }
 
-/// Runs the real cache. Gives the misses that no guess foresaw, and all the experts read.
-fn replay(trace: &[Visit], cache: &Cache, guesses: usize) -> (u64, u64) {
+/// Runs the real cache with some early or some late guesses. Gives the misses that no guess foresaw, and all the experts read.
+fn replay(trace: &[Visit], cache: &Cache, guesses: (usize, usize)) -> (u64, u64) {
     let mut unforeseen = 0;
-    for Visit { layer, chosen, guessed } in trace {
-        let absent = guessed[..guesses].iter().filter(|&&expert| *layer > 0 && cache.find(*layer, expert).is_none());
+    for Visit { layer, chosen, early, late } in trace {
+        let guessed = early[..guesses.0].iter().chain(&late[..guesses.1]);
+        let absent = guessed.filter(|&&expert| *layer > 0 && cache.find(*layer, expert).is_none());
         drop(cache.prepare(*layer, &absent.copied().collect::<Vec<_>>()).map(|guesses| guesses.commit()));
         cache.record(*layer, chosen, chosen.len());
         for &expert in chosen {

@@ -41,7 +41,15 @@ fn runnable<'a>(wave: &[Job], routed: &RoutedExperts, (expert, data): (u32, [&'a
 }
 
 impl Ops<'_> {
-    pub fn experts(&mut self, number: usize, branches: Branches, routing: &Routing, store: &Store) -> Result<()> {
+    /// The next layer's `guessed` experts are read after this layer's, so that the disk works through both.
+    pub fn experts(
+        &mut self,
+        number: usize,
+        branches: Branches,
+        routing: &Routing,
+        store: &Store,
+        guessed: &[u32],
+    ) -> Result<()> {
         let (top_k, weights) = (self.model.shape.top_k, self.weights);
         let mut choices: Vec<_> = (0..routing.experts.len()).collect();
         choices.sort_by_key(|&choice| routing.experts[choice]);
@@ -62,7 +70,7 @@ impl Ops<'_> {
             }));
         }
         let shared = shared.map(|shared| shared.matrices.map(|matrix| weights.arena.get(matrix)));
-        self.run_waves(number, &jobs, shared, store)
+        self.run_waves(number, &jobs, shared, store, guessed)
     }
 
     fn run_waves(
@@ -71,11 +79,13 @@ impl Ops<'_> {
         mut jobs: &[Job],
         shared: Option<[Weights; 3]>,
         store: &Store,
+        guessed: &[u32],
     ) -> Result<()> {
-        let routed = &self.model.layers[number].moe.routed;
-        // The guesses for the next layer follow these reads, so there is room made for as many again.
-        store
-            .grow(number, 2 * jobs.len(), |pages, provide| self.machine.pool.for_each(0..pages, |page| provide(*page)));
+        let (routed, pool) = (&self.model.layers[number].moe.routed, &self.machine.pool);
+        let grow = |layer, misses| {
+            store.grow(layer, misses, |pages, provide| pool.for_each(0..pages, |page| provide(*page)));
+        };
+        grow(number, jobs.len());
         let most_experts = store.slots(number).div_ceil(2).min(WAVE_EXPERTS);
         let mut fetched = VecDeque::new();
         while !jobs.is_empty() || !fetched.is_empty() {
@@ -85,6 +95,10 @@ impl Ops<'_> {
                 let Some(fetch) = store.fetch(number, &experts) else { break };
                 fetched.push_back((wave, fetch));
                 jobs = rest;
+                if jobs.is_empty() && !guessed.is_empty() {
+                    grow(number + 1, guessed.len());
+                    store.prefetch(number + 1, guessed.iter().copied());
+                }
             }
             let (wave, fetch) = fetched.pop_front().expect("a lone wave always has room");
             let shared = shared.filter(|_| wave[0].expert.is_none()).map(|matrices| (0, matrices));

@@ -52,7 +52,7 @@ impl Ops<'_> {
             .map(self.scratch.projected.chunks(width).take(count), |scores| best(&scores[..shape.experts], shape.top_k))
     }
 
-    /// Guesses a layer's experts before its mixer has run, by routing the residual stream as it is now.
+    /// Guesses a layer's experts before those of the layer below have run, by routing the residual stream as it is now.
     /// Gives them the likeliest first.
     pub fn guess_experts(&mut self, number: usize) -> Vec<u32> {
         let (layer, tokens) = (&self.weights.layers[number], self.step.tokens());

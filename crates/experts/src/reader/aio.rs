@@ -6,13 +6,16 @@
 use std::os::fd::AsRawFd;
 use std::ptr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
-use super::{Batch, Queue, Read, Source};
+use super::{Batch, Job, Queue, Source};
 
 /// Reads in flight at most.
 const DEPTH: usize = 512;
 /// Completions taken in one call.
 const EVENTS: usize = 64;
+/// How long a wait polls before it sleeps. Most of a token's waits are shorter, and waking would lengthen each.
+const AWAKE: Duration = Duration::from_micros(400);
 
 /// `struct iocb` of `linux/aio_abi.h`, on a little-endian machine. Opcode 0 is a read.
 #[repr(C)]
@@ -48,7 +51,7 @@ pub(super) struct Aio {
 /// The reads that the kernel has, by the number that their completions carry.
 #[derive(Debug)]
 struct Flights {
-    reads: Vec<Option<(Read, Arc<Batch>)>>,
+    reads: Vec<Option<Job>>,
     free: Vec<usize>,
 }
 
@@ -86,9 +89,9 @@ impl Aio {
         }
     }
 
-    fn request(&self, flights: &mut Flights, read: Read, batch: &Arc<Batch>) -> Request {
+    fn request(&self, flights: &mut Flights, job @ (read, _): &Job) -> Request {
         let number = flights.free.pop().expect("room was made");
-        flights.reads[number] = Some((read, batch.clone()));
+        flights.reads[number] = Some(job.clone());
         let file = &self.source.uncached.as_ref().expect("checked in new")[read.extent.shard];
         let (offset, len) = read.blocks();
         let (descriptor, buffer) = (file.as_raw_fd() as u32, read.region as u64);
@@ -97,13 +100,13 @@ impl Aio {
 }
 
 impl Queue for Aio {
-    fn start(&self, reads: &[Read], batch: &Arc<Batch>) {
+    fn start(&self, jobs: &[Job]) {
         let mut flights = self.flights();
-        for reads in reads.chunks(EVENTS) {
-            while flights.free.len() < reads.len() {
+        for jobs in jobs.chunks(EVENTS) {
+            while flights.free.len() < jobs.len() {
                 self.reap(&mut flights, 1);
             }
-            let mut requests: Vec<_> = reads.iter().map(|&read| self.request(&mut flights, read, batch)).collect();
+            let mut requests: Vec<_> = jobs.iter().map(|job| self.request(&mut flights, job)).collect();
             let pointers: Vec<_> = requests.iter_mut().map(ptr::from_mut).collect();
             // SAFETY: the kernel copies the requests before it returns, and each region belongs to its read.
             let taken = unsafe { libc::syscall(libc::SYS_io_submit, self.context, pointers.len(), pointers.as_ptr()) };
@@ -116,8 +119,9 @@ impl Queue for Aio {
     fn poll(&self, until: Option<&Batch>) {
         let mut flights = self.flights();
         let Some(batch) = until else { return self.reap(&mut flights, 0) };
+        let start = Instant::now();
         while !batch.is_done() {
-            self.reap(&mut flights, 1);
+            self.reap(&mut flights, usize::from(start.elapsed() > AWAKE));
         }
     }
 }

@@ -133,8 +133,11 @@ impl Batch {
     }
 }
 
+/// A read, and the batch that it counts towards.
+type Job = (Read, Arc<Batch>);
+
 trait Queue: Send + Sync + std::fmt::Debug {
-    fn start(&self, reads: &[Read], batch: &Arc<Batch>);
+    fn start(&self, jobs: &[Job]);
     /// Takes note of finished reads; with `until`, goes on until that batch is done.
     fn poll(&self, until: Option<&Batch>);
 }
@@ -152,15 +155,21 @@ impl Reader {
         Self(Arc::new(threads::Threads::new(source)))
     }
 
-    /// Starts reads.
+    /// Starts sets of reads, with a ticket for each set. One call rings the disk's bell once, which in a virtual
+    /// machine costs as much as several reads.
     ///
     /// # Safety
     /// Each region must be aligned to [`ALIGN`], cover its extent's disk blocks, and be used by nothing else
-    /// until the ticket has been waited for or dropped. The ticket must not be leaked.
-    pub unsafe fn start(&self, reads: &[Read]) -> Ticket {
-        let batch = Arc::new(Batch { state: Mutex::new((reads.len(), None)), finished: Condvar::new() });
-        self.0.start(reads, &batch);
-        Ticket { queue: self.0.clone(), batch }
+    /// until its ticket has been waited for or dropped. No ticket may be leaked.
+    pub unsafe fn start(&self, sets: &[Vec<Read>]) -> Vec<Ticket> {
+        let (mut jobs, mut tickets) = (Vec::new(), Vec::new());
+        for reads in sets {
+            let batch = Arc::new(Batch { state: Mutex::new((reads.len(), None)), finished: Condvar::new() });
+            jobs.extend(reads.iter().map(|&read| (read, batch.clone())));
+            tickets.push(Ticket { queue: self.0.clone(), batch });
+        }
+        self.0.start(&jobs);
+        tickets
     }
 }
 

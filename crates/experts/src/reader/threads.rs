@@ -4,12 +4,10 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use super::{Batch, Queue, Read, Source};
+use super::{Batch, Job, Queue, Source};
 
 /// Enough reads in flight to keep an SSD busy.
 const THREADS: usize = 8;
-
-type Job = (Read, Arc<Batch>);
 
 #[derive(Debug)]
 pub(super) struct Threads {
@@ -41,9 +39,9 @@ fn run(source: &Source, (read, batch): Job) {
 }
 
 impl Queue for Threads {
-    fn start(&self, reads: &[Read], batch: &Arc<Batch>) {
-        for &read in reads {
-            if let Err(unsent) = self.jobs.send((read, batch.clone())) {
+    fn start(&self, jobs: &[Job]) {
+        for job in jobs {
+            if let Err(unsent) = self.jobs.send(job.clone()) {
                 run(&self.source, unsent.0);
             }
         }
