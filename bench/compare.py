@@ -6,6 +6,7 @@
     compare.py model.gguf --llama ... --cold --wrap 'systemd-run --user --scope -p MemoryMax=6G'
 
 A kind of work is `decode:TOKENS`, `prefill:TOKENS` or `launch:TOKENS`, with `@DEPTH` for tokens already read.
+`prefill:512+decode:128` does both in one process, the second on a cleared state, as `llama-bench` does by default.
 `launch` is the whole life of a process that reads a prompt and gives one token, and is shown in seconds.
 Each peer runs with each of its promising sets of flags, and its best result counts. Red Lite runs with its defaults.
 """
@@ -30,27 +31,37 @@ LONG_PROMPT = 512  # above this, peers gain from large batches, and one timing i
 
 @dataclass(frozen=True)
 class Work:
-    kind: str
-    tokens: int
+    """What one process does."""
+
+    tokens: dict[str, int]
+    """By kind. Each kind gives one result."""
     depth: int
 
     @staticmethod
     def parse(text: str) -> "Work":
-        match = re.fullmatch(r"(decode|prefill|launch):([1-9]\d*)(?:@(\d+))?", text)
-        if not match:
-            raise argparse.ArgumentTypeError(f"{text!r} is not like decode:128, prefill:512@1000 or launch:20")
-        return Work(match[1], int(match[2]), int(match[3] or 0))
+        match = re.fullmatch(
+            r"((?:decode|prefill|launch|prefill:N\+decode):N)(?:@(\d+))?".replace("N", r"[1-9]\d*"), text
+        )
+        if not match or (match[2] and "+" in text):
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not like decode:128, prefill:30@1000, prefill:512+decode:128 or launch:20"
+            )
+        return Work({kind: int(count) for kind, count in re.findall(r"(\w+):(\d+)", match[1])}, int(match[2] or 0))
 
-    def __str__(self) -> str:
-        return f"{self.kind}:{self.tokens}" + (f"@{self.depth}" if self.depth else "")
+    def name(self, kind: str) -> str:
+        return f"{kind}:{self.tokens[kind]}" + (f"@{self.depth}" if self.depth else "")
+
+    @property
+    def launches(self) -> bool:
+        return "launch" in self.tokens
 
     @property
     def prompt(self) -> int:
-        return 0 if self.kind == "decode" else self.tokens
+        return self.tokens.get("prefill", self.tokens.get("launch", 0))
 
     @property
     def generate(self) -> int:
-        return self.tokens if self.kind == "decode" else 0
+        return self.tokens.get("decode", 0)
 
 
 @dataclass(frozen=True)
@@ -62,10 +73,10 @@ class Setup:
     wrap: list[str]
 
     def repeats(self, work: Work) -> int:
-        return 1 if work.kind == "launch" or work.prompt + work.depth > LONG_PROMPT * 2 else self.repeat
+        return 1 if work.launches or work.prompt + work.depth > LONG_PROMPT * 2 else self.repeat
 
     def warms_up(self, work: Work) -> bool:
-        return not self.cold and work.kind != "launch"
+        return not self.cold and not work.launches
 
     def run(self, command: list[object]) -> tuple[str, float]:
         """The command's output, and the seconds that it took."""
@@ -84,23 +95,25 @@ class Setup:
         return done.stdout, seconds
 
 
-def time_redlite(program: Path, setup: Setup, work: Work) -> float:
+def time_redlite(program: Path, setup: Setup, work: Work) -> list[float]:
     common = [setup.model, "--backend", "cpu", "--threads", setup.threads]
-    if work.kind == "launch":
-        prompt = " ".join(itertools.islice(itertools.cycle(COMMON_WORDS.split()), work.tokens))
-        return setup.run([program, "run", *common, "--raw", "--max-tokens", 1, prompt])[1]
+    if work.launches:
+        prompt = " ".join(itertools.islice(itertools.cycle(COMMON_WORDS.split()), work.prompt))
+        return [setup.run([program, "run", *common, "--raw", "--max-tokens", 1, prompt])[1]]
     sizes = ["--prompt", work.prompt, "--generate", work.generate, "--depth", work.depth]
     warm_up = [] if setup.warms_up(work) else ["--no-warmup"]
     output, _ = setup.run([program, "bench", *common, *sizes, "--repeat", setup.repeats(work), *warm_up, "--json"])
     print(f"  {output.strip()}", file=sys.stderr)
-    return float(json.loads(output)[f"{work.kind}_tokens_per_second"])
+    return [json.loads(output)[f"{kind}_tokens_per_second"] for kind in work.tokens]
 
 
-def time_peer(program: Path, flags: list[object], setup: Setup, work: Work) -> float:
+def time_peer(program: Path, flags: list[object], setup: Setup, work: Work) -> list[float]:
     batches = ["-ub", 4096, "-b", 4096] if work.prompt + work.depth > LONG_PROMPT else []
     common = ["-m", setup.model, "-t", setup.threads, "-ngl", 0, "-r", setup.repeats(work), "-o", "json"]
     output, seconds = setup.run([program, *common, *batches, *flags])
-    return seconds if work.kind == "launch" else float(statistics.median(json.loads(output)[-1]["samples_ts"]))
+    if work.launches:
+        return [seconds]
+    return [statistics.median(test["samples_ts"]) for test in json.loads(output)[-len(work.tokens) :]]
 
 
 def llama_flags(setup: Setup, work: Work) -> list[list[object]]:
@@ -128,26 +141,26 @@ def ik_flags(setup: Setup, work: Work) -> list[list[object]]:
 
 
 def best(work: Work, results: list[float]) -> float | None:
-    return (min if work.kind == "launch" else max)(results, default=None)
+    return (min if work.launches else max)(results, default=None)
 
 
-def time_best(program: Path, choices: list[list[object]], setup: Setup, work: Work) -> float | None:
-    results = []
+def time_best(program: Path, choices: list[list[object]], setup: Setup, work: Work) -> list[float | None]:
+    runs = []
     for flags in choices:
         try:
-            results.append(time_peer(program, flags, setup, work))
-            print(f"  {work}: {results[-1]:.2f}", file=sys.stderr)
+            runs.append(time_peer(program, flags, setup, work))
+            print(f"  {runs[-1]}", file=sys.stderr)
         except RuntimeError as error:
             print(f"  failed with {error}", file=sys.stderr)
-    return best(work, results)
+    return [best(work, [run[i] for run in runs]) for i in range(len(work.tokens))]
 
 
-def table_row(work: Work, ours: float, peers: list[float | None]) -> str:
+def table_row(work: Work, kind: str, ours: float, peers: list[float | None]) -> str:
     rival = best(work, [result for result in peers if result is not None])
-    ratio = "" if rival is None else f"{rival / ours if work.kind == 'launch' else ours / rival:.2f}×"
-    unit = " s" if work.kind == "launch" else ""
-    cells = ["failed" if result is None else f"{result:.1f}{unit}" for result in [ours, *peers]]
-    return f"| {work} | {' | '.join(cells)} | {ratio} |"
+    ratio = "" if rival is None else f"{rival / ours if work.launches else ours / rival:.2f}×"
+    unit = " s" if work.launches else ""
+    cells = ["failed" if result is None else f"{result:.{2 if result < 10 else 1}f}{unit}" for result in [ours, *peers]]
+    return f"| {work.name(kind)} | {' | '.join(cells)} | {ratio} |"
 
 
 def main() -> None:
@@ -156,7 +169,7 @@ def main() -> None:
     parser.add_argument("--llama", type=Path, help="llama.cpp's llama-bench")
     parser.add_argument("--ik", type=Path, help="ik_llama.cpp's llama-bench")
     parser.add_argument("--redlite", type=Path, default=REDLITE, help="by default this checkout's release build")
-    parser.add_argument("--work", type=Work.parse, nargs="+", default=[Work("decode", 128, 0), Work("prefill", 512, 0)])
+    parser.add_argument("--work", type=Work.parse, nargs="+", default=[Work.parse("prefill:512+decode:128")])
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--repeat", type=int, default=3, help="timings to take the median of; long work is timed once")
     parser.add_argument("--cold", action="store_true", help="for a model that does not fit: no page cache or warm-up")
@@ -178,9 +191,11 @@ def main() -> None:
     for work in args.work:
         results = [time_best(program.resolve(), flags(setup, work), setup, work) for _, program, flags in peers]
         try:
-            print(table_row(work, time_redlite(args.redlite.resolve(), setup, work), results), flush=True)
+            ours = time_redlite(args.redlite.resolve(), setup, work)
         except RuntimeError as error:
             sys.exit(f"Red Lite failed with {error}")
+        for i, kind in enumerate(work.tokens):
+            print(table_row(work, kind, ours[i], [result[i] for result in results]), flush=True)
 
 
 if __name__ == "__main__":
