@@ -5,7 +5,6 @@ commands.py --small granite.gguf --large 80b.gguf --checkpoint granite-3.1-1b-a4
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
@@ -18,7 +17,7 @@ PROSE = "\n".join(topics.values())
 
 
 def measure(command: list[object], stdin: str = "") -> str:
-    """The seconds and the peak memory of a command that must succeed. A server is stopped once it is ready."""
+    """The time of a command that must succeed. A server is stopped once it is ready."""
     with tempfile.TemporaryFile("w+") as source:
         source.write(stdin)
         source.seek(0)
@@ -28,10 +27,9 @@ def measure(command: list[object], stdin: str = "") -> str:
                 log += line.decode(errors="replace")
                 if line.startswith(b"serving at"):
                     process.terminate()
-            _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    if process.returncode:
         sys.exit(f"{' '.join(words)} failed:\n{log}")
-    return f"{time.monotonic() - start:.2f} s, {usage.ru_maxrss >> 10:,} MiB"
+    return f"{time.monotonic() - start:.2f} s"
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ mod weights;
 
 use std::io::{BufWriter, Write};
 use std::path::Path;
+use std::sync::mpsc;
 
 use rayon::prelude::*;
 use redlite_gguf::{BlockType, Locate, Writer};
@@ -84,16 +85,24 @@ pub fn convert(folder: &Path, out: &Path, precision: Precision, progress: &dyn F
     let mut writer = Writer::new(BufWriter::new(output.file()), &metadata, &directory).map_err(cannot_write)?;
     let total = tensors.iter().map(|t| t.kind.bytes_for(t.shape.iter().product()) as u64).sum();
     let mut done = 0;
-    for tensor in &tensors {
-        for pieces in tensor.pieces().chunks(PIECES_AT_ONCE) {
-            let converted: Vec<_> = pieces.par_iter().map(|rows| tensor.convert(rows)).collect::<Result<_, _>>()?;
-            for bytes in converted {
-                writer.write_all(&bytes).map_err(cannot_write)?;
-                done += bytes.len() as u64;
-            }
-            progress(done, total);
-        }
-    }
+    // The disk takes as long as the arithmetic, so each batch is written while the next is converted.
+    let mut write = |batch: Vec<Vec<u8>>| {
+        batch.iter().try_for_each(|bytes| writer.write_all(bytes)).map_err(cannot_write)?;
+        done += batch.iter().map(|bytes| bytes.len() as u64).sum::<u64>();
+        progress(done, total);
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        let (converted, batches) = mpsc::sync_channel(1);
+        let tensors = &tensors;
+        scope.spawn(move || {
+            tensors.iter().try_for_each(|tensor| {
+                let convert = |pieces: &[_]| pieces.par_iter().map(|rows| tensor.convert(rows)).collect();
+                tensor.pieces().chunks(PIECES_AT_ONCE).try_for_each(|pieces| converted.send(convert(pieces)))
+            })
+        });
+        batches.into_iter().try_for_each(|batch: Result<_, Error>| write(batch?))
+    })?;
     writer.finish().map_err(cannot_write)?;
     redlite_model::Model::open(output.partial_path()).map_err(|error| Fault::from(error).at(folder))?;
     output.publish()
