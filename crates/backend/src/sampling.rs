@@ -28,6 +28,21 @@ pub struct Draw<'a> {
     pub logprobs: Option<usize>,
 }
 
+impl Draw<'_> {
+    /// The best token of the first row.
+    pub const GREEDY: Self = Self {
+        row: 0,
+        temperature: 0.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        adjustments: &[],
+        allowed: None,
+        uniform: 0.0,
+        logprobs: None,
+    };
+}
+
 /// A change to one token's logit.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Adjustment {

@@ -163,18 +163,7 @@ impl Head {
 }
 
 fn likeliest(backend: &mut dyn Backend) -> Result<u32> {
-    let greedy = Draw {
-        row: 0,
-        temperature: 0.0,
-        top_k: 0,
-        top_p: 1.0,
-        min_p: 0.0,
-        adjustments: &[],
-        allowed: None,
-        uniform: 0.0,
-        logprobs: None,
-    };
-    Ok(backend.sample(&[greedy])?[0].token)
+    Ok(backend.sample(&[Draw::GREEDY])?[0].token)
 }
 
 /// A row is a multiple of 32 long. Several sums let the compiler use vectors.
