@@ -50,7 +50,7 @@ pub struct Stats {
 /// Which experts are cached, and which the last token used.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ExpertMap {
-    /// Rows of both tables.
+    /// Rows of both tables. With an MTP head, the last is its layer.
     pub layers: usize,
     /// `[layer][expert]`.
     pub cached: Vec<bool>,

@@ -294,7 +294,8 @@ impl Scheduler {
         let backend = &mut self.store.pool.backend;
         let last_used = if self.stats.steps > 0 { backend.last_experts() } else { Ok(Vec::new()) };
         if let (Ok(cached), Ok(last_used)) = (backend.cached_experts(), last_used) {
-            *self.shared.map() = ExpertMap { layers: self.layout.recurrent.len(), cached, last_used };
+            let layers = self.layout.recurrent.len() + usize::from(self.head.is_some());
+            *self.shared.map() = ExpertMap { layers, cached, last_used };
         }
     }
 

@@ -64,6 +64,9 @@ fn the_head_is_right_exactly_when_the_oracles_is() {
         let (plain, _) = answer(&engine, Request { cache: false, ..varied(Speculation::Off, &prompt, count) });
         let (drafted, summary) = answer(&engine, varied(Speculation::Mtp, &prompt, count));
         assert_eq!(drafted, plain);
+        wait_until(|| engine.expert_map().layers > 0);
+        let map = engine.expert_map();
+        assert_eq!((map.layers, map.cached.len()), (3, 3 * model.shape.experts));
 
         let all = [&prompt[..], &plain].concat();
         let (mut known, mut expected, mut longest) = (prompt.len() + 1, (0, 0), 0);
