@@ -68,13 +68,24 @@ impl Pool {
 
     /// Calls `work` on every item, in parallel. `work` must not use the pool.
     pub fn for_each<T: Send>(&self, items: impl IntoIterator<Item = T>, work: impl Fn(&mut T) + Sync) {
+        self.for_each_beside(&mut || (), items, work);
+    }
+
+    /// [`Pool::for_each`], where the calling thread runs an errand while the others begin. Nor must that use the pool.
+    pub fn for_each_beside<T: Send>(
+        &self,
+        errand: &mut dyn FnMut(),
+        items: impl IntoIterator<Item = T>,
+        work: impl Fn(&mut T) + Sync,
+    ) {
         let mut items: Vec<T> = items.into_iter().collect();
         if items.len() < 2 || self.workers.is_empty() {
+            errand();
             return items.iter_mut().for_each(work);
         }
         let first = AtomicPtr::new(items.as_mut_ptr());
         // SAFETY: `run` passes each index below the length to exactly one call, and returns after them all.
-        self.run(items.len(), &|index| work(unsafe { &mut *first.load(Relaxed).add(index) }));
+        self.run(errand, items.len(), &|index| work(unsafe { &mut *first.load(Relaxed).add(index) }));
     }
 
     /// Gives what `work` makes of every item, in their order.
@@ -84,7 +95,7 @@ impl Pool {
         pairs.into_iter().filter_map(|(_, result)| result).collect()
     }
 
-    fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
+    fn run(&self, errand: &mut dyn FnMut(), tasks: usize, task: &(dyn Fn(usize) + Sync)) {
         let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
         let (shared, threads) = (&self.shared, self.threads());
         let phase = Phase { task, caller: thread::current() };
@@ -94,6 +105,7 @@ impl Pool {
             run.0.store((tasks * i / threads) as u64 | ((tasks * (i + 1) / threads) as u64) << 32, Release);
         }
         self.wake_workers();
+        shared.contain(errand);
         shared.work(0);
         wait_until(|| shared.unfinished.0.load(Acquire) == 0);
         assert!(!shared.panicked.swap(false, Relaxed), "a compute task panicked");
@@ -142,15 +154,20 @@ impl Shared {
         Some(if own { next } else { end - 1 } as usize)
     }
 
+    /// Holds a panic back until the phase is over, since other threads borrow from the caller's stack.
+    fn contain(&self, work: impl FnOnce()) {
+        if panic::catch_unwind(AssertUnwindSafe(work)).is_err() {
+            self.panicked.store(true, Relaxed);
+        }
+    }
+
     fn work(&self, me: usize) {
         let mut done = 0;
         // SAFETY: it is called only after a claim that is not yet counted as done, which keeps the phase going.
         let phase = || unsafe { &*self.phase.load(Relaxed) };
         for run in (me..self.runs.len()).chain(0..me) {
             while let Some(index) = self.claim(run, run == me) {
-                if panic::catch_unwind(AssertUnwindSafe(|| (phase().task)(index))).is_err() {
-                    self.panicked.store(true, Relaxed);
-                }
+                self.contain(|| (phase().task)(index));
                 done += 1;
             }
         }
@@ -178,6 +195,21 @@ mod tests {
             }
         }
         assert_eq!(counts, std::array::from_fn(|i| 50 * (40 - i)));
+    }
+
+    #[test]
+    fn the_other_threads_work_during_an_errand() {
+        let (pool, done) = (Pool::new(2), AtomicUsize::new(0));
+        let mut errands = 0;
+        let mut errand = || {
+            errands += 1;
+            while done.load(Acquire) < 8 {
+                thread::yield_now();
+            }
+        };
+        pool.for_each_beside(&mut errand, 0..8, |_| _ = done.fetch_add(1, Release));
+        pool.for_each_beside(&mut errand, 0..0, |_| unreachable!());
+        assert_eq!(errands, 2);
     }
 
     #[test]

@@ -13,7 +13,7 @@ pub struct Policy {
 impl Default for Policy {
     /// Chosen on Granite's routing over real text: see docs/memory.md.
     fn default() -> Self {
-        Self { half_life: 64.0 }
+        Self { half_life: 32.0 }
     }
 }
 

@@ -82,6 +82,16 @@ struct Task<'a> {
 
 /// Computes products, all in one parallel phase.
 pub(crate) fn multiply<'a>(machine: &Machine, products: impl IntoIterator<Item = Product<'a>>, output: Output) {
+    multiply_beside(&mut || (), machine, products, output);
+}
+
+/// [`multiply`], where the calling thread runs an errand while the others begin.
+pub(crate) fn multiply_beside<'a>(
+    errand: &mut dyn FnMut(),
+    machine: &Machine,
+    products: impl IntoIterator<Item = Product<'a>>,
+    output: Output,
+) {
     let products: Vec<_> = products.into_iter().collect();
     let row_work = |product: &Product| product.weights.cols * product.tokens.len().min(TOKENS_AT_ONCE).div_ceil(4);
     let total: usize = products.iter().map(|product| row_work(product) * product.out.cols()).sum();
@@ -99,7 +109,7 @@ pub(crate) fn multiply<'a>(machine: &Machine, products: impl IntoIterator<Item =
             }));
         }
     }
-    machine.pool.for_each(tasks, |task| with_simd!(machine.isa, S => task.run::<S>()));
+    machine.pool.for_each_beside(errand, tasks, |task| with_simd!(machine.isa, S => task.run::<S>()));
 }
 
 /// Decodes one row of a matrix.

@@ -7,18 +7,18 @@
 use std::collections::VecDeque;
 
 use redlite_backend::{Branches, Result, Routing};
-use redlite_experts::Store;
+use redlite_experts::{Fetch, Store};
 use redlite_model::RoutedExperts;
 
 use super::{Ops, rows};
-use crate::matmul::{Output, Product, Weights, multiply};
+use crate::matmul::{Output, Product, Weights, multiply, multiply_beside};
 use crate::scratch::Scratch;
 use crate::sheet::Sheet;
 use crate::simd::with_simd;
 
-/// Routed experts in a wave, and waves being read. Together they keep a disk busy without overflowing its queue.
+/// Routed experts in a wave, and waves being read behind the one in use. Together they keep a disk busy without overflowing its queue.
 const WAVE_EXPERTS: usize = 16;
-const WAVES_AHEAD: usize = 4;
+const WAVES_AHEAD: usize = 3;
 /// Results added to the residual stream in one task.
 const SUM_WORK: usize = 1 << 15;
 
@@ -70,52 +70,39 @@ impl Ops<'_> {
             }));
         }
         let shared = shared.map(|shared| shared.matrices.map(|matrix| weights.arena.get(matrix)));
-        self.run_waves(number, &jobs, shared, store, guessed)
+        for layer in number..=number + usize::from(!guessed.is_empty()) {
+            let pool = &self.machine.pool;
+            store.grow(layer, jobs.len() + guessed.len(), |pages, provide| {
+                pool.for_each(0..pages, |page| provide(*page))
+            });
+        }
+        let most_rows = self.scratch.tokens;
+        self.run_waves(
+            Waves { store, layer: number, jobs: &jobs, guessed, most_rows, fetched: VecDeque::new() },
+            shared,
+        )
     }
 
-    fn run_waves(
-        &mut self,
-        number: usize,
-        mut jobs: &[Job],
-        shared: Option<[Weights; 3]>,
-        store: &Store,
-        guessed: &[u32],
-    ) -> Result<()> {
-        let (routed, pool) = (&self.model.layers[number].moe.routed, &self.machine.pool);
-        let grow = |layer, misses| {
-            store.grow(layer, misses, |pages, provide| pool.for_each(0..pages, |page| provide(*page)));
-        };
-        grow(number, jobs.len());
-        let most_experts = store.slots(number).div_ceil(2).min(WAVE_EXPERTS);
-        let mut fetched = VecDeque::new();
-        while !jobs.is_empty() || !fetched.is_empty() {
-            while !jobs.is_empty() && fetched.len() < WAVES_AHEAD {
-                let (wave, rest) = jobs.split_at(wave_len(jobs, most_experts, self.scratch.tokens));
-                let experts: Vec<_> = wave.iter().filter_map(|job| job.expert).collect();
-                let Some(fetch) = store.fetch(number, &experts) else { break };
-                fetched.push_back((wave, fetch));
-                jobs = rest;
-                if jobs.is_empty() && !guessed.is_empty() {
-                    grow(number + 1, guessed.len());
-                    store.prefetch(number + 1, guessed.iter().copied());
-                }
-            }
-            let (wave, fetch) = fetched.pop_front().expect("a lone wave always has room");
+    fn run_waves(&mut self, mut waves: Waves, shared: Option<[Weights; 3]>) -> Result<()> {
+        let routed = &self.model.layers[waves.layer].moe.routed;
+        while let Some((wave, fetch)) = waves.next() {
             let shared = shared.filter(|_| wave[0].expert.is_none()).map(|matrices| (0, matrices));
             let early: Vec<_> =
                 shared.into_iter().chain(fetch.arrived().map(|found| runnable(wave, routed, found))).collect();
             let done: Vec<_> = early.iter().map(|&(index, _)| wave[index].expert).collect();
-            self.compute(wave, early);
+            // Handing reads to the system takes a twentieth of the time, which the other threads need not wait for.
+            self.compute(wave, early, &mut || waves.read_ahead());
+            waves.read_ahead();
             let ready = fetch.wait()?;
             let late = ready.experts().filter(|&(expert, _)| !done.contains(&Some(expert)));
-            self.compute(wave, late.map(|found| runnable(wave, routed, found)).collect());
+            self.compute(wave, late.map(|found| runnable(wave, routed, found)).collect(), &mut || ());
             self.add_results(wave);
         }
         Ok(())
     }
 
-    /// Puts some jobs' results at their rows of `results`.
-    fn compute(&mut self, wave: &[Job], mut jobs: Vec<Runnable>) {
+    /// Puts some jobs' results at their rows of `results`. The calling thread may run the errand meanwhile.
+    fn compute(&mut self, wave: &[Job], mut jobs: Vec<Runnable>, errand: &mut dyn FnMut()) {
         jobs.sort_by_key(|&(index, _)| index);
         let (machine, hidden) = (self.machine, self.model.shape.hidden);
         let Scratch { normed, projected, inner, results, counting, .. } = &mut *self.scratch;
@@ -133,7 +120,7 @@ impl Ops<'_> {
                     out: out.take_cols(width),
                 })
             });
-            multiply(machine, products, Output::Scaled(1.0));
+            multiply_beside(errand, machine, products, Output::Scaled(1.0));
 
             inner.fill(machine, (count, width), jobs.iter().map(|(_, [.., down])| down.kind), |row, inner| {
                 let (gate, up) = projected[row * 2 * width..][..2 * width].split_at(width);
@@ -170,12 +157,46 @@ impl Ops<'_> {
     }
 }
 
-/// How many of the jobs make the next wave. No job has more than `most_rows` tokens.
-fn wave_len(jobs: &[Job], most_experts: usize, most_rows: usize) -> usize {
-    let (mut experts, mut rows) = (0, 0);
-    let fits = |job: &&Job| {
-        (experts, rows) = (experts + usize::from(job.expert.is_some()), rows + job.tokens.len());
-        experts <= most_experts && rows <= most_rows
-    };
-    jobs.iter().take_while(fits).count()
+/// Cuts a layer's jobs into waves, and has their experts read.
+struct Waves<'a> {
+    store: &'a Store,
+    layer: usize,
+    /// Those not yet fetched. None has more than `most_rows` tokens, which is also the most in a wave.
+    jobs: &'a [Job<'a>],
+    /// Experts of the next layer, to be read after all these.
+    guessed: &'a [u32],
+    most_rows: usize,
+    fetched: VecDeque<(&'a [Job<'a>], Fetch<'a>)>,
+}
+
+impl<'a> Waves<'a> {
+    /// The wave before must have been dropped.
+    fn next(&mut self) -> Option<(&'a [Job<'a>], Fetch<'a>)> {
+        if self.fetched.is_empty() && !self.jobs.is_empty() {
+            self.fetch_one().expect("a lone wave always has room");
+        }
+        self.fetched.pop_front()
+    }
+
+    fn read_ahead(&mut self) {
+        while !self.jobs.is_empty() && self.fetched.len() < WAVES_AHEAD && self.fetch_one().is_some() {}
+        if self.jobs.is_empty() && !self.guessed.is_empty() {
+            self.store.prefetch(self.layer + 1, std::mem::take(&mut self.guessed).iter().copied());
+        }
+    }
+
+    /// `None` if the cache has no room yet.
+    fn fetch_one(&mut self) -> Option<()> {
+        let most_experts = self.store.slots(self.layer).div_ceil(2).min(WAVE_EXPERTS);
+        let (mut experts, mut rows) = (0, 0);
+        let fits = |job: &&Job| {
+            (experts, rows) = (experts + usize::from(job.expert.is_some()), rows + job.tokens.len());
+            experts <= most_experts && rows <= self.most_rows
+        };
+        let (wave, rest) = self.jobs.split_at(self.jobs.iter().take_while(fits).count());
+        let experts: Vec<_> = wave.iter().filter_map(|job| job.expert).collect();
+        self.fetched.push_back((wave, self.store.fetch(self.layer, &experts)?));
+        self.jobs = rest;
+        Some(())
+    }
 }
