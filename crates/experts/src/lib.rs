@@ -15,6 +15,7 @@ mod store;
 pub use buffer::Buffer;
 pub use cache::{Cache, Counters, Lease, Place, Reservation, Slot};
 pub use layout::Layout;
+pub use pace::Filler;
 pub use policy::Policy;
 pub use reader::{BulkReader, ReadMode};
 pub use regions::Regions;

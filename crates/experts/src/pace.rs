@@ -2,14 +2,32 @@
 //!
 //! On most machines new pages cost little and this limits nothing. In a virtual machine whose host takes free pages
 //! back they can cost several times more than reading their contents from the disk, and a large cache would then start
-//! slower than a small one. So the cache spends on new pages what it has lost waiting for reads, and a little more.
+//! slower than a small one. So the cache spends on new pages what it has lost waiting for reads, and a share of
+//! the rest.
 
 use std::time::{Duration, Instant};
 
 /// Seconds that may be spent at the start, and the most that can be saved up. It buys gigabytes of cheap pages.
 const MOST_CREDIT: f64 = 0.25;
-/// The share of all time that may be spent even when reads are hidden.
-const SHARE_OF_TIME: f64 = 0.1;
+
+/// What the cache is being filled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Filler {
+    /// A prompt, whose reads hide behind its arithmetic. What it drops for want of room, its answer must wait for.
+    Prompt,
+    /// A few tokens, whose waits show what the cache lacks.
+    Answer,
+}
+
+impl Filler {
+    /// The share of the time that may be spent beside the waits.
+    fn share(self) -> f64 {
+        match self {
+            Self::Prompt => 0.25,
+            Self::Answer => 0.02,
+        }
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Pace {
@@ -23,9 +41,9 @@ impl Pace {
         Self { credit: MOST_CREDIT, asked: now }
     }
 
-    pub fn may_grow(&mut self, now: Instant) -> bool {
+    pub fn may_grow(&mut self, now: Instant, filler: Filler) -> bool {
         let passed = now - std::mem::replace(&mut self.asked, now);
-        self.credit = (self.credit + SHARE_OF_TIME * passed.as_secs_f64()).min(MOST_CREDIT);
+        self.credit = (self.credit + filler.share() * passed.as_secs_f64()).min(MOST_CREDIT);
         self.credit > 0.0
     }
 
@@ -47,14 +65,18 @@ mod tests {
         let (start, millis) = (Instant::now(), Duration::from_millis);
         let mut pace = Pace::new(start);
         pace.grew_for(millis(200));
-        assert!(pace.may_grow(start));
+        assert!(pace.may_grow(start, Filler::Answer));
         pace.grew_for(millis(200));
-        assert!(!pace.may_grow(start + millis(1000)));
-        pace.waited_for(millis(60));
-        assert!(pace.may_grow(start + millis(1000)));
+        assert!(!pace.may_grow(start + millis(1000), Filler::Answer));
+        pace.waited_for(millis(140));
+        assert!(pace.may_grow(start + millis(1000), Filler::Answer));
 
-        assert!(pace.may_grow(start + millis(1_000_000)));
+        pace.grew_for(millis(200));
+        assert!(!pace.may_grow(start + millis(2000), Filler::Answer));
+        assert!(pace.may_grow(start + millis(3000), Filler::Prompt));
+
+        assert!(pace.may_grow(start + millis(1_000_000), Filler::Answer));
         pace.grew_for(millis(300));
-        assert!(!pace.may_grow(start + millis(1_000_000)));
+        assert!(!pace.may_grow(start + millis(1_000_000), Filler::Prompt));
     }
 }

@@ -9,7 +9,7 @@ use redlite_gguf::Error;
 use redlite_model::{Model, RoutedExperts};
 
 use crate::layout::region_bytes;
-use crate::pace::Pace;
+use crate::pace::{Filler, Pace};
 use crate::reader::{Read, Reader, Ticket, lead};
 use crate::{Cache, Counters, Layout, Lease, Place, Policy, ReadMode, Reservation, buffer};
 
@@ -125,13 +125,19 @@ impl Store {
     /// Has the system provide the memory that a layer's next `misses` misses would be the first to use, unless that is
     /// proving slower than doing without. A read would get it too, but on the one thread that submits it; `spread`
     /// is to call a function with each number below a count, on any threads.
-    pub fn grow(&self, layer: usize, misses: usize, spread: impl FnOnce(usize, &(dyn Fn(usize) + Sync))) {
+    pub fn grow(
+        &self,
+        layer: usize,
+        misses: usize,
+        filler: Filler,
+        spread: impl FnOnce(usize, &(dyn Fn(usize) + Sync)),
+    ) {
         let (pool, now) = (self.layout.pool_of_layer()[layer], Instant::now());
         let (arena, slot_bytes, start) = (&self.arenas[pool], self.layout.slot_bytes(pool), self.touched[pool].get());
         // Empty slots are taken from the lowest up.
         let needed = (self.slots[pool] - self.cache.empty_slots(layer) + misses) * slot_bytes;
         let end = needed.next_multiple_of(8 * HUGE_PAGE).min(self.slots[pool] * slot_bytes / HUGE_PAGE * HUGE_PAGE);
-        let pauses = end > start && !self.pace.borrow_mut().may_grow(now);
+        let pauses = end > start && !self.pace.borrow_mut().may_grow(now, filler);
         self.cache.spare_slots(pool, pauses.then_some(start / slot_bytes));
         if end > start && !pauses {
             spread((end - start) / HUGE_PAGE, &|page| buffer::populate(arena, start + page * HUGE_PAGE, HUGE_PAGE));

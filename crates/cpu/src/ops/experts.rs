@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 
 use redlite_backend::{Branches, Result, Routing};
-use redlite_experts::{Fetch, Store};
+use redlite_experts::{Fetch, Filler, Store};
 use redlite_model::RoutedExperts;
 
 use super::{Ops, rows};
@@ -19,6 +19,8 @@ use crate::simd::with_simd;
 /// Routed experts in a wave, and waves being read behind the one in use. Together they keep a disk busy without overflowing its queue.
 const WAVE_EXPERTS: usize = 16;
 const WAVES_AHEAD: usize = 3;
+/// Steps up to this long are taken for decoding, with its drafts and streams, or for prompts too short to matter.
+const MOST_ANSWER_TOKENS: usize = 32;
 /// Results added to the residual stream in one task.
 const SUM_WORK: usize = 1 << 15;
 
@@ -70,9 +72,10 @@ impl Ops<'_> {
             }));
         }
         let shared = shared.map(|shared| shared.matrices.map(|matrix| weights.arena.get(matrix)));
+        let filler = if self.step.tokens() > MOST_ANSWER_TOKENS { Filler::Prompt } else { Filler::Answer };
         for layer in number..=number + usize::from(!guessed.is_empty()) {
             let pool = &self.machine.pool;
-            store.grow(layer, jobs.len() + guessed.len(), |pages, provide| {
+            store.grow(layer, jobs.len() + guessed.len(), filler, |pages, provide| {
                 pool.for_each(0..pages, |page| provide(*page))
             });
         }
