@@ -127,6 +127,17 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn keep_outputs(&mut self) {
+        let (width, mut end) = (self.model.shape.hidden, 0);
+        for span in &mut self.step.spans {
+            let kept = span.outputs.max(1);
+            self.scratch.hidden.copy_within((span.rows.end - kept) * width..span.rows.end * width, end * width);
+            span.position += span.rows.len() - kept;
+            span.rows = end..end + kept;
+            end += kept;
+        }
+    }
+
     fn route(&mut self, layer: usize) -> Result<()> {
         let guesses = self.recent_misses > MISSES_WORTH_GUESSING && layer + 1 < self.model.depth();
         self.guessed = if guesses { ops!(self).guess_experts(layer + 1) } else { Vec::new() };
@@ -266,7 +277,7 @@ impl Inspect for Cpu {
         let dense = loader.place(matrix);
         let arena = loader.read(&|_, _| ())?;
         let tokens: Vec<_> = (0..(values.len() / matrix.cols) as u32).collect();
-        let mut input = Input::new(values.len(), 1)?;
+        let mut input = Input::new(values.len(), Input::room([matrix.kind]))?;
         input.fill(&self.machine, (tokens.len(), matrix.cols), [matrix.kind], |token, row| {
             row.copy_from_slice(&values[token * matrix.cols..][..matrix.cols]);
         });

@@ -5,7 +5,7 @@ use redlite_backend::{Error, Result};
 use redlite_experts::Buffer;
 use redlite_model::Model;
 
-use crate::matmul::{Encoding, Input, ROW_STEP, TOKENS_AT_ONCE};
+use crate::matmul::{Input, ROW_STEP, TOKENS_AT_ONCE};
 use crate::ops::attention::partial_len;
 
 /// Tokens that go through a mixer together. Experts take the whole step at once, so that each is read only once.
@@ -65,7 +65,7 @@ impl Sizes {
         let joined = model.mtp.as_ref().map_or(0, |mtp| mtp.join.cols);
         let encodings = model.layers.iter().map(|layer| {
             let routed = layer.moe.routed.tensors().map(|tensor| tensor.kind);
-            Encoding::distinct(layer.dense_matrices().iter().map(|matrix| matrix.kind).chain(routed)).len()
+            Input::room(layer.dense_matrices().iter().map(|matrix| matrix.kind).chain(routed))
         });
         Self {
             tokens,
@@ -75,7 +75,7 @@ impl Sizes {
             results: (chunk * net.channels().max(attention.heads * partial_len(&attention))).max(tokens * shape.hidden),
             inner: (chunk * attention.query_width().max(net.value_width()).max(joined)).max(tokens * width),
             logits: outputs.next_power_of_two() * padded(shape.vocab),
-            encodings: encodings.max().unwrap_or(0).max(1),
+            encodings: encodings.chain([Input::room([model.head.kind])]).max().unwrap_or(0),
         }
     }
 
@@ -93,8 +93,8 @@ impl Sizes {
     }
 }
 
-/// One for the routed experts and one for the shared expert.
-const INNER_ENCODINGS: usize = 2;
+/// The most [room](Input::room) for the routed experts and the shared expert: one quantized, and one F16 or BF16.
+const INNER_ENCODINGS: usize = 3;
 
 impl Scratch {
     pub fn new(sizes: Sizes) -> Result<Self> {

@@ -18,6 +18,8 @@ pub struct Layout {
     pub recurrent: Vec<bool>,
     /// The layers that are steered, each with its direction.
     pub steering: BTreeMap<usize, Vec<f32>>,
+    /// Whether an MTP head wants the last hidden state of every token.
+    pub has_mtp: bool,
 }
 
 impl From<&Model> for Layout {
@@ -25,6 +27,7 @@ impl From<&Model> for Layout {
         let layers = model.layers[..model.depth()].iter();
         Self {
             vocab: model.shape.vocab,
+            has_mtp: model.mtp.is_some(),
             recurrent: layers.clone().map(|layer| layer.is_recurrent()).collect(),
             steering: layers
                 .enumerate()
@@ -49,6 +52,9 @@ impl Layout {
                 backend.delta_net(layer)?;
             } else {
                 backend.attention(layer)?;
+            }
+            if layer + 1 == self.recurrent.len() && !self.has_mtp {
+                backend.keep_outputs();
             }
             backend.route(layer)?;
             backend.experts(layer, Branches::Both)?;

@@ -65,8 +65,12 @@ impl Scripted {
 
     /// Starts an engine on it.
     pub fn start(&self, scheduling: &Scheduling) -> crate::Result<Engine> {
-        let layout =
-            Layout { vocab: self.vocab, recurrent: vec![self.capacity.state_bytes > 0, false], steering: [].into() };
+        let layout = Layout {
+            vocab: self.vocab,
+            recurrent: vec![self.capacity.state_bytes > 0, false],
+            steering: [].into(),
+            has_mtp: false,
+        };
         let host = MemoryPlan { budget: self.capacity.state_budget, ..MemoryPlan::default() };
         let plan = Plan { backend: "scripted", device: "no device".into(), host, vram: None, capacity: self.capacity };
         let (states, pages, rows) = Default::default();

@@ -8,7 +8,7 @@ use crate::simd::{F, Simd, U};
 
 /// A vector of weights of a float type.
 #[inline(always)]
-fn load_weights<S: Simd>(kind: BlockType, bytes: &[u8]) -> F<S> {
+pub(super) fn load_weights<S: Simd>(kind: BlockType, bytes: &[u8]) -> F<S> {
     match kind {
         BlockType::F32 => U(S::load_words(bytes)).cast(),
         BlockType::BF16 => (U(S::load_shorts(bytes)) << 16).cast(),

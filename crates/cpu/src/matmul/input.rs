@@ -1,14 +1,21 @@
-//! The inputs of products: floats, and the same rounded to bytes in the way that each weight format wants.
+//! The inputs of products: floats, and the same rounded in the way that each weight format wants.
 
 use bytemuck::{Pod, Zeroable};
 use redlite_backend::Result;
 use redlite_experts::Buffer;
 use redlite_gguf::BlockType;
 
+use super::pairs::round_row;
 use crate::formats::{Class, Format, Order, STRIP, with_format};
 use crate::machine::Machine;
 use crate::scratch::zeroed;
 use crate::simd::{F, SHORT_SUM_CODE, Simd, U, with_simd};
+
+/// Inputs that share a unit when they are paired.
+pub(super) const RUN: usize = 256;
+/// Paired inputs take the room of this many encodings.
+const PAIRED_ROOM: usize = 2;
+const _: () = assert!((STRIP / 2 + 1) * size_of::<f32>() <= PAIRED_ROOM * size_of::<Group>());
 
 /// The code of a group's largest input.
 const TOP: u16 = 127;
@@ -27,7 +34,7 @@ pub(crate) struct Group {
 
 /// How a format wants its inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Encoding {
+pub(super) struct Encoding {
     pub bias: u8,
     pub order: Order,
     pub halves: bool,
@@ -167,13 +174,25 @@ fn quantize<S: Simd>(floats: &[f32], encodings: &[Encoding], groups: &mut [Group
 pub(crate) struct Input {
     /// `[row][cols]`.
     floats: Buffer<f32>,
-    /// `[row][encoding][cols / 32]`.
+    /// `[row][encoding][cols / 32]`. In each row the paired inputs follow, if there are any.
     groups: Buffer<Group>,
     cols: usize,
     encodings: Vec<Encoding>,
+    paired: bool,
+    exact: bool,
+}
+
+fn takes_pairs(kind: BlockType) -> bool {
+    matches!(kind, BlockType::F16 | BlockType::BF16)
 }
 
 impl Input {
+    /// The room, in encodings, that inputs for matrices of these types need.
+    pub fn room(kinds: impl IntoIterator<Item = BlockType>) -> usize {
+        let kinds: Vec<_> = kinds.into_iter().collect();
+        (PAIRED_ROOM * usize::from(kinds.iter().copied().any(takes_pairs)) + Encoding::distinct(kinds).len()).max(1)
+    }
+
     /// Room for `values` inputs in all, each in up to `encodings` encodings.
     pub fn new(values: usize, encodings: usize) -> Result<Self> {
         Ok(Self {
@@ -181,6 +200,8 @@ impl Input {
             groups: zeroed(values / STRIP * encodings)?,
             cols: 0,
             encodings: Vec::new(),
+            paired: false,
+            exact: false,
         })
     }
 
@@ -197,22 +218,34 @@ impl Input {
         kinds: impl IntoIterator<Item = BlockType>,
         compute: impl Fn(usize, &mut [f32]) + Sync,
     ) {
-        self.cols = cols;
-        self.encodings = if machine.exact { Vec::new() } else { Encoding::distinct(kinds) };
-        let (encodings, mut groups) = (&self.encodings, &mut self.groups[..]);
-        let rows = self.floats[..rows * cols].chunks_mut(cols).enumerate().map(|(row, floats)| {
-            (
-                row,
-                floats,
-                groups.split_off_mut(..cols / STRIP * encodings.len()).expect("the scratch is planned for it"),
-            )
-        });
-        machine.pool.for_each(rows, |(row, floats, groups)| {
+        let kinds: Vec<_> = kinds.into_iter().filter(|_| !machine.exact).collect();
+        (self.cols, self.exact) = (cols, machine.exact);
+        self.paired = rows >= super::MANY_TOKENS && kinds.iter().copied().any(takes_pairs);
+        self.encodings = Encoding::distinct(kinds);
+        let (stride, encodings, mut groups) = (self.stride(), &self.encodings, &mut self.groups[..]);
+        let rows = self.floats[..rows * cols].chunks_mut(cols).enumerate();
+        let rows = rows.map(|row| (row, groups.split_off_mut(..stride).expect("the scratch is planned for it")));
+        machine.pool.for_each(rows, |((row, floats), groups)| {
             compute(*row, floats);
-            if !encodings.is_empty() {
-                with_simd!(machine.isa, S => quantize::<S>(floats, encodings, groups));
-            }
+            let (groups, paired) = groups.split_at_mut(cols / STRIP * encodings.len());
+            with_simd!(machine.isa, S => {
+                if !groups.is_empty() {
+                    quantize::<S>(floats, encodings, groups);
+                }
+                for (floats, run) in floats.chunks(RUN).zip(bytemuck::cast_slice_mut(paired).chunks_mut(RUN / 2 + 1)) {
+                    run[floats.len() / 2] = round_row::<S>(floats, run);
+                }
+            });
         });
+    }
+
+    /// Groups in a row.
+    fn stride(&self) -> usize {
+        self.cols / STRIP * (self.encodings.len() + PAIRED_ROOM * usize::from(self.paired))
+    }
+
+    pub fn is_exact(&self) -> bool {
+        self.exact
     }
 
     pub fn cols(&self) -> usize {
@@ -227,7 +260,31 @@ impl Input {
     /// The rows in one encoding, if they were prepared in it.
     pub(super) fn quantized(&self, encoding: Encoding) -> Option<Quantized<'_>> {
         let (index, len) = (self.encodings.iter().position(|&e| e == encoding)?, self.cols / STRIP);
-        Some(Quantized { groups: &self.groups[index * len..], stride: self.encodings.len() * len })
+        Some(Quantized { groups: &self.groups[index * len..], stride: self.stride() })
+    }
+
+    /// The paired rows, if a type takes them and they were prepared.
+    pub(super) fn paired(&self, kind: BlockType) -> Option<Paired<'_>> {
+        (self.paired && takes_pairs(kind)).then(|| Paired {
+            words: bytemuck::cast_slice(&self.groups[self.cols / STRIP * self.encodings.len()..]),
+            stride: self.stride() * size_of::<Group>() / size_of::<f32>(),
+        })
+    }
+}
+
+/// Rows of inputs as [`pairs`](super::pairs): for each run, its pairs and then its unit.
+#[derive(Clone, Copy)]
+pub(super) struct Paired<'a> {
+    words: &'a [f32],
+    stride: usize,
+}
+
+impl<'a> Paired<'a> {
+    /// The pairs and the unit of the run of `len` inputs from input `first`.
+    #[inline(always)]
+    pub fn run(self, row: u32, first: usize, len: usize) -> (&'a [f32], f32) {
+        let run = &self.words[row as usize * self.stride + first / RUN * (RUN / 2 + 1)..][..=len / 2];
+        (&run[..len / 2], run[len / 2])
     }
 }
 

@@ -1,33 +1,38 @@
 //! Products of weight matrices with tokens' inputs, spread over the threads.
 
 mod columns;
-mod exact;
+
 mod float;
 mod input;
 mod integer;
 mod pack;
+pub(crate) mod pairs;
 mod panel;
+mod shorts;
+mod widened;
 
 use std::mem::MaybeUninit;
 
 use redlite_gguf::BlockType;
 
 pub(crate) use columns::{multiply_columns, multiply_floats};
-pub(crate) use input::{Encoding, Input};
+pub(crate) use input::Input;
 pub(crate) use pack::{pack, packed_row_bytes};
 
 use crate::formats::{Format, Packed, with_format, with_packable};
 use crate::machine::Machine;
 use crate::sheet::Sheet;
 use crate::simd::{F, MAX_LANES, Simd, prefetch, with_simd};
-use exact::Widener;
-use input::Quantized;
+use input::{Encoding, Quantized};
 use panel::{Ahead, Panel};
+use widened::Widener;
 
 /// Kernels take rows in multiples of this, so matrices are padded to it.
 pub(crate) const ROW_STEP: usize = 2 * MAX_LANES;
 /// Tokens that share one decoding of the weights. Their inputs stay in the second-level cache.
 pub(crate) const TOKENS_AT_ONCE: usize = 256;
+/// From this many tokens on, weights of a float type are worth rearranging.
+const MANY_TOKENS: usize = 16;
 /// Multiply-adds in a task: some microseconds, which dwarfs the cost of claiming it and still evens out the threads.
 const TASK_WORK: usize = 1 << 18;
 /// A small phase has smaller tasks, so that threads finish within about this fraction of one another.
@@ -41,6 +46,8 @@ pub(crate) struct Weights<'a> {
     pub data: &'a [u8],
     /// Whether the data is [`Packed`] rather than as stored.
     pub packed: bool,
+    /// Whether weights of a float type must give the same bits however many tokens there are, as the others do.
+    pub precise: bool,
 }
 
 impl Weights<'_> {
@@ -148,10 +155,7 @@ impl<'a> Task<'a> {
         let Some(Kernels { widener, multiply_one, add_tile }) =
             Kernels::<S>::find(self.weights.kind, self.weights.packed)
         else {
-            return S::enable(
-                #[inline(always)]
-                || float::multiply::<S>(self),
-            );
+            return self.run_floats::<S>();
         };
         match self.input.quantized(widener.encoding) {
             None => S::enable(
@@ -162,6 +166,25 @@ impl<'a> Task<'a> {
             Some(input) => S::enable(
                 #[inline(always)]
                 || integer::multiply_many::<S>(self, input, widener.unpack, add_tile),
+            ),
+        }
+    }
+
+    #[inline(always)]
+    fn run_floats<S: Simd>(&mut self) {
+        let many = self.tokens.len() >= MANY_TOKENS && !self.weights.precise && !self.input.is_exact();
+        match self.input.paired(self.weights.kind) {
+            Some(input) if many && S::DOTS_SHORTS => S::enable(
+                #[inline(always)]
+                || shorts::multiply::<S>(self, input),
+            ),
+            _ if many && self.weights.kind == BlockType::F32 => S::enable(
+                #[inline(always)]
+                || widened::multiply_transposed::<S>(self),
+            ),
+            _ => S::enable(
+                #[inline(always)]
+                || float::multiply::<S>(self),
             ),
         }
     }

@@ -19,7 +19,7 @@ impl Ops<'_> {
             tokens,
             |i| i,
             &layer.moe_norm,
-            [layer.router.kind, routed.gate.kind, routed.up.kind].into_iter().chain(shared),
+            [routed.gate.kind, routed.up.kind].into_iter().chain(layer.router.input_kind()).chain(shared),
         );
 
         routing.experts.clear();
@@ -58,7 +58,7 @@ impl Ops<'_> {
         let (layer, tokens) = (&self.weights.layers[number], self.step.tokens());
         // An even sample of a long prompt finds the popular experts, which are all that there is time to read.
         let sample = tokens.min(64);
-        self.norm(sample, |i| i * tokens / sample, &layer.moe_norm, [layer.router.kind]);
+        self.norm(sample, |i| i * tokens / sample, &layer.moe_norm, layer.router.input_kind());
         let chosen = self.choose(layer, 0..sample);
         let mut votes = vec![0.0; self.model.shape.experts];
         for (rank, &(expert, _)) in chosen.iter().flat_map(|chosen| chosen.iter().enumerate()) {

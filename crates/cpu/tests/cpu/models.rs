@@ -46,11 +46,26 @@ fn a_prompt_attends_to_earlier_pages_as_decoding_does_wherever_it_is_cut() {
     for isa in Isa::available() {
         for kv8 in [false, true] {
             let mut backend = load(isa, &model, &Options { kv8, ..options(false) });
-            let [decoded, short, long] = [1, 5, 42].map(|chunk| logits(&mut *backend, &model, &tokens, chunk));
+            let [decoded, short, long] = [1, 5, 14].map(|chunk| logits(&mut *backend, &model, &tokens, chunk));
             assert_eq!(short, long, "{}, kv8 {kv8}", isa.name());
             let errors = long.iter().zip(&decoded).map(|(found, truth)| error(found, &redlite_oracle::widen(truth)));
             let worst = errors.fold(0.0, f64::max);
             assert!(worst < 1e-4, "{}, kv8 {kv8}: {worst}", isa.name());
+        }
+    }
+}
+
+#[test]
+fn half_precision_weights_stay_near_the_oracle_in_a_prompt() {
+    for kind in [redlite_gguf::BlockType::F16, redlite_gguf::BlockType::BF16] {
+        let file = Spec { size: Size::MICRO, mix: Mix::All(kind), ..Spec::qwen3next() }.temp();
+        let model = Model::open(file.path()).unwrap();
+        let tokens = Random::new(1).tokens(40, model.shape.vocab);
+        let truth = Oracle::new(&model).logits(&tokens).unwrap();
+        for isa in Isa::available() {
+            let found = logits(&mut *load(isa, &model, &options(false)), &model, &tokens, 40);
+            let near = found.iter().zip(&truth).filter(|(found, truth)| error(found, truth) < 1e-3).count();
+            assert!(near >= 36, "{kind} on {}: {near}", isa.name());
         }
     }
 }

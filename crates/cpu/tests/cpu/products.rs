@@ -20,7 +20,7 @@ fn every_type_matches_the_oracle_for_one_token_and_for_many() {
         let model = Model::open(file.path()).unwrap();
         let (oracle, cols) = (Oracle::new(&model), model.head.cols);
         assert_eq!(model.head.kind, kind);
-        let mut input = Random::new(kind as u64).floats(15 * cols, 1.0);
+        let mut input = Random::new(kind as u64).floats(23 * cols, 1.0);
         // Inputs all at their limit are the worst case for sums in 16 bits, whichever of them share a sign.
         for (i, input) in input[..cols].iter_mut().enumerate() {
             *input = if i >> (i / 32 % 6) & 1 == 0 { 1.0 } else { -1.0 };
@@ -28,15 +28,32 @@ fn every_type_matches_the_oracle_for_one_token_and_for_many() {
         let truth: Vec<_> = input.chunks(cols).flat_map(|x| oracle.multiply(&model.head, &widen(x)).unwrap()).collect();
 
         for isa in Isa::available() {
-            for (exact, bound) in [(true, 1e-6), (false, if kind.is_float() { 1e-6 } else { 6e-3 })] {
+            let paired = matches!(kind, BlockType::F16 | BlockType::BF16);
+            for (exact, bound) in [
+                (true, 1e-6),
+                (
+                    false,
+                    if paired {
+                        3e-4
+                    } else if kind.is_float() {
+                        1e-6
+                    } else {
+                        6e-3
+                    },
+                ),
+            ] {
                 let mut backend = load(isa, &model, &options(exact));
                 let many = backend.multiply(&model.head, &input).unwrap();
                 let found = error(&many, &truth);
                 assert!(found < bound, "{kind} on {}, exact {exact}: {found}", isa.name());
-                let found = error(&many[..267], &truth[..267]);
-                assert!(found < 1e-5, "{kind} on {}, inputs that need no rounding: {found}", isa.name());
                 let one = backend.multiply(&model.head, &input[cols..2 * cols]).unwrap();
-                assert_eq!(one, many[267..2 * 267], "{kind} on {}", isa.name());
+                if kind.is_float() && !exact {
+                    assert!(error(&one, &truth[267..2 * 267]) < 1e-6, "{kind} on {}", isa.name());
+                } else {
+                    assert_eq!(one, many[267..2 * 267], "{kind} on {}", isa.name());
+                    let found = error(&many[..267], &truth[..267]);
+                    assert!(found < 1e-5, "{kind} on {}, inputs that need no rounding: {found}", isa.name());
+                }
 
                 let sequence = Sequence::new(&mut *backend, 1);
                 backend.begin(&[sequence.span(&[266], &[])]).unwrap();

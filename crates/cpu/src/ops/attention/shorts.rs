@@ -1,17 +1,13 @@
 //! Attention's two products on one whole page, in 16-bit integers, which multiply at twice the rate of floats.
-//!
-//! Each factor of a dot product is scaled to a Euclidean length of [`LENGTH`]. Then every element fits in 16 bits and
-//! every sum in 32, and rounding moves a vector of 256 by 1.4e-4 of its length, which is less than storing it as F16 does.
 
 use redlite_backend::PAGE_TOKENS;
 
 use super::{PageRow, ROWS};
 use crate::matmul::multiply_columns;
+use crate::matmul::pairs::{pair, round_row, unit};
 use crate::ops::pages::{BLOCK, Half, is_scaled};
-use crate::ops::rows;
-use crate::simd::{Element, F, Simd, U, prefetch};
 
-const LENGTH: f32 = 32_000.0;
+use crate::simd::{Element, F, Simd, U, prefetch};
 
 /// A task's queries in 16 bits, and room for part of a page.
 pub(super) struct Shorts<S: Simd> {
@@ -99,29 +95,6 @@ impl<S: Simd> Shorts<S> {
             );
         }
     }
-}
-
-/// What 1 stands for in a vector whose squares have this sum. What is not a number stays so.
-#[inline(always)]
-fn unit(squares: f32) -> f32 {
-    // Squares below the normal range may have been lost, and this outweighs them all.
-    const FLOOR: f32 = f32::MIN_POSITIVE * 65_536.0;
-    (squares + FLOOR).sqrt() / LENGTH
-}
-
-#[inline(always)]
-fn pair<S: Simd>(low: F<S>, high: F<S>) -> U<S> {
-    low.round().blend(high.round() << 16, 0xffff)
-}
-
-/// Pairs each element of an even vector of a row with the same of the next. Gives the row's unit.
-#[inline(always)]
-fn round_row<S: Simd>(row: &[f32], pairs: &mut [f32]) -> f32 {
-    let unit = unit(rows::dot::<S>(row, row));
-    for (two, pairs) in row.chunks_exact(2 * S::LANES).zip(pairs.chunks_exact_mut(S::LANES)) {
-        pair::<S>(F::load(two) * unit.recip(), F::load(&two[S::LANES..]) * unit.recip()).cast().store(pairs);
-    }
-    unit
 }
 
 /// Pairs the rows of a block as [`round_row`] pairs elements, for two vectors' worth of its columns from `first`.
