@@ -140,7 +140,7 @@ pub struct Gpu {
 impl Gpu {
     pub fn open(adapter: &wgpu::Adapter, hardware: Hardware, staging_bytes: u64) -> Result<Self> {
         let request = wgpu::DeviceDescriptor {
-            required_features: wgpu::Features::IMMEDIATES,
+            required_features: wgpu::Features::IMMEDIATES | crate::trace::features(adapter),
             required_limits: adapter.limits(),
             memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: BLOCK_BYTES..BLOCK_BYTES },
             ..Default::default()
@@ -174,6 +174,10 @@ impl Gpu {
 
     pub fn peak_bytes(&self) -> u64 {
         self.meter.peak.load(Ordering::Relaxed)
+    }
+
+    pub fn nanoseconds_per_tick(&self) -> f64 {
+        self.queue.get_timestamp_period().into()
     }
 
     fn metered(&self, mut buffer: Buffer) -> Buffer {
@@ -342,7 +346,10 @@ fn mapped(device: &wgpu::Device, size: u64, access: BufferUses) -> Result<Buffer
         let (buffer, _) = hal.create_buffer(&request).map_err(failed)?;
         let mapping = hal.map_buffer(&buffer, 0..size);
         drop(hal);
-        let raw = device.create_buffer_from_hal::<Api>(buffer, &descriptor(size, BufferUsages::MAP_READ));
+        let raw = device.create_buffer_from_hal::<Api>(
+            buffer,
+            &descriptor(size, BufferUsages::MAP_READ | BufferUsages::QUERY_RESOLVE),
+        );
         let mapping = mapping.map_err(failed)?;
         if !mapping.is_coherent {
             return Err(unavailable("the GPU has no memory that is coherent with the host's"));

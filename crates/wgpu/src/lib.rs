@@ -15,6 +15,7 @@ mod run;
 mod scratch;
 mod shader;
 mod step;
+mod trace;
 mod weights;
 
 use redlite_backend::{Backend, Error, Options, Plan, Progress, Result};

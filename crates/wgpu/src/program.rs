@@ -8,6 +8,7 @@ use wgpu::{BindGroup, BindGroupLayout, Device};
 
 use crate::gpu::Buffer;
 use crate::shader::{Kernel, Library};
+use crate::trace::Trace;
 
 /// `Args` of `common.wgsl`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
@@ -123,6 +124,10 @@ impl Pipelines {
         })
     }
 
+    pub fn name(&self, dispatch: &Dispatch) -> String {
+        self.kernels[dispatch.pipeline].to_string()
+    }
+
     /// The WGSL and entry point of every kernel that has been named.
     pub fn sources(&self) -> impl Iterator<Item = (String, &'static str)> {
         self.kernels.iter().map(|kernel| self.library.source(kernel))
@@ -157,19 +162,22 @@ impl Pipelines {
     }
 
     /// Commands that run compiled dispatches, each after the one before.
-    pub fn encode(&self, dispatches: &[Dispatch]) -> wgpu::CommandEncoder {
+    pub fn encode(&self, dispatches: &[Dispatch], trace: Option<&Trace>) -> wgpu::CommandEncoder {
         let mut encoder = self.device.create_command_encoder(&Default::default());
         let mut pass = encoder.begin_compute_pass(&Default::default());
         pass.set_bind_group(0, &self.scratch, &[]);
-        for Dispatch { pipeline, weights, memory, args, grid, .. } in dispatches {
+        trace.inspect(|trace| pass.write_timestamp(&trace.queries, 0));
+        for (done, Dispatch { pipeline, weights, memory, args, grid, .. }) in (1..).zip(dispatches) {
             pass.set_pipeline(&self.compiled[*pipeline]);
             pass.set_bind_group(1, weights, &[]);
             pass.set_bind_group(2, memory.as_ref().unwrap_or(&self.no_memory), &[]);
             pass.set_immediates(0, bytemuck::bytes_of(args));
             let [x, y, z] = grid.map(|count| count as u32);
             pass.dispatch_workgroups(x, y, z);
+            trace.inspect(|trace| pass.write_timestamp(&trace.queries, done));
         }
         drop(pass);
+        trace.inspect(|trace| trace.resolve(&mut encoder, dispatches.len()));
         encoder
     }
 }

@@ -14,6 +14,7 @@ use crate::experts::Experts;
 use crate::gpu::{Buffer, Gpu, show_to_host};
 use crate::program::{Dispatch, Pipelines};
 use crate::scratch::{SHORT_STEP, Scratch};
+use crate::trace::Trace;
 
 /// Multiply-adds in one submission, unless one dispatch has more. At a fifth of a second on a slow GPU, that is well
 /// inside the two seconds after which a desktop resets it.
@@ -76,6 +77,7 @@ pub struct Runner {
     top_k: usize,
     vocab: usize,
     spare: Option<Spare>,
+    trace: Option<Trace>,
     /// Layers since the last that missed.
     streak: usize,
     pub counts: Counts,
@@ -93,6 +95,7 @@ impl Runner {
         let ([floats, ints, tables], readback) = (buffers, gpu.readback(scratch.readback_bytes())?);
         let (top_k, vocab, counts) = (model.shape.top_k, model.shape.vocab, Counts::default());
         Ok(Self {
+            trace: Trace::new(&gpu)?,
             gpu,
             pipelines,
             experts,
@@ -148,7 +151,7 @@ impl Runner {
 
     fn run_through(&mut self, program: Program, showing: Showing, tokens: usize) -> Result<()> {
         let Program { dispatches, gates, .. } = program;
-        let is_short = tokens <= SHORT_STEP;
+        let is_short = tokens <= SHORT_STEP && self.trace.is_none();
         match self.spare.take().filter(|spare| spare.showing == showing && spare.dispatches == dispatches) {
             Some(spare) => self.start(spare.commands)?,
             None => self.submit(&dispatches, showing)?,
@@ -247,17 +250,30 @@ impl Runner {
     fn submit(&mut self, dispatches: &[Dispatch], showing: Showing) -> Result<Option<wgpu::SubmissionIndex>> {
         let (mut first, mut work) = (0, 0);
         for (number, dispatch) in dispatches.iter().enumerate() {
-            if work > 0 && work + dispatch.work > MOST_WORK {
-                self.start(self.encode(&dispatches[first..number], None))?;
+            if (work > 0 && work + dispatch.work > MOST_WORK) || number - first == Trace::MOST_DISPATCHES {
+                self.submit_together(&dispatches[first..number], None)?;
                 (first, work) = (number, 0);
             }
             work += dispatch.work;
         }
-        self.start(self.encode(&dispatches[first..], Some(showing)))
+        self.submit_together(&dispatches[first..], Some(showing))
+    }
+
+    fn submit_together(
+        &mut self,
+        dispatches: &[Dispatch],
+        showing: Option<Showing>,
+    ) -> Result<Option<wgpu::SubmissionIndex>> {
+        let submission = self.start(self.encode(dispatches, showing))?;
+        if let Some(trace) = &mut self.trace {
+            self.gpu.wait()?;
+            trace.add(dispatches.iter().map(|dispatch| self.pipelines.name(dispatch)));
+        }
+        Ok(submission)
     }
 
     fn encode(&self, dispatches: &[Dispatch], showing: Option<Showing>) -> wgpu::CommandBuffer {
-        let mut encoder = self.pipelines.encode(dispatches);
+        let mut encoder = self.pipelines.encode(dispatches, self.trace.as_ref());
         if let Some(Showing { report, words, logits }) = showing {
             let mut copy = |from: &Buffer, [at, to, len]: [usize; 3]| {
                 let [at, to, len] = [at, to, len].map(|words| 4 * words as u64);

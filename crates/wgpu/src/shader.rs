@@ -28,6 +28,18 @@ pub enum Kernel {
     Product(Form, Product),
 }
 
+impl std::fmt::Display for Kernel {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Routing(entry) | Self::DeltaNet(entry) | Self::Attention(entry) => f.write_str(entry),
+            Self::Product(form, product) => {
+                write!(f, "{form:?}")?;
+                product.parts.iter().try_for_each(|part| write!(f, ", {} {}×{}", part.kind, part.rows, part.cols))
+            }
+        }
+    }
+}
+
 /// The kernels that work on a [`Product`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Form {
