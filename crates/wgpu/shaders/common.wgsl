@@ -1,6 +1,7 @@
 // What every kernel shares. The host puts the model's sizes and the scratch's offsets in front, as constants.
 //
-// No kernel uses subgroup operations, so all are right at any subgroup size.
+// `@each COUNT STATEMENT` repeats a statement with `$` from 0 to below the count, and `@each COUNT as NAME {` a block.
+// Threads meet only in workgroup memory and in cooperative matrices, so kernels are right at any subgroup size.
 
 struct Args {
     // Byte offsets into the dense weights. What each one is depends on the kernel.
@@ -22,12 +23,18 @@ var<immediate> args: Args;
 @group(0) @binding(2) var<storage, read_write> packed: array<vec4<u32>>;
 // Code books, then where each expert's matrices are.
 @group(0) @binding(3) var<storage, read> tables: array<u32>;
+@group(0) @binding(4) var<storage, read_write> float_quads: array<vec4<f32>>;
 @group(1) @binding(0) var<storage, read> dense: array<u32>;
 @group(1) @binding(1) var<storage, read> dense_quads: array<vec4<u32>>;
 @group(1) @binding(2) var<storage, read> experts: array<u32>;
 @group(1) @binding(3) var<storage, read> expert_quads: array<vec4<u32>>;
 // One conversation's state, or one layer's pages.
 @group(2) @binding(0) var<storage, read_write> memory: array<u32>;
+@group(2) @binding(1) var<storage, read_write> memory_quads: array<vec4<u32>>;
+
+const ABSENT = 0xffffffffu;
+const INFINITY_BITS = 0x7f800000u;
+const MOST_HALF = 65504.0;
 
 // Whether an earlier dispatch has missed an expert. Nothing may change from then until the host has fetched it.
 fn halted() -> bool {
@@ -42,8 +49,31 @@ fn dense_float(at: u32, index: u32) -> f32 {
     return bitcast<f32>(dense[at / 4u + index]);
 }
 
+// The byte address of an expert's gate, up or down matrix, or ABSENT.
+fn slot_of(expert: u32, matrix: u32) -> u32 {
+    return tables[SLOTS + (args.layer * EXPERTS + expert) * 3u + matrix];
+}
+
+// `at` is a multiple of 4.
 fn floats4(at: u32) -> vec4<f32> {
-    return vec4(floats[at], floats[at + 1u], floats[at + 2u], floats[at + 3u]);
+    return float_quads[at / 4u];
+}
+
+// Sizes are compared as bits, so that what is not a number is the largest.
+fn magnitudes(v: vec4<f32>) -> vec4<u32> {
+    return bitcast<vec4<u32>>(v) & vec4(0x7fffffffu);
+}
+
+fn largest(bits: vec4<u32>) -> f32 {
+    return bitcast<f32>(max(max(bits.x, bits.y), max(bits.z, bits.w)));
+}
+
+fn within_half(v: vec4<f32>) -> vec4<f32> {
+    return select(clamp(v, vec4(-MOST_HALF), vec4(MOST_HALF)), v, magnitudes(v) > vec4(INFINITY_BITS));
+}
+
+fn halves8(low: vec4<f32>, high: vec4<f32>) -> vec4<u32> {
+    return vec4(pack2x16float(low.xy), pack2x16float(low.zw), pack2x16float(high.xy), pack2x16float(high.zw));
 }
 
 fn sum4(v: vec4<f32>) -> f32 {
@@ -74,9 +104,7 @@ fn workgroup_sum(thread: u32, size: u32, value: f32) -> f32 {
     }
     workgroupBarrier();
     var sum = 0.0;
-    for (var i = 0u; i < 16u; i++) {
-        sum += addends[i];
-    }
+    @each 16 sum += addends[$];
     return sum;
 }
 

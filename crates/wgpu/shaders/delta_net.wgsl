@@ -25,9 +25,8 @@ fn convolve(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_inde
     }
     let channel = id.x * DIM + thread;
     var sum = 0.0;
-    for (var tap = 0u; tap < 4u; tap++) {
-        sum += dense_float(args.at.x, channel * 4u + tap) * channel_input(id.y + tap, channel);
-    }
+    let taps = bitcast<vec4<f32>>(dense_quads[args.at.x / 16u + channel]);
+    @each 4 sum += taps[$] * channel_input(id.y + $, channel);
     var value = silu(sum);
     if id.x < 2u * KEY_HEADS {
         value *= inverseSqrt(workgroup_sum(thread, DIM, value * value) + EPSILON);
@@ -42,31 +41,35 @@ fn softplus(x: f32) -> f32 {
     return max(x, 0.0) + select(log(1.0 + e), series, e < 0.08);
 }
 
-const BATCH = 8u;
-
+// These hold BATCH tokens.
 var<workgroup> queries: array<vec4<f32>, BATCH * DIM / 4u>;
 var<workgroup> keys: array<vec4<f32>, BATCH * DIM / 4u>;
-var<workgroup> values: array<f32, BATCH * 32u>;
+var<workgroup> values: array<vec4<f32>, BATCH * 8u>;
 // Decay and beta.
-var<workgroup> gates: array<vec2<f32>, BATCH>;
+var<workgroup> gates: array<vec2<f32>, DIM>;
 // Each thread's share of Sᵀk, Sᵀq and k·q, for even and for odd tokens.
 var<workgroup> shares: array<vec4<f32>, 2u * DIM>;
 
 fn stage(head: u32, columns: u32, thread: u32, first: u32, count: u32) {
     let key_head = select(head / (VALUE_HEADS / KEY_HEADS), head % KEY_HEADS, HEADS_TILED);
-    for (var i = thread; i < count * DIM / 4u; i += DIM) {
-        let at = CONVOLVED + (first + i * 4u / DIM) * CHANNELS + key_head * DIM + i * 4u % DIM;
-        queries[i] = floats4(at);
-        keys[i] = floats4(at + KEY_WIDTH);
+    // All is loaded before anything is stored, so that the thread waits once.
+    var loaded: array<mat2x4<f32>, BATCH / 4u>;
+    @each BATCH/4 as round {
+        let i = thread + round * DIM;
+        let at = CONVOLVED + (first + min(i * 4u / DIM, count - 1u)) * CHANNELS + key_head * DIM + i * 4u % DIM;
+        loaded[round] = mat2x4(floats4(at), floats4(at + KEY_WIDTH));
     }
-    for (var i = thread; i < count * 32u; i += DIM) {
-        values[i] = floats[CONVOLVED + (first + i / 32u) * CHANNELS + 2u * KEY_WIDTH + head * DIM + columns + i % 32u];
+    var inputs: array<vec4<f32>, (BATCH * 8u + DIM - 1u) / DIM>;
+    @each BATCH*8/DIM as round {
+        let i = thread + round * DIM;
+        inputs[round] = floats4(CONVOLVED + (first + min(i / 8u, count - 1u)) * CHANNELS + 2u * KEY_WIDTH
+            + head * DIM + columns + i % 8u * 4u);
     }
-    if thread < count {
-        let at = PROJECTED + (first + thread) * STRIDE + CHANNELS + VALUE_WIDTH + head;
-        let rate = softplus(floats[at + VALUE_HEADS] + dense_float(args.at.y, head)) * dense_float(args.at.z, head);
-        gates[thread] = vec2(exp(rate), sigmoid(floats[at]));
-    }
+    let at = PROJECTED + (first + min(thread, count - 1u)) * STRIDE + CHANNELS + VALUE_WIDTH + head;
+    let rate = softplus(floats[at + VALUE_HEADS] + dense_float(args.at.y, head)) * dense_float(args.at.z, head);
+    gates[thread] = vec2(exp(rate), sigmoid(floats[at]));
+    @each BATCH/4 { queries[thread + $ * DIM] = loaded[$][0]; keys[thread + $ * DIM] = loaded[$][1]; }
+    @each BATCH*8/DIM if thread + $ * DIM < BATCH * 8u { values[thread + $ * DIM] = inputs[$]; }
 }
 
 fn load_rows(at: u32) -> vec4<f32> {
@@ -101,16 +104,20 @@ fn recur(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) 
             var recalled = vec4(0.0);
             var answered = vec4(0.0);
             var overlap = vec4(0.0);
-            @each 8 { let k = keys[at + $]; let q = queries[at + $]; recalled += s[$] * k; answered += s[$] * q; overlap += k * q; }
+            @each 8 as n {
+                let k = keys[at + n];
+                let q = queries[at + n];
+                recalled += s[n] * k;
+                answered += s[n] * q;
+                overlap += k * q;
+            }
             let side = t % 2u * DIM;
             shares[side + thread] = vec4(sum4(recalled), sum4(answered), sum4(overlap), 0.0);
             workgroupBarrier();
             var sums = vec4(0.0);
-            for (var i = 0u; i < DIM; i += 32u) {
-                sums += shares[side + i + thread % 32u];
-            }
+            @each DIM/32 sums += shares[side + 32u * $ + thread % 32u];
             let decay = gates[t].x;
-            let delta = gates[t].y * (values[t * 32u + thread % 32u] - decay * sums.x);
+            let delta = gates[t].y * (values[t * 8u + thread % 32u / 4u][thread % 4u] - decay * sums.x);
             @each 8 s[$] = s[$] * decay + keys[at + $] * delta;
             if band == 0u {
                 let output = (decay * sums.y + sums.z * delta) * inverseSqrt(f32(DIM));
@@ -121,10 +128,11 @@ fn recur(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) 
     @each 8 store_rows(matrix + $ * 4u * DIM, s[$]);
 
     // The convolution is over, so its history can move on.
-    for (var channel = (head * DIM / 32u + id.x) * DIM + thread; channel < CHANNELS; channel += VALUE_WIDTH * DIM / 32u) {
-        for (var i = 0u; i < 3u; i++) {
-            memory[args.layer * STATE_LEN + i * CHANNELS + channel] = bitcast<u32>(channel_input(args.count + i, channel));
-        }
+    for (var channel = (head * DIM / 32u + id.x) * DIM + thread; channel < CHANNELS;
+         channel += VALUE_WIDTH * DIM / 32u) {
+        var last: vec3<f32>;
+        @each 3 last[$] = channel_input(args.count + $, channel);
+        @each 3 memory[args.layer * STATE_LEN + $ * CHANNELS + channel] = bitcast<u32>(last[$]);
     }
 }
 

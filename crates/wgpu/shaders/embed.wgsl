@@ -6,14 +6,17 @@ fn store16(token: u32, col: u32, values: mat4x4<f32>) {
     }
 }
 
-@compute @workgroup_size(64)
+@compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    choose_part(0u);
-    load_book(thread, 64u);
+    run_part(0u, id.x, thread, 0u);
+}
+
+fn work(block: u32, token: u32, thread: u32, subgroup: u32) {
+    load_book(thread);
     workgroupBarrier();
-    for (var g = thread; g < part.cols / 32u; g += 64u) {
-        let w = group_at(id.x * part.row_bytes, g);
-        store16(id.x, g * 32u, decoded(w.low, w.scale.x, w.offset.x));
-        store16(id.x, g * 32u + 16u, decoded(w.high, w.scale.y, w.offset.y));
+    for (var g = thread; g < part.cols / 32u; g += THREADS) {
+        let w = group_at(token * part.row_bytes, g);
+        store16(token, g * 32u, decoded(w.low, w.scale.x, w.offset.x));
+        store16(token, g * 32u + 16u, decoded(w.high, w.scale.y, w.offset.y));
     }
 }

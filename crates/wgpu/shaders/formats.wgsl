@@ -30,21 +30,21 @@ fn widen(codes: Codes) -> Group {
 var<workgroup> book: array<u32, BOOK_WORDS>;
 
 // A barrier must follow.
-fn load_book(thread: u32, size: u32) {
-    for (var i = thread; i < part.book_words; i += size) {
-        book[i] = tables[part.book + i];
+fn load_book(thread: u32) {
+    if part.book_words != 0u {
+        @each BOOK_WORDS/THREADS book[thread + $ * THREADS] = tables[part.book + thread + $ * THREADS];
     }
 }
 
 fn word(index: u32) -> u32 {
-    if is_routed() {
+    if part.is_routed {
         return experts[index];
     }
     return dense[index];
 }
 
 fn aligned_quad(at: u32) -> vec4<u32> {
-    if is_routed() {
+    if part.is_routed {
         return expert_quads[at / 16u];
     }
     return dense_quads[at / 16u];
@@ -91,17 +91,12 @@ fn spread(bits: u32) -> vec4<u32> {
     return (fields(bits, 4u, 4u) * 0x00204081u) & vec4(0x01010101u);
 }
 
-// Subtracts from small bytes, with no borrow between them.
-fn minus(bytes: vec4<u32>, amount: vec4<u32>) -> vec4<u32> {
-    return (bytes + (vec4(0x80u) - amount) * 0x01010101u) ^ vec4(0x80808080u);
-}
-
 fn scaled(low: vec4<u32>, high: vec4<u32>, scale: vec2<f32>) -> Codes {
     return Codes(low, high, scale, vec2(0.0));
 }
 
-fn centred(low: vec4<u32>, high: vec4<u32>, middle: u32, scale: vec2<f32>) -> Codes {
-    return scaled(minus(low, vec4(middle)), minus(high, vec4(middle)), scale);
+fn centred(low: vec4<u32>, high: vec4<u32>, middle: f32, scale: vec2<f32>) -> Codes {
+    return Codes(low, high, scale, -middle * scale);
 }
 
 // Plain floats.
@@ -111,9 +106,7 @@ fn unscaled(low: mat4x4<f32>, high: mat4x4<f32>) -> Group {
 }
 
 fn singles(b: u32) -> mat4x4<f32> {
-    return mat4x4(
-        bitcast<vec4<f32>>(aligned_quad(b)), bitcast<vec4<f32>>(aligned_quad(b + 16u)),
-        bitcast<vec4<f32>>(aligned_quad(b + 32u)), bitcast<vec4<f32>>(aligned_quad(b + 48u)));
+    return floats16(aligned_quad(b), aligned_quad(b + 16u), aligned_quad(b + 32u), aligned_quad(b + 48u));
 }
 
 fn halves(b: u32) -> mat4x4<f32> {
@@ -150,7 +143,7 @@ fn BF16(b: u32, g: u32) -> Group {
 
 fn Q4_0(b: u32, g: u32) -> Codes {
     let q = quad_at(b + 2u);
-    return centred(plane(q, 0u, 4u), plane(q, 4u, 4u), 8u, vec2(f16_at(b)));
+    return centred(plane(q, 0u, 4u), plane(q, 4u, 4u), 8.0, vec2(f16_at(b)));
 }
 
 fn Q4_1(b: u32, g: u32) -> Codes {
@@ -166,7 +159,7 @@ fn five_bits(nibbles: vec4<u32>, fifths: u32, side: u32) -> vec4<u32> {
 fn Q5_0(b: u32, g: u32) -> Codes {
     let h = u32_at(b + 2u);
     let q = quad_at(b + 6u);
-    return centred(five_bits(q, h, 0u), five_bits(q, h, 1u), 16u, vec2(f16_at(b)));
+    return centred(five_bits(q, h, 0u), five_bits(q, h, 1u), 16.0, vec2(f16_at(b)));
 }
 
 fn Q5_1(b: u32, g: u32) -> Codes {
@@ -221,7 +214,7 @@ fn Q3_K(b: u32, g: u32) -> Codes {
     let low = fields(u16_at(b + 96u + g % 4u * 2u) >> (g / 4u * 4u), 8u, 4u).xy;
     let top = fields(u16_at(b + 104u + g % 2u * 2u) >> (g / 2u * 2u), 8u, 2u).xy;
     let scale = f16_at(b + 108u) * (vec2<f32>(low | (top << vec2(4u))) - 32.0);
-    return centred(q3_k_half(b, g), q3_k_half(b + 16u, g), 4u, scale);
+    return centred(q3_k_half(b, g), q3_k_half(b + 16u, g), 4.0, scale);
 }
 
 // Q4_K and Q5_K start with two floats and sixteen 6-bit numbers. Those of the last four groups keep their top bits
@@ -257,7 +250,7 @@ fn q6_k_half(b: u32, g: u32) -> vec4<u32> {
 
 fn Q6_K(b: u32, g: u32) -> Codes {
     let scale = f16_at(b + 208u) * vec2<f32>(unpack4xI8(u16_at(b + 192u + 2u * g)).xy);
-    return centred(q6_k_half(b, g), q6_k_half(b + 16u, g), 32u, scale);
+    return centred(q6_k_half(b, g), q6_k_half(b + 16u, g), 32.0, scale);
 }
 
 fn IQ4_XS(b: u32, g: u32) -> Codes {
@@ -271,14 +264,12 @@ fn odd(n: vec2<u32>) -> vec2<f32> {
     return vec2<f32>(2u * n + 1u);
 }
 
-// An entry holds eight of 0, 1 and 2 for −1, 0 and 1. A run moves by an eighth, down if its bit is set.
+// An entry holds eight of 0, 4 and 8 for −1, 0 and 1. A run moves by an eighth, down if its bit is set.
 fn shifted(index: vec4<u32>, down: vec4<u32>, scale: vec2<f32>) -> Codes {
-    let entries = look_up(index);
-    let early = plane(entries, 0u, 4u) << vec4(3u);
-    let late = plane(entries, 4u, 4u) << vec4(3u);
-    let amount = 7u + 2u * down;
-    let low = minus(vec4(early.x, late.x, early.y, late.y), amount.xxyy);
-    return scaled(low, minus(vec4(early.z, late.z, early.w, late.w), amount.zzww), scale * 0.125);
+    let entries = look_up(index) + (1u - down) * 0x11111111u;
+    let early = plane(entries, 0u, 4u);
+    let late = plane(entries, 4u, 4u);
+    return centred(vec4(early.x, late.x, early.y, late.y), vec4(early.z, late.z, early.w, late.w), 4.5, scale * 0.25);
 }
 
 fn IQ1_S(b: u32, g: u32) -> Codes {

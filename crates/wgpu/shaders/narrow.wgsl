@@ -1,85 +1,150 @@
 // Products for one token at a time, with the norm or gating of the input fused in.
 //
-// LANES threads share a row, each with 32 inputs in registers, and take ROWS rows through them.
+// A workgroup stages CHUNK groups of the input. LANES threads share a row, and each takes ROWS rows through its groups.
+// For integer dot products, 16 inputs become 16-bit multiples of a scale, held as their high and their low bytes.
 
-const BLOCK_ROWS = 256u / LANES * ROWS;
+const BLOCK_ROWS = THREADS / LANES * ROWS;
+// Vectors for a group. The number is odd, so that neighbouring lanes read different banks.
+const STRIDE = select(5u, 9u, HAS_FLOATS || !INTEGER);
+// The largest number whose high and low bytes are both signed.
+const LARGEST = 32639.0;
 
-// Nine vectors to a group, so that neighbouring lanes read different banks.
-var<workgroup> staged: array<vec4<f32>, LANES * 9u>;
-var<workgroup> partial: array<vec4<f32>, 256>;
+var<workgroup> staged: array<vec4<u32>, CHUNK * STRIDE>;
+// The scale and the sum of each 16 inputs.
+var<workgroup> summaries: array<vec2<f32>, CHUNK * 2u>;
+var<workgroup> partial: array<vec4<f32>, THREADS>;
+
+fn takes_integers() -> bool {
+    return INTEGER && !(HAS_FLOATS && part.is_float);
+}
+
+// Stages 16 inputs, and gives the sum of their squares before the norm's weights.
+fn stage(row: u32, col: u32, place: u32) -> f32 {
+    var x: mat4x4<f32>;
+    @each 4 x[$] = input4(row, col + 4u * $);
+    let squares = dot16(x, x);
+    @each 4 x[$] *= norm_weights(col + 4u * $);
+    var scale = 1.0;
+    let at = place / 2u * STRIDE;
+    if takes_integers() {
+        var top = vec4(LEAST_TOP);
+        @each 4 top = max(top, magnitudes(x[$]));
+        scale = largest(top) / LARGEST;
+        var high: vec4<u32>;
+        var low: vec4<u32>;
+        @each 4 as i {
+            let whole = vec4<i32>(round(x[i] * (1.0 / scale)));
+            high[i] = pack4xI8((whole + 128) >> vec4(8u));
+            low[i] = pack4xI8(whole);
+        }
+        staged[at + place % 2u * 2u] = high;
+        staged[at + place % 2u * 2u + 1u] = low;
+    } else {
+        @each 4 staged[at + place % 2u * 4u + $] = bitcast<vec4<u32>>(x[$]);
+    }
+    summaries[place] = vec2(scale, sum16(x));
+    return squares;
+}
 
 fn staged16(at: u32) -> mat4x4<f32> {
-    return mat4x4(staged[at], staged[at + 1u], staged[at + 2u], staged[at + 3u]);
+    return floats16(staged[at], staged[at + 1u], staged[at + 2u], staged[at + 3u]);
 }
 
-fn dot_group(w: Group, low: mat4x4<f32>, high: mat4x4<f32>, totals: vec2<f32>) -> f32 {
-    return dot(w.scale, vec2(dot16(w.low, low), dot16(w.high, high))) + dot(w.offset, totals);
+fn long_dot(codes: vec4<u32>, high: vec4<u32>, low: vec4<u32>) -> f32 {
+    return f32(byte_dot(codes, high) * 256 + byte_dot(codes, low));
 }
 
-@compute @workgroup_size(256)
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    if halted() {
-        return;
+// Group `g` of the rows at these addresses, times the staged group `place`.
+fn multiply(rows: vec4<u32>, g: u32, place: u32) -> vec4<f32> {
+    let at = place * STRIDE;
+    let summary = vec4(summaries[2u * place], summaries[2u * place + 1u]);
+    var dots = vec4(0.0);
+    if takes_integers() {
+        let x = array(staged[at], staged[at + 1u], staged[at + 2u], staged[at + 3u]);
+        @each ROWS as r {
+            let w = codes_at(rows[r], g);
+            let halves = vec2(long_dot(w.low, x[0], x[1]), long_dot(w.high, x[2], x[3]));
+            dots[r] = dot(w.scale * summary.xz, halves) + dot(w.offset, summary.yw);
+        }
+    } else {
+        let low = staged16(at);
+        let high = staged16(at + 4u);
+        @each ROWS as r {
+            let w = group_at(rows[r], g);
+            dots[r] = dot(w.scale, vec2(dot16(w.low, low), dot16(w.high, high))) + dot(w.offset, summary.yw);
+        }
     }
-    var block = choose_part(id.x);
+    return dots;
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
+    if !halted() {
+        run_part(id.x, id.y, thread, 0u);
+    }
+}
+
+fn work(workgroup: u32, token: u32, thread: u32, subgroup: u32) {
+    var block = workgroup;
     var weights = part.weights;
-    var output_row = id.y;
-    if is_routed() {
+    var output_row = token;
+    if part.is_routed {
         let blocks = (part.rows + BLOCK_ROWS - 1u) / BLOCK_ROWS;
-        output_row = id.y * TOP_K + block / blocks;
+        output_row = token * TOP_K + block / blocks;
         block %= blocks;
         weights = expert_weights(ints[CHOSEN + output_row]);
-        if weights == ABSENT {
+        if LANDING && weights == ABSENT && args.count <= SHORT_STEP && ints[LANDED + output_row] != ABSENT {
+            weights = ints[LANDED + output_row] + part.weights;
+        }
+        if STREAMING && weights == ABSENT {
             if args.ticket != 0u && thread == 0u {
                 ints[HALT] = args.ticket;
             }
             return;
         }
     }
-    load_book(thread, 256u);
+    load_book(thread);
 
     let lane = thread % LANES;
     let row = block * BLOCK_ROWS + thread / LANES * ROWS;
+    let rows = weights + min(row + vec4(0u, 1u, 2u, 3u), vec4(part.rows - 1u)) * part.row_bytes;
     let groups = part.cols / 32u;
     var sums = vec4(0.0);
-    var squares = vec4(0.0);
-    for (var first = 0u; first < groups; first += LANES) {
-        for (var i = thread; i < min(LANES, groups - first) * 8u; i += 256u) {
-            let col = first * 32u + i * 4u;
-            let x = input4(input_row(output_row), col);
-            squares += x * x;
-            staged[i + i / 8u] = x * norm_weights(col);
+    var squares = 0.0;
+    for (var first = 0u; first < groups; first += CHUNK) {
+        let count = min(CHUNK, groups - first);
+        if thread < 2u * count {
+            squares += stage(input_row(output_row), first * 32u + thread * 16u, thread);
         }
         workgroupBarrier();
-        let g = first + lane;
-        if g < groups {
-            let low = staged16(lane * 9u);
-            let high = staged16(lane * 9u + 4u);
-            let totals = vec2(sum16(low), sum16(high));
-            @each ROWS sums[$] += dot_group(group_at(weights + min(row + $, part.rows - 1u) * part.row_bytes, g), low, high, totals);
+        for (var g = lane; g < count; g += LANES) {
+            sums += multiply(rows, first + g, g);
         }
-        workgroupBarrier();
+        if first + CHUNK < groups {
+            workgroupBarrier();
+        }
     }
 
     partial[thread] = sums;
-    var factor = 1.0;
-    if INPUT_NORMED {
-        factor = rms_factor(workgroup_sum(thread, 256u, sum4(squares)), part.cols);
-    } else {
-        workgroupBarrier();
-    }
+    addends[thread] = squares;
+    workgroupBarrier();
     if lane < 8u {
-        for (var i = 8u; i < LANES; i += 8u) {
-            sums += partial[thread + i];
-        }
+        @each LANES/8 if $ > 0u { sums += partial[thread + 8u * $]; }
         partial[thread] = sums;
+    }
+    if INPUT_NORMED && thread < 16u {
+        @each THREADS/16 if $ > 0u { squares += addends[thread + 16u * $]; }
+        addends[thread] = squares;
     }
     workgroupBarrier();
     if lane < ROWS && row + lane < part.rows {
-        var total = vec4(0.0);
-        for (var i = 0u; i < 8u; i++) {
-            total += partial[thread - lane + i];
+        var total = 0.0;
+        @each 8 total += partial[thread - lane + $][lane];
+        if INPUT_NORMED {
+            squares = 0.0;
+            @each 16 squares += addends[$];
+            total *= rms_factor(squares, part.cols);
         }
-        store(output_row, row + lane, total[lane] * factor);
+        store(output_row, row + lane, total);
     }
 }

@@ -1,8 +1,6 @@
-// Prepares one row of input for a wide product. A group of 32 inputs becomes eight vectors of floats or, for integer
-// products, two of bytes and one with their scale and the sums of their halves.
-
-// The bits of 2^-100, which keeps the scale of a group of zeros above zero.
-const LEAST_TOP = 27u << 23u;
+// Prepares one row of input for a product of many tokens. A group of 32 inputs becomes eight vectors of floats; for
+// integer products, two of bytes and one with their scale and the sums of their halves; or four of F16 numbers, for
+// which a row that has no norm is divided by its own size, so that none overflows.
 
 fn prepared(row: u32, col: u32, factor: f32) -> vec4<f32> {
     return input4(row, col) * norm_weights(col) * factor;
@@ -10,13 +8,12 @@ fn prepared(row: u32, col: u32, factor: f32) -> vec4<f32> {
 
 fn pack_bytes(row: u32, g: u32, factor: f32, at: u32) {
     var x: array<vec4<f32>, 8>;
-    // Compared as bits, so that an input that is not a number makes the scale none either.
     var top = vec4(LEAST_TOP);
     for (var i = 0u; i < 8u; i++) {
         x[i] = prepared(row, g * 32u + i * 4u, factor);
-        top = max(top, bitcast<vec4<u32>>(x[i]) & vec4(0x7fffffffu));
+        top = max(top, magnitudes(x[i]));
     }
-    let scale = bitcast<f32>(max(max(top.x, top.y), max(top.z, top.w))) / 127.0;
+    let scale = largest(top) / 127.0;
     var totals = vec2(0.0);
     for (var side = 0u; side < 2u; side++) {
         var bytes = vec4(0u);
@@ -30,30 +27,39 @@ fn pack_bytes(row: u32, g: u32, factor: f32, at: u32) {
     packed[at + 2u] = bitcast<vec4<u32>>(vec4(totals * scale, scale, 0.0));
 }
 
-@compute @workgroup_size(64)
+@compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>,
         @builtin(local_invocation_index) thread: u32) {
-    if halted() {
-        return;
+    if !halted() {
+        run_part(0u, id.y * grid.x + id.x, thread, 0u);
     }
-    choose_part(0u);
-    let row = id.y * grid.x + id.x;
+}
+
+fn work(block: u32, row: u32, thread: u32, subgroup: u32) {
     var factor = 1.0;
-    if INPUT_NORMED {
+    if INPUT_NORMED || HALVES {
         var squares = vec4(0.0);
-        for (var col = thread * 4u; col < part.cols; col += 256u) {
+        for (var col = thread * 4u; col < part.cols; col += 4u * THREADS) {
             let x = input4(row, col);
             squares += x * x;
         }
-        factor = rms_factor(workgroup_sum(thread, 64u, sum4(squares)), part.cols);
+        factor = rms_factor(workgroup_sum(thread, THREADS, sum4(squares)), part.cols);
     }
     let groups = part.cols / 32u;
     if INTEGER {
-        for (var g = thread; g < groups; g += 64u) {
+        for (var g = thread; g < groups; g += THREADS) {
             pack_bytes(row, g, factor, (row * groups + g) * 3u);
         }
+    } else if HALVES {
+        for (var i = thread; i < groups * 4u; i += THREADS) {
+            let x = mat2x4(prepared(row, i * 8u, factor), prepared(row, i * 8u + 4u, factor));
+            packed[row * groups * 4u + i] = halves8(within_half(x[0]), within_half(x[1]));
+        }
+        if thread == 0u {
+            floats[FACTORS + row] = select(1.0 / factor, 1.0, INPUT_NORMED);
+        }
     } else {
-        for (var i = thread; i < groups * 8u; i += 64u) {
+        for (var i = thread; i < groups * 8u; i += THREADS) {
             packed[row * groups * 8u + i] = bitcast<vec4<u32>>(prepared(row, i * 4u, factor));
         }
     }

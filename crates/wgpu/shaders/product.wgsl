@@ -1,7 +1,9 @@
 // What the kernels of matrix products share. One dispatch multiplies several matrices, its parts, which may differ
-// in format. The host writes `choose_part`, and `group_at` and `codes_at` for the formats that occur.
+// in format. The host writes `run_part`, and `group_at` and `codes_at` for the formats that occur.
 
 struct Part {
+    is_float: bool,
+    is_routed: bool,
     kind: u32,
     rows: u32,
     cols: u32,
@@ -14,26 +16,23 @@ struct Part {
     output_stride: u32,
     book: u32,
     book_words: u32,
-    // The byte address of a dense matrix.
+    // The byte address of a dense matrix, or of an expert's within its slot.
     weights: u32,
 }
 
 var<private> part: Part;
 
-const ABSENT = 0xffffffffu;
-
-fn is_routed() -> bool {
-    return HAS_ROUTED && part.routed != 0u;
-}
+// The bits of 2^-100, which keeps the scale of inputs that are all zero above zero.
+const LEAST_TOP = 27u << 23u;
 
 // The byte address of an expert's matrix, or ABSENT.
 fn expert_weights(expert: u32) -> u32 {
-    return tables[SLOTS + (args.layer * EXPERTS + expert) * 3u + part.routed - 1u];
+    return slot_of(expert, part.routed - 1u);
 }
 
 // A routed product has an output row for each pair of a token and one of its experts.
 fn input_row(output_row: u32) -> u32 {
-    return select(output_row, output_row / TOP_K, is_routed() && part.routed != 3u);
+    return select(output_row, output_row / TOP_K, part.is_routed && part.routed != 3u);
 }
 
 // Four inputs, before any norm.
@@ -63,6 +62,14 @@ fn store(row: u32, index: u32, value: f32) {
     } else {
         floats[at] = value * OUTPUT_SCALE;
     }
+}
+
+fn floats16(a: vec4<u32>, b: vec4<u32>, c: vec4<u32>, d: vec4<u32>) -> mat4x4<f32> {
+    return mat4x4(bitcast<vec4<f32>>(a), bitcast<vec4<f32>>(b), bitcast<vec4<f32>>(c), bitcast<vec4<f32>>(d));
+}
+
+fn byte_dot(a: vec4<u32>, b: vec4<u32>) -> i32 {
+    return dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w);
 }
 
 fn dot16(a: mat4x4<f32>, b: mat4x4<f32>) -> f32 {

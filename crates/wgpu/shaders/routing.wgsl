@@ -23,10 +23,12 @@ fn choose(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index)
     let token = id.x;
     let scores = SCORES + token * (EXPERTS + 1u);
     var own = 0u;
-    for (var e = thread; e < EXPERTS; e += 64u) {
+    let shared_score = floats[scores + EXPERTS];
+    @each EXPERTS/64 as i {
+        let e = min(thread + 64u * i, EXPERTS - 1u);
         let key = sortable(floats[scores + e]);
         keys[e] = key;
-        own = max(own, key);
+        own = max(own, select(0u, key, e == thread + 64u * i));
     }
     lane_best[thread] = own;
     if thread == 0u {
@@ -35,9 +37,7 @@ fn choose(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index)
     }
     workgroupBarrier();
     var at_least = 0u;
-    for (var i = 0u; i < 64u; i++) {
-        at_least += u32(lane_best[i] >= own);
-    }
+    @each 64 at_least += u32(lane_best[$] >= own);
     if at_least >= TOP_K {
         atomicMax(&threshold, own);
     }
@@ -62,12 +62,11 @@ fn choose(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index)
         }
     }
     workgroupBarrier();
-    var weight = 0.0;
     if thread < TOP_K {
-        weight = exp(floats[scores + best[thread]] - floats[scores + best[0]]);
-    }
-    let total = workgroup_sum(thread, 64u, weight);
-    if thread < TOP_K {
+        let top = floats[scores + best[0]];
+        var total = 0.0;
+        @each TOP_K total += exp(floats[scores + best[$]] - top);
+        let weight = exp(floats[scores + best[thread]] - top);
         ints[CHOSEN + token * TOP_K + thread] = best[thread];
         floats[ROUTE_WEIGHTS + token * TOP_K + thread] = weight / total;
         let skipped = args.count - min(args.count, SHORT_STEP);
@@ -76,13 +75,13 @@ fn choose(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index)
         }
     }
     if SHARED_WIDTH != 0u && thread == 0u {
-        floats[SHARED_GATES + token] = sigmoid(floats[scores + EXPERTS]);
+        floats[SHARED_GATES + token] = sigmoid(shared_score);
     }
 }
 
 var<workgroup> cursors: array<atomic<u32>, EXPERTS>;
 
-// One workgroup. It lists the pairs of token and expert by expert, and cuts each expert's into tiles of 32.
+// One workgroup. It lists the pairs of token and expert by expert, and cuts each expert's into tiles of `at.x`.
 @compute @workgroup_size(256)
 fn sort(@builtin(local_invocation_index) thread: u32) {
     for (var e = thread; e < EXPERTS; e += 256u) {
@@ -100,10 +99,10 @@ fn sort(@builtin(local_invocation_index) thread: u32) {
         for (var e = 0u; e < EXPERTS; e++) {
             let count = atomicLoad(&cursors[e]);
             atomicStore(&cursors[e], start);
-            for (var done = 0u; done < count; done += 32u) {
+            for (var done = 0u; done < count; done += args.at.x) {
                 ints[TILES + tiles * 3u] = e;
                 ints[TILES + tiles * 3u + 1u] = start + done;
-                ints[TILES + tiles * 3u + 2u] = min(32u, count - done);
+                ints[TILES + tiles * 3u + 2u] = min(args.at.x, count - done);
                 tiles++;
             }
             start += count;
@@ -118,21 +117,25 @@ fn sort(@builtin(local_invocation_index) thread: u32) {
 }
 
 // A thread for each float of the residual stream. `at.x` and `at.y` say whether the routed and shared branches count.
+// `at.z` is a direction to steer by, or 0.
 @compute @workgroup_size(64)
 fn combine(@builtin(global_invocation_id) id: vec3<u32>) {
     if halted() || id.x >= HIDDEN {
         return;
     }
     let token = id.y;
-    var sum = 0.0;
+    let residual = floats[RESIDUAL + token * HIDDEN + id.x];
+    var steering = 0.0;
+    if args.at.z != 0u {
+        steering = dense_float(args.at.z, id.x);
+    }
+    let shared_part = floats[SHARED_GATES + token] * floats[SHARED_OUTER + token * HIDDEN + id.x];
+    var sum = select(0.0, shared_part, args.at.y != 0u);
     if args.at.x != 0u {
-        for (var i = 0u; i < TOP_K; i++) {
+        @each TOP_K as i {
             let pair = token * TOP_K + i;
             sum += floats[ROUTE_WEIGHTS + pair] * floats[ROUTED_OUTER + pair * HIDDEN + id.x];
         }
     }
-    if args.at.y != 0u {
-        sum += floats[SHARED_GATES + token] * floats[SHARED_OUTER + token * HIDDEN + id.x];
-    }
-    floats[RESIDUAL + token * HIDDEN + id.x] += sum * RESIDUAL_SCALE;
+    floats[RESIDUAL + token * HIDDEN + id.x] = residual + sum * RESIDUAL_SCALE + steering;
 }

@@ -6,25 +6,19 @@ const GROUP_VECTORS = select(8u, 3u, INTEGER);
 const SPAN = 4u * GROUP_VECTORS;
 
 var<workgroup> tile: array<vec4<u32>, 32u * SPAN>;
-var<workgroup> output_rows: array<u32, 32>;
 
 fn tile16(at: u32) -> mat4x4<f32> {
-    return mat4x4(
-        bitcast<vec4<f32>>(tile[at]), bitcast<vec4<f32>>(tile[at + 1u]),
-        bitcast<vec4<f32>>(tile[at + 2u]), bitcast<vec4<f32>>(tile[at + 3u]));
+    return floats16(tile[at], tile[at + 1u], tile[at + 2u], tile[at + 3u]);
 }
 
 fn float_dot(low: mat4x4<f32>, high: mat4x4<f32>, at: u32) -> f32 {
     return dot16(low, tile16(at)) + dot16(high, tile16(at + 4u));
 }
 
-fn byte_dot(a: vec4<u32>, b: vec4<u32>) -> f32 {
-    return f32(dot4I8Packed(a.x, b.x) + dot4I8Packed(a.y, b.y) + dot4I8Packed(a.z, b.z) + dot4I8Packed(a.w, b.w));
-}
-
 fn integer_dot(w: Codes, at: u32) -> f32 {
     let x = bitcast<vec4<f32>>(tile[at + 2u]);
-    return x.z * dot(w.scale, vec2(byte_dot(w.low, tile[at]), byte_dot(w.high, tile[at + 1u]))) + dot(w.offset, x.xy);
+    let halves = vec2<f32>(vec2(byte_dot(w.low, tile[at]), byte_dot(w.high, tile[at + 1u])));
+    return x.z * dot(w.scale, halves) + dot(w.offset, x.xy);
 }
 
 fn float_dots(low: mat4x4<f32>, high: mat4x4<f32>, at: u32) -> vec4<f32> {
@@ -45,33 +39,17 @@ fn store_four(first: u32, count: u32, row: u32, values: vec4<f32>) {
 
 @compute @workgroup_size(128)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    if halted() {
+    run_part(id.x, id.y, thread, 0u);
+}
+
+fn work(block: u32, number: u32, thread: u32, subgroup: u32) {
+    let row = block * 128u + thread;
+    let tokens = open_tile(number, thread);
+    let count = tokens.count;
+    if count == 0u {
         return;
     }
-    let row = choose_part(id.x) * 128u + thread;
-    var weights = part.weights;
-    var first = id.y * 32u;
-    var count = min(32u, args.count - first);
-    if is_routed() {
-        if id.y >= ints[TILE_COUNT] {
-            return;
-        }
-        weights = expert_weights(ints[TILES + id.y * 3u]);
-        if weights == ABSENT {
-            return;
-        }
-        first = ints[TILES + id.y * 3u + 1u];
-        count = ints[TILES + id.y * 3u + 2u];
-    }
-    if thread < count {
-        output_rows[thread] = first + thread;
-        if is_routed() {
-            output_rows[thread] = ints[SORTED + first + thread];
-        }
-    }
-    load_book(thread, 128u);
-
-    weights += min(row, part.rows - 1u) * part.row_bytes;
+    let weights = tokens.weights + min(row, part.rows - 1u) * part.row_bytes;
     let groups = part.cols / 32u;
     var sums: array<vec4<f32>, 8>;
     for (var start = 0u; start < groups; start += 4u) {

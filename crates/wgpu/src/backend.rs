@@ -1,8 +1,8 @@
 //! The backend's interface, over its parts.
 
 use redlite_backend::{
-    Backend, Branches, Error, ExpertStats, Inspect, Memory, Options, PageId, Plan, Progress, Result, Routing, Span,
-    StateId,
+    Backend, Branches, Draw, Drawn, Error, ExpertStats, Inspect, Memory, Options, PageId, Plan, Progress, Result,
+    Routing, Span, StateId,
 };
 use redlite_model::{Matrix, Model};
 use wgpu::BindGroup;
@@ -11,7 +11,8 @@ use crate::books::BOOKS;
 use crate::conversations::Conversations;
 use crate::experts::Experts;
 use crate::gpu::{Buffer, Gpu, Source};
-use crate::hardware::{self, Class, Hardware};
+use crate::hardware::{self, Hardware};
+use crate::peaks;
 use crate::plan::Design;
 use crate::program::{Bindings, Pipelines};
 use crate::run::{Program, Runner};
@@ -38,7 +39,6 @@ pub struct Wgpu {
     bindings: Bindings,
     conversations: Conversations,
     runner: Runner,
-    integer: bool,
     /// Radians for each position, by pair of the rotary encoding.
     frequencies: Vec<f64>,
 
@@ -46,6 +46,8 @@ pub struct Wgpu {
     tokens: usize,
     /// Rows of logits that the spans ask for, and that have been computed.
     outputs: (usize, usize),
+    /// Whether the step is one of the MTP head.
+    is_joined: bool,
     program: Program,
 }
 
@@ -60,20 +62,20 @@ impl Wgpu {
     ) -> Result<Self> {
         let (adapter, found) = hardware::find()?;
         let hardware = adjust(found);
-        let Design { plan, weights, scratch, pools, sizes, host_cache, staging } =
-            Design::new(model, options, &hardware)?;
-        let (streaming, integer) = (!pools.is_resident, hardware.integer_dots && !options.exact);
-        let variant = Variant { exact: options.exact, streaming, unrolled: hardware.class != Class::Software };
+        let Design { plan, weights, scratch, pools, sizes, backing, staging } = Design::new(model, options, &hardware)?;
+        let mut variant = Variant::new(&hardware, options.kv_type());
         let mut gpu = Gpu::open(&adapter, hardware, staging)?;
         let bindings = Bindings::new(&gpu.device);
-        let mut experts = Experts::new(&gpu, model, pools, host_cache)?;
+        let mut experts = Experts::new(&gpu, &bindings, model, pools, backing)?;
+        (variant.streaming, variant.landing) = (!experts.is_resident(), experts.is_pinned());
 
-        let resident_bytes = if streaming { 0 } else { model.routed_expert_bytes() };
+        let loads_experts = experts.is_resident() || experts.is_pinned();
+        let resident_bytes = if loads_experts { model.routed_expert_bytes() } else { 0 };
         let (mut done, total) = (0, weights.images().map(|image| image.bytes).sum::<u64>() + resident_bytes);
         let (mut held, mut groups) = (Vec::new(), Vec::new());
         for (number, image) in weights.images().enumerate() {
             let (buffer, layer) = (image.load(&mut gpu, model)?, model.layers.get(number));
-            if let Some(layer) = layer.filter(|_| !streaming) {
+            if let Some(layer) = layer.filter(|_| loads_experts) {
                 experts.load_layer(&mut gpu, number)?;
                 done += (layer.moe.routed.expert_bytes() * model.shape.experts) as u64;
             }
@@ -105,11 +107,11 @@ impl Wgpu {
             embedded: (embedded, embedded_group),
             _held: held,
             bindings,
-            integer,
             frequencies: (0..rope.dims / 2).map(frequency).collect(),
             spans: Vec::new(),
             tokens: 0,
             outputs: (0, 0),
+            is_joined: false,
             program: Program::default(),
         })
     }
@@ -131,9 +133,9 @@ impl Wgpu {
 
     /// Records an operation on `tokens` rows with these weights.
     fn record(&mut self, weights: &BindGroup, layer: usize, tokens: usize, operation: impl FnOnce(Recorder, Parts)) {
-        let Self { model, scratch, program, integer, .. } = self;
+        let Self { model, scratch, program, .. } = self;
         let pipelines = &mut self.runner.pipelines;
-        let recorder = Recorder { model, scratch, pipelines, program, weights, layer, tokens, integer: *integer };
+        let recorder = Recorder { model, scratch, pipelines, program, weights, layer, tokens };
         operation(recorder, Parts { weights: &self.weights, spans: &self.spans, conversations: &self.conversations });
     }
 
@@ -156,13 +158,16 @@ impl Wgpu {
     fn describe(&mut self, spans: &[Span]) -> Result<()> {
         let (scratch, mut lists, mut turns) = (&self.scratch, Vec::new(), Vec::new());
         let (mut outputs, mut tokens) = (Vec::new(), Vec::new());
+        let run = self.runner.pipelines.library.variant.flash_tokens(&self.model).unwrap_or(1);
         for (span, kept) in spans.iter().zip(&self.spans) {
-            let list = (scratch.tokens + 2 * self.tokens + lists.len()) as u32;
+            let list = (scratch.tokens + 3 * self.tokens + lists.len()) as u32;
             let used = &span.pages[..(span.position + span.tokens.len()).div_ceil(redlite_backend::PAGE_TOKENS)];
             lists.extend(used.iter().map(|&page| self.conversations.place(page)));
             outputs.extend((kept.rows.end - span.outputs..kept.rows.end).map(|row| row as u32));
-            for position in span.position..span.position + span.tokens.len() {
-                tokens.extend([position as u32, list]);
+            for (position, row) in (span.position..).zip(kept.rows.clone()) {
+                let leads = row == kept.rows.start || row % run == 0;
+                let led = if leads { (row + 1).next_multiple_of(run).min(kept.rows.end) - row } else { 0 };
+                tokens.extend([position as u32, list, led as u32]);
                 // A GPU's own sines are too coarse, and F32 angles too, far into a conversation.
                 let angles = self.frequencies.iter().map(|frequency| (position as f64 * frequency).sin_cos());
                 turns.extend(angles.flat_map(|(sin, cos)| [cos as f32, sin as f32]));
@@ -194,7 +199,7 @@ impl Backend for Wgpu {
     fn begin(&mut self, spans: &[Span]) -> Result<()> {
         self.runner.gpu.check()?;
         self.conversations.settle(&mut self.runner.gpu)?;
-        (self.program, self.tokens) = (Program::default(), 0);
+        (self.program, self.tokens, self.is_joined) = (Program::default(), 0, false);
         let keep = |span: &Span| {
             let rows = self.tokens..self.tokens + span.tokens.len();
             self.tokens = rows.end;
@@ -233,17 +238,30 @@ impl Backend for Wgpu {
     }
 
     fn experts(&mut self, layer: usize, branches: Branches) -> Result<()> {
-        self.record_layer(layer, |mut recorder, parts| recorder.experts(&parts.weights.layers[layer], branches))?;
+        let landing = self.runner.experts.landing(layer);
+        self.record_layer(layer, |mut r, parts| r.experts(&parts.weights.layers[layer], branches, landing))?;
         // A long step runs as it is recorded, so that its caller can show progress and cancel it.
         let is_slow = self.tokens > SHORT_STEP && !self.runner.experts.is_resident();
         if is_slow { self.runner.run_to_gate(&mut self.program, self.tokens) } else { Ok(()) }
     }
 
+    fn steer(&mut self, layer: usize, _direction: &[f32]) -> Result<()> {
+        self.record_layer(layer, |mut recorder, parts| recorder.steer(&parts.weights.layers[layer]))
+    }
+
+    fn join(&mut self, previous: &[f32]) -> Result<()> {
+        let join = self.weights.join.expect("the model has an MTP head");
+        assert_eq!(previous.len(), self.tokens * self.model.shape.hidden);
+        self.is_joined = true;
+        self.runner.gpu.write_words(&self.runner.floats, self.scratch.previous, previous)?;
+        self.record_layer(self.model.depth(), |mut recorder, _| recorder.join(join))
+    }
+
     fn head(&mut self) -> Result<()> {
-        let rows = self.outputs.0;
+        let (rows, is_joined) = (self.outputs.0, self.is_joined);
         for piece in (0..self.weights.head.len()).filter(|_| rows > 0) {
             let weights = self.groups[self.model.layers.len() + piece].clone();
-            self.record(&weights, 0, rows, |mut recorder, parts| recorder.head(&parts.weights.head[piece]));
+            self.record(&weights, 0, rows, |mut recorder, parts| recorder.head(&parts.weights.head[piece], is_joined));
         }
         (self.program.outputs, self.outputs.1) = (rows, rows);
         Ok(())
@@ -251,13 +269,23 @@ impl Backend for Wgpu {
 
     fn finish(&mut self) -> Result<()> {
         self.flush()?;
-        let is_finite = |row| self.runner.logits(row).iter().fold(true, |all, logit| all & logit.is_finite());
+        let is_finite =
+            |row| self.runner.peaks(row, self.outputs.1).iter().fold(true, |all, peak| all & peak.is_finite());
         if (0..self.outputs.1).all(is_finite) { Ok(()) } else { Err(Error::NotANumber) }
     }
 
     fn logits(&mut self, row: usize) -> Result<&[f32]> {
         assert!(row < self.outputs.1, "the step has no output row {row}");
         Ok(self.runner.logits(row))
+    }
+
+    fn sample(&mut self, draws: &[Draw]) -> Result<Vec<Drawn>> {
+        let rows = self.outputs.1;
+        assert!(draws.iter().all(|draw| draw.row < rows), "the step has no such output row");
+        draws
+            .iter()
+            .map(|draw| peaks::draw(self.runner.logits(draw.row), self.runner.peaks(draw.row, rows), draw))
+            .collect()
     }
 
     fn warm(&mut self) -> Result<bool> {
@@ -336,11 +364,16 @@ impl Memory for Wgpu {
 impl Inspect for Wgpu {
     fn write_hidden(&mut self, hidden: &[f32]) -> Result<()> {
         self.flush()?;
+        self.runner.shown_hidden = 0;
         self.runner.gpu.write_words(&self.runner.floats, self.scratch.residual, hidden)
     }
 
     fn read_hidden(&mut self) -> Result<Vec<f32>> {
-        self.read_floats(self.scratch.residual, self.tokens * self.model.shape.hidden)
+        self.flush()?;
+        match self.tokens * self.model.shape.hidden {
+            len if len == self.runner.shown_hidden => Ok(self.runner.hidden().to_vec()),
+            len => self.read_floats(self.scratch.residual, len),
+        }
     }
 
     fn read_routing(&mut self) -> Result<Routing> {

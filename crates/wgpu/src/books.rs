@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use redlite_gguf::BlockType;
 use redlite_gguf::codebook::{self, Grid};
 
-/// Every book, one after another.
+/// Every book, one after another, and then enough zeros that each can be read as if it were the longest.
 pub struct Books {
     pub words: Vec<u32>,
     places: Vec<(BlockType, Range<usize>)>,
@@ -19,6 +19,8 @@ pub static BOOKS: LazyLock<Books> = LazyLock::new(|| {
         books.words.extend(book(kind));
         books.places.push((kind, start..books.words.len()));
     }
+    let longest = books.places.iter().map(|place| place.1.len()).fold(0, usize::max);
+    books.words.resize(books.words.len() + longest, 0);
     books
 });
 
@@ -53,9 +55,9 @@ fn bytes(grid: &Grid) -> Vec<u32> {
     starts.map(|start| word(|i| grid.weight(start / grid.width, start % grid.width + i))).collect()
 }
 
-/// Each weight plus one: the first four of an entry in the low nibbles, and the last four in the high ones.
+/// Each weight plus one, times four: the first four of an entry in the low nibbles, and the last four in the high ones.
 fn nibbles(grid: &Grid) -> Vec<u32> {
-    (0..grid.entries.len()).map(|e| word(|i| (grid.weight(e, i) + 1) | (grid.weight(e, i + 4) + 1) << 4)).collect()
+    (0..grid.entries.len()).map(|e| word(|i| (grid.weight(e, i) + 1) | (grid.weight(e, i + 4) + 1) << 4) << 2).collect()
 }
 
 /// For each byte, the levels of its two nibbles, 16 bits apart.

@@ -3,12 +3,12 @@
 //! A state is a buffer of its own. Pages lie in one buffer for each attention layer, so that one dispatch reaches them
 //! all; those buffers are replaced by larger or smaller ones as pages and states compete for the budget.
 
-use half::f16;
-use redlite_backend::{PAGE_TOKENS, PageId, Result, StateId};
-use redlite_model::{AttentionShape, Model};
+use redlite_backend::{KvType, PAGE_TOKENS, PageId, Result, StateId};
+use redlite_model::Model;
 use wgpu::BindGroup;
 
 use crate::gpu::{Buffer, Gpu};
+use crate::pages::Layout;
 use crate::program::Bindings;
 
 /// The sizes of states and pages.
@@ -21,22 +21,20 @@ pub struct Sizes {
     layer_bytes: u64,
     /// That one buffer can hold.
     most_pages: u64,
-    shape: AttentionShape,
-    exact: bool,
+    layout: Layout,
 }
 
 impl Sizes {
-    pub fn new(model: &Model, exact: bool, buffer_bytes: u64) -> Self {
-        let (shape, layers) = (model.shape.attention, model.attention_layers());
-        let layer_bytes = 2 * PAGE_TOKENS * shape.kv_width() * if exact { 4 } else { 2 };
+    pub fn new(model: &Model, kv: KvType, buffer_bytes: u64) -> Self {
+        let (layout, layers) = (Layout::new(model, kv), model.attention_layers());
+        let layer_bytes = 4 * layout.words();
         Self {
             state_bytes: model.recurrent_layers() * model.shape.delta_net.state_len() * size_of::<f32>(),
             page_bytes: layers * layer_bytes,
             layers,
             layer_bytes: layer_bytes as u64,
             most_pages: buffer_bytes / layer_bytes as u64,
-            shape,
-            exact,
+            layout,
         }
     }
 
@@ -61,20 +59,6 @@ impl Sizes {
             0 => room,
             layers => (room / (layers + 1) * layers).min(self.most_pages * self.page_bytes as u64),
         }
-    }
-
-    /// For each number of one layer of a page as the kernels hold it, its index in the layout of transfers.
-    fn order(&self) -> impl Iterator<Item = usize> + use<> {
-        let (dim, width, per_word) = (self.shape.head_dim, self.shape.kv_width(), if self.exact { 1 } else { 2 });
-        let (head_len, half) = (PAGE_TOKENS * dim, PAGE_TOKENS * width);
-        (0..2 * half).map(move |index| {
-            let (side, head, i) = (index / half, index % half / head_len, index % head_len);
-            let (token, d) = match side {
-                0 => (i / per_word % PAGE_TOKENS, i / per_word / PAGE_TOKENS * per_word + i % per_word),
-                _ => (i / dim, i % dim),
-            };
-            side * half + token * width + head * dim + d
-        })
     }
 }
 
@@ -250,28 +234,13 @@ impl Conversations {
             gpu.copies().copy_buffer_to_buffer(&buffer.raw, self.start(page), &gathered.raw, index * len, len);
         }
         let words: Vec<u32> = gpu.read_words(&gathered, 0, self.sizes.page_bytes / 4)?;
-        let held: Vec<f32> = match self.sizes.exact {
-            true => bytemuck::cast_vec(words),
-            false => bytemuck::cast_slice::<_, f16>(&words).iter().map(|value| value.to_f32()).collect(),
-        };
-        let (order, mut values) = (Vec::from_iter(self.sizes.order()), vec![0.0; held.len()]);
-        for (held, values) in held.chunks(order.len()).zip(values.chunks_mut(order.len())) {
-            // A place that was used before may hold anything where this page has no token yet.
-            order.iter().zip(held).for_each(|(&i, &value)| values[i] = if value.is_finite() { value } else { 0.0 });
-        }
-        Ok(values)
+        Ok(words.chunks(len as usize / 4).flat_map(|layer| self.sizes.layout.decode(layer)).collect())
     }
 
     pub fn write_page(&mut self, gpu: &mut Gpu, page: PageId, values: &[f32]) -> Result<()> {
         self.settle(gpu)?;
-        let (order, at) = (Vec::from_iter(self.sizes.order()), self.start(page) as usize / 4);
-        for ((buffer, _), values) in self.layers.iter().zip(values.chunks(order.len())) {
-            let held = order.iter().map(|&i| values[i]);
-            match self.sizes.exact {
-                true => gpu.write_words(buffer, at, &Vec::from_iter(held))?,
-                false => gpu.write_words(buffer, at, &Vec::from_iter(held.map(f16::from_f32)))?,
-            }
-        }
-        Ok(())
+        let (layout, at) = (self.sizes.layout, self.start(page) as usize / 4);
+        let mut layers = self.layers.iter().zip(values.chunks(layout.numbers()));
+        layers.try_for_each(|((buffer, _), values)| gpu.write_words(buffer, at, &layout.encode(values)))
     }
 }

@@ -1,98 +1,40 @@
 //! The routed experts on the device: all of them, or a cache.
 //!
-//! Layers draw on pools of slots, each pool one buffer. Kernels find an expert through a table of addresses, from which
-//! it is struck before its slot is written.
+//! Kernels find an expert through a table of addresses, from which it is struck before its slot is written.
+//!
+//! A card that can read every expert from the host's memory fetches a short step's misses itself, into spare slots that
+//! the cache does not count. The host then adopts each: it trades the spare for the slot that the cache gives up.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use redlite_backend::{Error, ExpertStats, Result};
-use redlite_experts::{Cache, Place, Policy, ReadMode, Regions, Store};
-use redlite_model::{ExpertTensor, Model};
+use redlite_experts::{Cache, Lease, Place, Policy, ReadMode, Regions, Store};
+use redlite_gguf::Extent;
+use redlite_model::Model;
+use wgpu::BindGroup;
 
-use crate::gpu::{Buffer, Gpu, SLACK, Source};
-use crate::hardware::Hardware;
+use crate::gpu::{Buffer, Gpu, SLACK, Source, gather};
+use crate::pools::{Pool, Pools, offsets};
+use crate::program::Bindings;
+use crate::scratch::{MOST_SPARES, Scratch};
 
-/// In the table, for an expert that is not on the device.
+/// For an expert that is not on the device, and for a spare slot that is empty.
 const ABSENT: u32 = u32::MAX;
+/// One slot in so many is spare: for the 80B in 4 GiB, three times a token's usual misses.
+const SLOTS_PER_SPARE: usize = 32;
+/// Bytes of guesses that are read between two looks at the GPU.
+const GUESS_BYTES: usize = 8 << 20;
 
-/// Slots of one size in one buffer.
+/// What lies behind the device's slots.
 #[derive(Clone, Copy, Debug)]
-struct Pool {
-    slots: usize,
-    slot_bytes: u64,
-}
-
-/// How the experts' memory is divided.
-#[derive(Clone, Debug)]
-pub struct Pools {
-    pools: Vec<Pool>,
-    of_layer: Vec<usize>,
-    /// Whether misses are read from the file straight into their slots, which then have room for whole disk blocks.
-    direct: bool,
-    pub is_resident: bool,
-}
-
-/// The part of a slot that takes one matrix.
-fn region_bytes(tensor: &ExpertTensor, direct: bool) -> u64 {
-    (if direct { Regions::bytes(tensor) } else { tensor.bytes().next_multiple_of(16) }) as u64
-}
-
-fn slot_sizes(model: &Model, direct: bool) -> Vec<u64> {
-    let tensors = model.layers.iter().map(|layer| layer.moe.routed.tensors());
-    tensors.map(|tensors| tensors.iter().map(|tensor| region_bytes(tensor, direct)).sum()).collect()
-}
-
-/// A direct read keeps a matrix's place within its disk block, and kernels need it on a multiple of 16 bytes.
-fn can_read_directly(model: &Model, hardware: &Hardware) -> bool {
-    let mut tensors = model.layers.iter().flat_map(|layer| layer.moe.routed.tensors());
-    hardware.unified && tensors.all(|tensor| tensor.extent(0).offset % 16 == 0 && tensor.stride % 16 == 0)
-}
-
-impl Pools {
-    /// The smallest cache: one token's experts for one layer.
-    pub fn least_bytes(model: &Model, hardware: &Hardware) -> u64 {
-        model.shape.top_k as u64 * slot_sizes(model, can_read_directly(model, hardware)).into_iter().fold(0, u64::max)
-    }
-
-    /// A slot for every expert, if a buffer can hold a layer's.
-    pub fn resident(model: &Model, buffer_bytes: u64) -> Option<Self> {
-        let (slots, sizes) = (model.shape.experts, slot_sizes(model, false));
-        let fits = sizes.iter().all(|size| size * slots as u64 <= buffer_bytes);
-        let pools = sizes.iter().map(|&slot_bytes| Pool { slots, slot_bytes }).collect();
-        fits.then(|| Self { pools, of_layer: (0..sizes.len()).collect(), direct: false, is_resident: true })
-    }
-
-    /// A cache within `bytes`, which is at least [`Pools::least_bytes`]. Every layer has the same share of its experts,
-    /// and layers whose experts have one size share as few pools as the size of a buffer allows.
-    pub fn cache(model: &Model, hardware: &Hardware, bytes: u64, buffer_bytes: u64) -> Self {
-        let direct = can_read_directly(model, hardware);
-        let (sizes, experts) = (slot_sizes(model, direct), model.shape.experts);
-        let per_layer = (bytes as f64 / sizes.iter().sum::<u64>() as f64).min(experts as f64);
-        let (mut pools, mut of_layer) = (Vec::new(), vec![0; sizes.len()]);
-        for &slot_bytes in BTreeSet::from_iter(&sizes) {
-            let layers: Vec<_> = (0..sizes.len()).filter(|&layer| sizes[layer] == slot_bytes).collect();
-            let most_slots = (buffer_bytes / slot_bytes) as usize;
-            let count = layers.len().div_ceil(((most_slots as f64 / per_layer) as usize).max(1));
-            for group in layers.chunks(layers.len().div_ceil(count)) {
-                group.iter().for_each(|&layer| of_layer[layer] = pools.len());
-                pools.push(Pool { slots: most_slots.min((per_layer * group.len() as f64) as usize), slot_bytes });
-            }
-        }
-        if pools.iter().any(|pool| pool.slots < model.shape.top_k) {
-            let slot_bytes = sizes.iter().copied().fold(0, u64::max);
-            pools = vec![Pool { slots: (bytes.min(buffer_bytes) / slot_bytes) as usize, slot_bytes }];
-            of_layer.fill(0);
-        }
-        Self { pools, of_layer, direct, is_resident: false }
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.pools.iter().map(|pool| pool.slots as u64 * pool.slot_bytes).sum()
-    }
-
-    pub fn slots(&self) -> usize {
-        self.pools.iter().map(|pool| pool.slots).sum()
-    }
+pub enum Backing {
+    File,
+    /// A cache of so many bytes on the host.
+    Cache(u64),
+    /// Every expert, in memory of the host that the card reads; or if the driver refuses that, such a cache.
+    Pinned(u64),
 }
 
 /// Where misses come from.
@@ -101,51 +43,101 @@ enum Supply {
     Direct(Regions),
     /// A cache on the host.
     Host(Box<Store>),
+    /// A buffer on the host for each layer.
+    Pinned(Vec<(Buffer, BindGroup)>),
     /// The file, by ordinary reads.
     File,
+}
+
+impl Supply {
+    fn new(gpu: &Gpu, bindings: &Bindings, model: &Model, backing: Backing, direct: bool) -> Result<Self> {
+        match backing {
+            Backing::File => Ok(if direct { Self::Direct(Regions::new(model.file.clone())) } else { Self::File }),
+            Backing::Cache(bytes) => Store::new(model, bytes, ReadMode::Uncached)
+                .map(|store| Self::Host(Box::new(store)))
+                .map_err(|error| Error::OutOfMemory { bytes, reason: error.to_string() }),
+            Backing::Pinned(bytes) => {
+                let pin = |layer: &redlite_model::Layer| {
+                    let buffer =
+                        gpu.on_host(offsets(layer.moe.routed.tensors(), false).1 * model.shape.experts as u64)?;
+                    let group = bindings.weights(&buffer, None);
+                    Ok((buffer, group))
+                };
+                let pinned = model.layers.iter().map(pin).collect::<Result<_>>();
+                pinned.map(Self::Pinned).or_else(|_| Self::new(gpu, bindings, model, Backing::Cache(bytes), direct))
+            }
+        }
+    }
+}
+
+/// One pool's buffer and its slots.
+struct Shelf {
+    buffer: Buffer,
+    as_memory: BindGroup,
+    /// By the cache's number for a slot: its address, and `layer × experts + expert`.
+    slots: Vec<(u32, Option<usize>)>,
+    /// Its part of the list of spare slots.
+    spares: Range<usize>,
+}
+
+/// What a kernel needs to fetch a layer's experts.
+pub struct Landing {
+    pub from: BindGroup,
+    pub to: BindGroup,
+    pub spares: Range<usize>,
 }
 
 /// The experts on the device.
 pub struct Experts {
     model: Model,
     pools: Pools,
-    /// Each pool's buffer, and the address of its first slot.
-    buffers: Vec<(Buffer, u64)>,
+    shelves: Vec<Shelf>,
     supply: Supply,
     cache: Cache,
-    /// By pool and slot: `layer × experts + expert`.
-    owners: Vec<Vec<Option<usize>>>,
+    /// What kernels may be reading, and what has been guessed.
+    leases: Vec<Lease>,
     /// `[layer][expert][matrix]`, as the kernels will see it once the `stale` layers have been written.
     table: Vec<[u32; 3]>,
     stale: BTreeSet<usize>,
+    /// The addresses of the spare slots, and whether the kernels have yet to be told that they are all empty.
+    spares: (Vec<u32>, bool),
+    /// How often each expert has been chosen.
+    uses: Vec<u64>,
+    /// How many distinct experts the last layer that was noted chose, if they fitted together.
+    last_wanted: usize,
     stats: ExpertStats,
 }
 
 impl Experts {
-    /// Empty slots, behind which lies a cache of `host_cache` bytes on the host.
-    pub fn new(gpu: &Gpu, model: &Model, pools: Pools, host_cache: u64) -> Result<Self> {
-        let allocate = |pool: &Pool| {
-            let buffer = gpu.weights(pool.slots as u64 * pool.slot_bytes + Regions::ALIGN as u64 + SLACK)?;
+    /// Empty slots.
+    pub fn new(gpu: &Gpu, bindings: &Bindings, model: &Model, pools: Pools, backing: Backing) -> Result<Self> {
+        let (supply, mut spares) = (Supply::new(gpu, bindings, model, backing, pools.direct)?, Vec::new());
+        let allocate = |&Pool { slots, slot_bytes }: &Pool| {
+            let buffer = gpu.weights(slots as u64 * slot_bytes + Regions::ALIGN as u64 + SLACK)?;
             let first = buffer.host().filter(|_| pools.direct).map_or(0, |host| host.align_offset(Regions::ALIGN));
-            Ok((buffer, first as u64))
+            let mut addresses = (0..slots as u64).map(|slot| (first as u64 + slot * slot_bytes) as u32);
+            let start = spares.len();
+            if let Supply::Pinned(_) = supply {
+                let count = slots.saturating_sub(model.shape.top_k).div_ceil(SLOTS_PER_SPARE);
+                spares.extend(addresses.by_ref().take(count.min(MOST_SPARES * slots / pools.slots())));
+            }
+            let slots = addresses.map(|address| (address, None)).collect();
+            Ok(Shelf { as_memory: bindings.memory(&buffer), buffer, slots, spares: start..spares.len() })
         };
-        let supply = match host_cache {
-            0 if pools.direct => Supply::Direct(Regions::new(model.file.clone())),
-            0 => Supply::File,
-            bytes => Supply::Host(Box::new(
-                Store::new(model, bytes, ReadMode::Uncached)
-                    .map_err(|error| Error::OutOfMemory { bytes, reason: error.to_string() })?,
-            )),
-        };
-        let slots: Vec<_> = pools.pools.iter().map(|pool| pool.slots).collect();
+        let shelves = pools.pools.iter().map(allocate).collect::<Result<Vec<_>>>()?;
+        let slots: Vec<_> = shelves.iter().map(|shelf| shelf.slots.len()).collect();
+        let all = model.layers.len() * model.shape.experts;
         Ok(Self {
             model: model.clone(),
-            buffers: pools.pools.iter().map(allocate).collect::<Result<_>>()?,
+            shelves,
             supply,
             cache: Cache::new(&pools.of_layer, model.shape.experts, &slots, Policy::default()),
-            owners: slots.iter().map(|&slots| vec![None; slots]).collect(),
-            table: vec![[ABSENT; 3]; model.layers.len() * model.shape.experts],
+            leases: Vec::new(),
+            table: vec![[ABSENT; 3]; all],
             stale: (0..model.layers.len()).collect(),
+            spares: (spares, true),
+            uses: vec![0; all],
+            last_wanted: 0,
             stats: ExpertStats::default(),
             pools,
         })
@@ -155,89 +147,177 @@ impl Experts {
         self.pools.is_resident
     }
 
-    /// The buffer in which a layer's experts are.
-    pub fn buffer(&self, layer: usize) -> &Buffer {
-        &self.buffers[self.pools.of_layer[layer]].0
+    pub fn is_pinned(&self) -> bool {
+        matches!(self.supply, Supply::Pinned(_))
     }
 
-    /// Reads all of a layer's experts, as part of loading.
+    fn shelf(&self, layer: usize) -> &Shelf {
+        &self.shelves[self.pools.of_layer[layer]]
+    }
+
+    /// The buffer in which a layer's experts are.
+    pub fn buffer(&self, layer: usize) -> &Buffer {
+        &self.shelf(layer).buffer
+    }
+
+    /// The most experts of a layer that the host can bring at once.
+    pub fn slots(&self, layer: usize) -> usize {
+        self.shelf(layer).slots.len()
+    }
+
+    pub fn landing(&self, layer: usize) -> Option<Landing> {
+        let (Supply::Pinned(layers), shelf) = (&self.supply, self.shelf(layer)) else { return None };
+        Some(Landing { from: layers[layer].1.clone(), to: shelf.as_memory.clone(), spares: shelf.spares.clone() })
+    }
+
+    /// Reads all of a layer's experts to where they stay, on the device or pinned, as part of loading.
     pub fn load_layer(&mut self, gpu: &mut Gpu, layer: usize) -> Result<()> {
-        self.bring(gpu, layer, &Vec::from_iter(0..self.model.shape.experts as u32))?;
+        let all = 0..self.model.shape.experts as u32;
+        if let Supply::Pinned(layers) = &self.supply {
+            let (buffer, bytes) = (&layers[layer].0, self.slot_bytes(layer));
+            let regions = all.flat_map(|expert| self.regions(layer, expert, u64::from(expert) * bytes));
+            let sources: Vec<_> = regions.map(|(at, extent)| (at, Source::File(&self.model.file, extent))).collect();
+            // SAFETY: no kernel has been given the buffer yet.
+            return gather(unsafe { buffer.bytes(0, buffer.raw.size() as usize) }, 0, &sources);
+        }
+        self.bring(gpu, layer, &Vec::from_iter(all))?;
         self.stats = ExpertStats::default();
         Ok(())
     }
 
     /// Notes what a step's tokens chose in a layer, and gives the distinct experts: first those that are here.
     pub fn note(&mut self, layer: usize, chosen: &[u32]) -> Vec<u32> {
-        self.cache.record(layer, chosen, self.model.shape.top_k);
-        if let Supply::Host(store) = &self.supply {
-            store.record(layer, chosen, self.model.shape.top_k);
+        let (top_k, first) = (self.model.shape.top_k, layer * self.model.shape.experts);
+        if !self.is_resident() {
+            self.cache.record(layer, chosen, top_k);
+            chosen.iter().for_each(|&expert| self.uses[first + expert as usize] += 1);
         }
-        let is_absent = |expert: u32| self.table[layer * self.model.shape.experts + expert as usize][0] == ABSENT;
+        if let Supply::Host(store) = &self.supply {
+            store.record(layer, chosen, top_k);
+        }
+        let is_absent = |expert: u32| !self.pools.is_resident && self.table[first + expert as usize][0] == ABSENT;
         let mut distinct = chosen.to_vec();
         distinct.sort_unstable_by_key(|&expert| (is_absent(expert), expert));
         distinct.dedup();
         self.stats.hits += distinct.partition_point(|&expert| !is_absent(expert)) as u64;
+        self.last_wanted = if distinct.len() <= self.slots(layer) { distinct.len() } else { 0 };
         distinct
-    }
-
-    /// The most experts of a layer that can be here at once.
-    pub fn slots(&self, layer: usize) -> usize {
-        self.pools.pools[self.pools.of_layer[layer]].slots
     }
 
     /// Makes sure that some experts are here, and stay until the next call. The GPU must be idle.
     pub fn bring(&mut self, gpu: &mut Gpu, layer: usize, experts: &[u32]) -> Result<()> {
-        let per_layer = self.model.shape.experts;
-        let reservation = self.cache.prepare(layer, experts).expect("no other transaction is open");
+        self.leases.clear();
+        self.lease(gpu, layer, experts).map(|had_room| assert!(had_room, "no other transaction is open"))
+    }
+
+    /// Brings experts into slots that have no lease, and leases them. False if there are too few.
+    fn lease(&mut self, gpu: &mut Gpu, layer: usize, experts: &[u32]) -> Result<bool> {
+        let Some(reservation) = self.cache.prepare(layer, experts) else { return Ok(false) };
         let misses: Vec<_> = reservation.places().iter().filter(|place| !place.hit).copied().collect();
-        let evicted = misses.iter().filter_map(|place| self.owners[place.slot.pool][place.slot.index].take());
-        for key in evicted {
-            self.table[key] = [ABSENT; 3];
-            self.stale.insert(key / per_layer);
-        }
+        misses.iter().for_each(|&place| self.strike(place));
         self.fill(gpu, layer, &misses)?;
-        drop(reservation.commit());
-        for &place in &misses {
-            let key = layer * per_layer + place.expert as usize;
-            self.owners[place.slot.pool][place.slot.index] = Some(key);
-            self.table[key] = self
-                .regions(layer, place)
-                .map(|(at, extent)| (at + if self.pools.direct { Regions::lead(extent) as u64 } else { 0 }) as u32);
-            self.stale.insert(layer);
+        self.leases.push(reservation.commit());
+        misses.iter().for_each(|&place| self.enter(layer, place));
+        Ok(true)
+    }
+
+    /// Starts on a layer's experts before its routing is known, if the last layer wanted so many that a guess is
+    /// likelier right than wrong. The most used come first, for as long as the GPU is busy with that last layer.
+    pub fn read_ahead(&mut self, gpu: &mut Gpu, layer: usize) -> Result<()> {
+        let (count, first) = (self.model.shape.experts, layer * self.model.shape.experts);
+        if layer == 0 || 2 * self.last_wanted < count || self.is_pinned() {
+            return Ok(());
         }
-        let bytes = (misses.len() * self.model.layers[layer].moe.routed.expert_bytes()) as u64;
-        self.stats.misses += misses.len() as u64;
-        self.stats.bytes_read += bytes;
-        self.stats.bytes_uploaded += if gpu.hardware.unified { 0 } else { bytes };
+        let mut guesses: Vec<_> = (0..count as u32).filter(|&e| self.table[first + e as usize][0] == ABSENT).collect();
+        guesses.sort_by_key(|&expert| Reverse(self.uses[first + expert as usize]));
+        guesses.truncate(self.last_wanted.min(self.slots(layer) / 4));
+        if let Supply::Host(store) = &self.supply {
+            store.prefetch(layer, guesses);
+        } else if self.pools.direct {
+            for some in guesses.chunks(GUESS_BYTES.div_ceil(self.slot_bytes(layer) as usize)) {
+                if !self.lease(gpu, layer, some)? || !gpu.is_running() {
+                    break;
+                }
+            }
+        }
         Ok(())
     }
 
-    /// The addresses of an expert's three regions, and what goes there.
-    fn regions(&self, layer: usize, place: Place) -> [(u64, redlite_gguf::Extent); 3] {
-        let pool = place.slot.pool;
-        let mut end = self.buffers[pool].1 + place.slot.index as u64 * self.pools.pools[pool].slot_bytes;
-        self.model.layers[layer].moe.routed.tensors().map(|tensor| {
-            let at = end;
-            end += region_bytes(tensor, self.pools.direct);
-            (at, tensor.extent(place.expert as usize))
-        })
+    /// Takes in what the kernels have fetched, listed by spare slot. The GPU must be idle.
+    pub fn adopt(&mut self, arrivals: &[u32]) {
+        let count = self.model.shape.experts;
+        for (spare, &key) in arrivals[..self.spares.0.len()].iter().enumerate().filter(|(_, key)| **key != ABSENT) {
+            self.leases.clear();
+            let (layer, expert) = (key as usize / count, key % count as u32);
+            let lease = self.cache.prepare(layer, &[expert]).expect("no other transaction is open").commit();
+            let place = lease.places()[0];
+            self.strike(place);
+            std::mem::swap(&mut self.shelves[place.slot.pool].slots[place.slot.index].0, &mut self.spares.0[spare]);
+            self.enter(layer, place);
+            self.spares.1 = true;
+        }
+    }
+
+    /// Strikes a slot's old expert from the table.
+    fn strike(&mut self, place: Place) {
+        if let Some(key) = self.shelves[place.slot.pool].slots[place.slot.index].1.take() {
+            self.table[key] = [ABSENT; 3];
+            self.stale.insert(key / self.model.shape.experts);
+        }
+    }
+
+    /// Enters an expert that has arrived in the table.
+    fn enter(&mut self, layer: usize, place: Place) {
+        let key = layer * self.model.shape.experts + place.expert as usize;
+        self.shelves[place.slot.pool].slots[place.slot.index].1 = Some(key);
+        let lead = |extent| if self.pools.direct { Regions::lead(extent) as u64 } else { 0 };
+        self.table[key] = self.regions_of(layer, place).map(|(at, extent)| (at + lead(extent)) as u32);
+        self.stale.insert(layer);
+        self.stats.misses += 1;
+        self.stats.bytes_read += self.model.layers[layer].moe.routed.expert_bytes() as u64;
+    }
+
+    /// The bytes of a slot that one of a layer's experts takes.
+    fn slot_bytes(&self, layer: usize) -> u64 {
+        offsets(self.model.layers[layer].moe.routed.tensors(), self.pools.direct).1
+    }
+
+    fn address(&self, place: Place) -> u64 {
+        self.shelves[place.slot.pool].slots[place.slot.index].0.into()
+    }
+
+    /// The addresses of an expert's three regions in a slot, and what goes there.
+    fn regions(&self, layer: usize, expert: u32, slot: u64) -> [(u64, Extent); 3] {
+        let tensors = self.model.layers[layer].moe.routed.tensors();
+        let (starts, _) = offsets(tensors, self.pools.direct);
+        std::array::from_fn(|matrix| (slot + starts[matrix], tensors[matrix].extent(expert as usize)))
+    }
+
+    fn regions_of(&self, layer: usize, place: Place) -> [(u64, Extent); 3] {
+        self.regions(layer, place.expert, self.address(place))
     }
 
     fn fill(&self, gpu: &mut Gpu, layer: usize, misses: &[Place]) -> Result<()> {
-        let (buffer, regions) = (self.buffer(layer), |place: &Place| self.regions(layer, *place));
+        let (buffer, regions) = (self.buffer(layer), |place: &Place| self.regions_of(layer, *place));
         match &self.supply {
             Supply::Direct(reader) => {
                 let host = buffer.host().expect("unified memory is mapped");
                 let reads =
                     misses.iter().flat_map(regions).map(|(at, extent)| (extent, host.wrapping_add(at as usize)));
-                // SAFETY: the regions are aligned parts of reserved slots, and the GPU is idle.
+                // SAFETY: the regions are aligned parts of reserved slots, and kernels read only those with a lease.
                 unsafe { reader.read(reads) }?;
             }
             Supply::File => {
                 for run in misses.chunk_by(|a, b| a.slot.index + 1 == b.slot.index) {
                     let sources = run.iter().flat_map(regions).map(|(at, e)| (at, Source::File(&self.model.file, e)));
                     gpu.write(buffer, &sources.collect::<Vec<_>>())?;
+                }
+            }
+            Supply::Pinned(layers) => {
+                let (from, bytes) = (&layers[layer].0.raw, self.slot_bytes(layer));
+                for &place in misses {
+                    let at = u64::from(place.expert) * bytes;
+                    gpu.copies().copy_buffer_to_buffer(from, at, &buffer.raw, self.address(place), bytes);
                 }
             }
             Supply::Host(store) => {
@@ -257,12 +337,16 @@ impl Experts {
         Ok(())
     }
 
-    /// Brings the kernels' table, which starts at word `at` of `tables`, up to date.
-    pub fn publish(&mut self, gpu: &mut Gpu, tables: &Buffer, at: usize) -> Result<()> {
-        let per_layer = self.model.shape.experts;
-        while let Some(&layer) = self.stale.first() {
-            gpu.write_words(tables, at + layer * per_layer * 3, &self.table[layer * per_layer..][..per_layer])?;
-            self.stale.remove(&layer);
+    /// Brings the kernels' table and their list of spare slots up to date.
+    pub fn publish(&mut self, gpu: &mut Gpu, tables: &Buffer, ints: &Buffer, scratch: &Scratch) -> Result<()> {
+        if let (Some(first), Some(last)) = (self.stale.first(), self.stale.last()) {
+            let keys = first * self.model.shape.experts..(last + 1) * self.model.shape.experts;
+            gpu.write_words(tables, scratch.slots + 3 * keys.start, &self.table[keys])?;
+            self.stale.clear();
+        }
+        if self.spares.1 {
+            gpu.write_words(ints, scratch.arrivals, &[&[ABSENT; MOST_SPARES], &self.spares.0[..]].concat())?;
+            self.spares.1 = false;
         }
         Ok(())
     }
@@ -278,8 +362,12 @@ impl Experts {
     }
 
     pub fn stats(&self) -> ExpertStats {
-        let bytes_read =
-            if let Supply::Host(store) = &self.supply { store.bytes_read() } else { self.stats.bytes_read };
-        ExpertStats { bytes_read, evictions: self.cache.counters().evictions, ..self.stats }
+        let moved = self.stats.bytes_read;
+        let (bytes_read, bytes_uploaded) = match &self.supply {
+            Supply::Host(store) => (store.bytes_read(), moved),
+            Supply::Pinned(_) => (0, moved),
+            Supply::Direct(_) | Supply::File => (moved, 0),
+        };
+        ExpertStats { bytes_read, bytes_uploaded, evictions: self.cache.counters().evictions, ..self.stats }
     }
 }

@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use rayon::prelude::*;
 use redlite_backend::{Error, Result};
@@ -11,7 +12,7 @@ use redlite_gguf::{Extent, Gguf};
 use wgpu::hal::Device as _;
 use wgpu::{BufferUsages, BufferUses};
 
-use crate::hardware::{Api, Hardware};
+use crate::hardware::{self, Api, Class, Hardware, Matrices};
 use crate::{NAME, unavailable};
 
 /// Kernels read a little past the end of what they use.
@@ -20,6 +21,8 @@ pub const SLACK: u64 = 1024;
 const BLOCK_BYTES: u64 = 4 << 20;
 /// One thread's share of a transfer.
 const TASK_BYTES: usize = 1 << 20;
+/// A card's interrupt takes a few percent of a token's time to wake the host, which so watches for this long first.
+const WATCH: Duration = Duration::from_millis(5);
 
 /// Device memory in use, and the most that has been.
 #[derive(Debug, Default)]
@@ -87,7 +90,7 @@ impl Source<'_> {
 }
 
 /// Copies whatever of `sources`, which are in order of address, falls in a window that starts at `start`.
-fn gather(mut window: &mut [u8], start: u64, sources: &[(u64, Source)]) -> Result<()> {
+pub fn gather(mut window: &mut [u8], start: u64, sources: &[(u64, Source)]) -> Result<()> {
     let (len, mut at, mut tasks) = (window.len(), start, Vec::new());
     for (address, source) in sources {
         let (from, to) = (start.max(*address), (start + len as u64).min(address + source.len() as u64));
@@ -139,13 +142,17 @@ pub struct Gpu {
 
 impl Gpu {
     pub fn open(adapter: &wgpu::Adapter, hardware: Hardware, staging_bytes: u64) -> Result<Self> {
+        let matrices = hardware.matrices.map_or(wgpu::Features::empty(), |_| Matrices::FEATURES) & adapter.features();
         let request = wgpu::DeviceDescriptor {
-            required_features: wgpu::Features::IMMEDIATES | crate::trace::features(adapter),
+            required_features: wgpu::Features::IMMEDIATES | matrices | crate::trace::features(adapter),
+            // SAFETY: this allows cooperative matrices, which only this crate's own kernels use, within their bounds.
+            experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             required_limits: adapter.limits(),
             memory_hints: wgpu::MemoryHints::Manual { suballocated_device_memory_block_size: BLOCK_BYTES..BLOCK_BYTES },
             ..Default::default()
         };
-        let (device, queue) = pollster::block_on(adapter.request_device(&request))
+        let (device, queue) = hardware::open_for_compute(adapter, &request)
+            .map_or_else(|| pollster::block_on(adapter.request_device(&request)), Ok)
             .map_err(|error| unavailable(format!("{}: {error}", hardware.name)))?;
         let fault = Fault::default();
         let (on_error, on_loss) = (fault.clone(), fault.clone());
@@ -190,7 +197,9 @@ impl Gpu {
     /// Zeros that only the GPU sees.
     pub fn buffer(&self, bytes: u64) -> Result<Buffer> {
         let scope = self.device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
-        let raw = self.device.create_buffer(&descriptor(bytes.next_multiple_of(16) + SLACK, BufferUsages::empty()));
+        // Only pages, past which nothing reads, are planned so large that the slack does not fit.
+        let size = (bytes.next_multiple_of(16) + SLACK).min(self.hardware.buffer_bytes.max(bytes));
+        let raw = self.device.create_buffer(&descriptor(size, BufferUsages::empty()));
         if pollster::block_on(scope.pop()).is_some() {
             return Err(Error::OutOfMemory { bytes, reason: "the GPU's memory is full".into() });
         }
@@ -207,8 +216,8 @@ impl Gpu {
         mapped(&self.device, bytes.next_multiple_of(16) + SLACK, access).map(|buffer| self.metered(buffer))
     }
 
-    /// Room for results, which the host reads in place.
-    pub fn readback(&self, bytes: u64) -> Result<Buffer> {
+    /// The host's memory, which both sides use in place.
+    pub fn on_host(&self, bytes: u64) -> Result<Buffer> {
         mapped(&self.device, bytes, BufferUses::MAP_READ)
     }
 
@@ -297,8 +306,18 @@ impl Gpu {
         self.check().map(|()| index)
     }
 
+    /// Whether a submission is still running.
+    pub fn is_running(&self) -> bool {
+        let poll = AssertUnwindSafe(|| self.device.poll(wgpu::PollType::Poll));
+        matches!(catch_unwind(poll), Ok(Ok(status)) if !status.is_queue_empty())
+    }
+
     /// Waits for one submission, or for all.
     pub fn wait_for(&mut self, submission_index: Option<wgpu::SubmissionIndex>) -> Result<()> {
+        if submission_index.is_none() && self.hardware.class == Class::Discrete {
+            let start = Instant::now();
+            while self.is_running() && start.elapsed() < WATCH {}
+        }
         // wgpu panics if the device is lost during a wait.
         let poll = AssertUnwindSafe(|| self.device.poll(wgpu::PollType::Wait { submission_index, timeout: None }));
         match catch_unwind(poll) {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use redlite_backend::Result;
-use wgpu::{Adapter, DeviceType};
+use wgpu::{Adapter, CooperativeScalarType, DeviceType, Features};
 
 use crate::unavailable;
 
@@ -38,11 +38,54 @@ pub struct Hardware {
     pub buffer_bytes: u64,
     /// Whether it has an instruction for dot products of bytes.
     pub integer_dots: bool,
+    /// Its cooperative matrices, if the kernels can use them.
+    pub matrices: Option<Matrices>,
+    /// How much of the host's memory a card can be given to read for itself.
+    pub host_memory: u64,
+}
+
+/// Square cooperative matrices of F16 numbers, with F32 sums.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Matrices {
+    /// Rows and columns: 8 or 16.
+    pub side: usize,
+    /// The most threads that a subgroup has: up to 64.
+    pub subgroup: usize,
+    /// Whether one can be loaded from vectors, which are quicker to store. Metal wants single numbers.
+    pub from_vectors: bool,
+}
+
+impl Matrices {
+    pub(crate) const FEATURES: Features =
+        Features::EXPERIMENTAL_COOPERATIVE_MATRIX.union(Features::SHADER_F16).union(Features::SUBGROUP);
+
+    /// The largest that an adapter has, and has the workgroup memory for.
+    fn find(adapter: &Adapter, class: Class) -> Option<Self> {
+        let (info, bytes) = (adapter.get_info(), adapter.limits().max_compute_workgroup_storage_size);
+        // Metal tells no subgroup's size in advance. That of Apple's own GPUs is known.
+        let subgroup = match class {
+            Class::AppleSilicon => 32,
+            _ if info.backend == wgpu::Backend::Metal => return None,
+            _ => info.subgroup_max_size as usize,
+        };
+        let offered = adapter.cooperative_matrix_properties();
+        let has = |side| {
+            offered.iter().any(|found| {
+                let types = (found.ab_type, found.cr_type) == (CooperativeScalarType::F16, CooperativeScalarType::F32);
+                types && [found.m_size, found.n_size, found.k_size] == [side; 3]
+            })
+        };
+        let (side, _) =
+            [(16, 48 << 10), (8, 32 << 10)].into_iter().find(|&(side, needed)| has(side) && needed <= bytes)?;
+        let is_usable = adapter.features().contains(Self::FEATURES) && subgroup <= 64;
+        is_usable.then_some(Self { side: side as usize, subgroup, from_vectors: info.backend != wgpu::Backend::Metal })
+    }
 }
 
 /// What only the native interface tells.
 struct Native {
     memory: u64,
+    host_memory: u64,
     integer_dots: bool,
 }
 
@@ -52,6 +95,19 @@ pub fn may_exist() -> bool {
     !cfg!(target_os = "linux")
         || ["/dev/nvidiactl", "/dev/dxg"].iter().any(|node| Path::new(node).exists())
         || std::fs::read_dir("/dev/dri").is_ok_and(|nodes| nodes.flatten().any(is_render_node))
+}
+
+/// Keeps Mesa from complaining of a missing desktop, as it does over SSH when it asks which GPU drives the display.
+///
+/// # Safety
+/// It sets an environment variable, so no other thread may be running.
+pub unsafe fn quiet_drivers() {
+    let is_set = |name| std::env::var_os(name).is_some();
+    let has_desktop = std::env::var_os("XDG_RUNTIME_DIR").is_some_and(|path| Path::new(&path).is_absolute());
+    if !has_desktop && !is_set("MESA_VK_DEVICE_SELECT") && !is_set("DRI_PRIME") {
+        // SAFETY: the caller promises that no other thread reads the environment.
+        unsafe { std::env::set_var("NODEVICE_SELECT", "1") };
+    }
 }
 
 /// The GPU of the best class, and of those the one with the most memory.
@@ -68,7 +124,8 @@ pub fn find() -> Result<(Adapter, Hardware)> {
 }
 
 fn describe(adapter: &Adapter) -> Option<Hardware> {
-    let (info, limits, Native { memory, integer_dots }) = (adapter.get_info(), adapter.limits(), native(adapter)?);
+    let (info, limits, Native { memory, host_memory, integer_dots }) =
+        (adapter.get_info(), adapter.limits(), native(adapter)?);
     let class = match info.device_type {
         DeviceType::DiscreteGpu => Class::Discrete,
         DeviceType::Cpu => Class::Software,
@@ -82,6 +139,8 @@ fn describe(adapter: &Adapter) -> Option<Hardware> {
         memory,
         buffer_bytes: limits.max_buffer_size.min(limits.max_storage_buffer_binding_size).min(MOST_BUFFER_BYTES),
         integer_dots,
+        matrices: Matrices::find(adapter, class),
+        host_memory,
     })
 }
 
@@ -97,7 +156,7 @@ fn native(adapter: &Adapter) -> Option<Native> {
     use objc2_metal::MTLDevice;
     // SAFETY: the handle is only asked for a property.
     let adapter = unsafe { adapter.as_hal::<Api>() }?;
-    Some(Native { memory: adapter.raw_device().recommendedMaxWorkingSetSize(), integer_dots: false })
+    Some(Native { memory: adapter.raw_device().recommendedMaxWorkingSetSize(), host_memory: 0, integer_dots: false })
 }
 
 #[cfg(not(target_vendor = "apple"))]
@@ -129,12 +188,46 @@ fn native(adapter: &Adapter) -> Option<Native> {
     // SAFETY: the device is this instance's, and supports every structure in the chain.
     unsafe { shared.raw_instance().get_physical_device_memory_properties2(device, &mut properties) };
     let heaps = properties.memory_properties;
-    let usable = heaps.memory_heaps_as_slice().iter().enumerate();
-    let usable = usable.filter(|(_, heap)| !is_discrete || heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+    let all = heaps.memory_heaps_as_slice().iter().enumerate();
+    let (own, hosts): (Vec<_>, _) =
+        all.partition(|(_, heap)| !is_discrete || heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
     let free = |(number, heap): (usize, &vk::MemoryHeap)| match has_budget {
         true => budget.heap_budget[number].saturating_sub(budget.heap_usage[number]),
         false => heap.size,
     };
     let integer_dots = dots.integer_dot_product4x8_bit_packed_signed_accelerated == vk::TRUE;
-    Some(Native { memory: usable.map(free).max()?, integer_dots })
+    let [memory, host_memory] = [own, hosts].map(|heaps| heaps.into_iter().map(free).max());
+    Some(Native { memory: memory?, host_memory: host_memory.unwrap_or(0), integer_dots })
+}
+
+/// Only NVIDIA's driver is known to gain from a queue without graphics.
+#[cfg(target_vendor = "apple")]
+pub fn open_for_compute(_: &Adapter, _: &wgpu::DeviceDescriptor) -> Option<(wgpu::Device, wgpu::Queue)> {
+    None
+}
+
+/// Opens an NVIDIA card on a queue without graphics, where more workgroups of the products for prompts run at once.
+#[cfg(not(target_vendor = "apple"))]
+pub fn open_for_compute(adapter: &Adapter, request: &wgpu::DeviceDescriptor) -> Option<(wgpu::Device, wgpu::Queue)> {
+    use ash::vk::QueueFlags;
+    const NVIDIA: u32 = 0x10de;
+    if adapter.get_info().vendor != NVIDIA {
+        return None;
+    }
+    // SAFETY: the features and limits are the adapter's own, and the queue's family is one that it lists. wgpu-hal
+    // chooses its barriers by what that family can do, and nothing here draws.
+    unsafe {
+        let hal = adapter.as_hal::<Api>()?;
+        let families =
+            hal.shared_instance().raw_instance().get_physical_device_queue_family_properties(hal.raw_physical_device());
+        let kinds = QueueFlags::GRAPHICS | QueueFlags::COMPUTE;
+        let family = families.iter().position(|family| family.queue_flags & kinds == QueueFlags::COMPUTE)?;
+        let choose = Box::new(move |device: wgpu::hal::vulkan::CreateDeviceCallbackArgs| {
+            device.queue_create_infos[0].queue_family_index = family as u32;
+        });
+        let (features, limits) = (request.required_features, &request.required_limits);
+        let opened = hal.open_with_callback(features, limits, &request.memory_hints, Some(choose)).ok()?;
+        drop(hal);
+        adapter.create_device_from_hal::<Api>(opened, request).ok()
+    }
 }

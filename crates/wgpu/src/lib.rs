@@ -9,11 +9,15 @@ mod conversations;
 mod experts;
 mod gpu;
 mod hardware;
+mod pages;
+mod peaks;
 mod plan;
+mod pools;
 mod program;
 mod run;
 mod scratch;
 mod shader;
+mod source;
 mod step;
 mod trace;
 mod weights;
@@ -22,7 +26,7 @@ use redlite_backend::{Backend, Error, Options, Plan, Progress, Result};
 use redlite_model::Model;
 
 pub use backend::Wgpu;
-pub use hardware::{Class, Hardware};
+pub use hardware::{Class, Hardware, Matrices, quiet_drivers};
 
 const NAME: &str = "wgpu";
 

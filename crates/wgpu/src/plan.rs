@@ -9,9 +9,10 @@ use redlite_experts::{Layout, Regions};
 use redlite_model::Model;
 
 use crate::conversations::Sizes;
-use crate::experts::Pools;
+use crate::experts::Backing;
 use crate::gpu::SLACK;
 use crate::hardware::{Class, Hardware};
+use crate::pools::Pools;
 use crate::scratch::{Limits, Scratch};
 use crate::weights::Weights;
 use crate::{NAME, unavailable};
@@ -26,6 +27,8 @@ const SHARE: u64 = 5;
 const MARGIN: u64 = 384 << 20;
 /// An allowance for the driver's own memory, on the host and on a discrete GPU.
 const DRIVER_BYTES: u64 = 192 << 20;
+/// What a buffer of weights or scratch has beyond its contents, at most.
+const BUFFER_MARGIN: u64 = 2 * SLACK + Regions::ALIGN as u64;
 const STAGING_BYTES: u64 = 32 << 20;
 /// The router's kernel keeps two words for each expert in a workgroup's memory.
 const MOST_EXPERTS: usize = 2048;
@@ -42,8 +45,7 @@ pub struct Design {
     pub scratch: Scratch,
     pub pools: Pools,
     pub sizes: Sizes,
-    /// The cache on the host that lies behind a discrete GPU's; 0 if there is none.
-    pub host_cache: u64,
+    pub backing: Backing,
     pub staging: u64,
 }
 
@@ -78,13 +80,10 @@ impl Budget {
 
 impl Design {
     pub fn new(model: &Model, options: &Options, hardware: &Hardware) -> Result<Self> {
-        if options.kv_type() == redlite_backend::KvType::Q8 {
-            return Err(unavailable("it has no kernels for 8-bit keys and values"));
-        }
-        let buffer_bytes = hardware.buffer_bytes - 2 * SLACK - Regions::ALIGN as u64;
+        let buffer_bytes = hardware.buffer_bytes - BUFFER_MARGIN;
         let weights = Weights::new(model, buffer_bytes);
         let dense: u64 = weights.images().map(|image| image.bytes + SLACK).sum();
-        let sizes = Sizes::new(model, options.exact, buffer_bytes);
+        let sizes = Sizes::new(model, options.kv_type(), hardware.buffer_bytes);
         let longest = options.context.unwrap_or(usize::MAX).min(model.shape.context);
         let least_context = options.context.unwrap_or(LEAST_CONTEXT).min(longest);
         let output_rows = OUTPUT_ROWS.max(options.streams);
@@ -93,9 +92,9 @@ impl Design {
         let least_scratch = scratch_for(least_step);
         let least_cache = Pools::least_bytes(model, hardware);
 
-        let buffers = [least_scratch.largest(), sizes.largest(least_context), least_cache];
+        let buffers = [least_scratch.largest(), least_cache];
         let largest = weights.images().map(|image| image.bytes).chain(buffers).fold(0, u64::max);
-        check_limits(model, hardware, largest, buffer_bytes)?;
+        check_limits(model, hardware, sizes.largest(least_context).max(largest + BUFFER_MARGIN))?;
         if let Some(given) = options.cache.filter(|&bytes| bytes < least_cache) {
             return Err(Error::Budget { what: "expert cache", option: "--cache-mib", given, least: least_cache });
         }
@@ -152,9 +151,15 @@ impl Design {
             state_bytes: sizes.state_bytes,
             page_bytes: sizes.page_bytes,
         };
-        let host_cache = if hardware.unified { 0 } else { host.experts };
+        let all = Pools::resident(model, buffer_bytes).map_or(u64::MAX, |all| all.bytes());
+        let backing = match host.experts {
+            _ if hardware.unified || pools.is_resident => Backing::File,
+            // A quarter of what the card can be given is left to other programs.
+            bytes if all <= bytes.min(hardware.host_memory / 4 * 3) => Backing::Pinned(bytes),
+            bytes => Backing::Cache(bytes),
+        };
         let plan = Plan { backend: NAME, device: hardware.name.clone(), host, vram, capacity };
-        Ok(Self { plan, weights, scratch, pools, sizes, host_cache, staging })
+        Ok(Self { plan, weights, scratch, pools, sizes, backing, staging })
     }
 
     /// Refuses, with the reason, if the CPU would probably be faster.
@@ -175,11 +180,11 @@ impl Design {
     }
 }
 
-fn check_limits(model: &Model, hardware: &Hardware, largest: u64, buffer_bytes: u64) -> Result<()> {
+fn check_limits(model: &Model, hardware: &Hardware, largest: u64) -> Result<()> {
     if model.shape.experts > MOST_EXPERTS {
         return Err(unavailable(format!("the model has more than {MOST_EXPERTS} experts in a layer")));
     }
-    if largest > buffer_bytes {
+    if largest > hardware.buffer_bytes {
         let [needed, allowed] = [largest, hardware.buffer_bytes].map(redlite_backend::Bytes);
         return Err(unavailable(format!("a buffer of {needed} is needed, and {} allows {allowed}", hardware.name)));
     }

@@ -51,7 +51,7 @@ pub struct Bindings {
 
 impl Bindings {
     pub fn new(device: &Device) -> Self {
-        let layouts = [&[false, false, false, true][..], &[true; 4], &[false]].map(|read_only| {
+        let layouts = [&[false, false, false, true, false][..], &[true; 4], &[false; 2]].map(|read_only| {
             let entry = |(binding, &read_only)| wgpu::BindGroupLayoutEntry {
                 binding,
                 visibility: wgpu::ShaderStages::COMPUTE,
@@ -79,7 +79,7 @@ impl Bindings {
 
     /// Floats, ints, packed and tables.
     pub fn scratch(&self, buffers: [&Buffer; 4]) -> BindGroup {
-        self.group(0, &buffers)
+        self.group(0, &[&buffers[..], &buffers[..1]].concat())
     }
 
     pub fn weights(&self, dense: &Buffer, experts: Option<&Buffer>) -> BindGroup {
@@ -88,14 +88,14 @@ impl Bindings {
     }
 
     pub fn memory(&self, buffer: &Buffer) -> BindGroup {
-        self.group(2, &[buffer])
+        self.group(2, &[buffer; 2])
     }
 }
 
 /// Kernels by number. Each is compiled when it is first needed.
 pub struct Pipelines {
     device: Device,
-    library: Library,
+    pub library: Library,
     layout: wgpu::PipelineLayout,
     numbers: HashMap<Kernel, usize>,
     kernels: Vec<Kernel>,

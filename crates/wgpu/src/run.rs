@@ -2,7 +2,8 @@
 //!
 //! With resident experts the host waits once. Otherwise a short step runs ahead: the kernel that meets a missing expert
 //! halts all that follow, and the host fetches it and goes on from there. A long step would miss in every layer, so it
-//! stops before each layer's experts.
+//! stops before each layer's experts. If the card can read them all from the host's memory, a short step halts only when
+//! it runs out of spare slots.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -13,7 +14,7 @@ use redlite_model::Model;
 use crate::experts::Experts;
 use crate::gpu::{Buffer, Gpu, show_to_host};
 use crate::program::{Dispatch, Pipelines};
-use crate::scratch::{SHORT_STEP, Scratch};
+use crate::scratch::{MOST_SPARES, SHORT_STEP, Scratch};
 use crate::trace::Trace;
 
 /// Multiply-adds in one submission, unless one dispatch has more. At a fifth of a second on a slow GPU, that is well
@@ -21,6 +22,8 @@ use crate::trace::Trace;
 pub const MOST_WORK: u64 = 1 << 35;
 /// A step that runs ahead puts one more layer in each submission for every so many that have not missed.
 const PATIENCE: usize = 8;
+/// Of the layers in one such submission. The host looks at each one's routing while the next runs.
+const MOST_GATES: usize = 12;
 
 /// The dispatches that use one layer's routed experts. They can be repeated, and skip the experts that are absent.
 #[derive(Clone, Debug)]
@@ -45,8 +48,16 @@ struct Showing {
     report: usize,
     /// Words of routing.
     words: usize,
-    /// Words of logits.
+    /// Words of the residual stream.
+    hidden: usize,
+    /// Words of logits and their peaks.
     logits: usize,
+}
+
+impl Showing {
+    fn routing(report: usize, words: usize) -> Self {
+        Self { report, words, hidden: 0, logits: 0 }
+    }
 }
 
 /// A submission that is ready before it is asked for.
@@ -71,11 +82,14 @@ pub struct Runner {
     pub floats: Buffer,
     pub ints: Buffer,
     tables: Buffer,
-    /// Two reports, each a copy of the start of `ints`, then the logits.
+    /// Two reports, each a copy of the start of `ints`, then the residual stream and the logits.
     readback: Buffer,
     scratch: Scratch,
     top_k: usize,
+    hidden: usize,
     vocab: usize,
+    /// Words of the residual stream that the host has, as they now are.
+    pub shown_hidden: usize,
     spare: Option<Spare>,
     trace: Option<Trace>,
     /// Layers since the last that missed.
@@ -92,7 +106,7 @@ impl Runner {
         model: &Model,
         scratch: Scratch,
     ) -> Result<Self> {
-        let ([floats, ints, tables], readback) = (buffers, gpu.readback(scratch.readback_bytes())?);
+        let ([floats, ints, tables], readback) = (buffers, gpu.on_host(scratch.readback_bytes())?);
         let (top_k, vocab, counts) = (model.shape.top_k, model.shape.vocab, Counts::default());
         Ok(Self {
             trace: Trace::new(&gpu)?,
@@ -105,7 +119,9 @@ impl Runner {
             readback,
             scratch,
             top_k,
+            hidden: model.shape.hidden,
             vocab,
+            shown_hidden: 0,
             spare: None,
             streak: 0,
             counts,
@@ -117,11 +133,23 @@ impl Runner {
         self.spare = None;
     }
 
-    /// A row of the logits that the last program left.
-    pub fn logits(&self, row: usize) -> &[f32] {
-        let at = 4 * (2 * self.scratch.sorted + row * self.vocab) as u64;
+    /// Floats that the last program left, from the end of the reports on.
+    fn shown(&self, at: usize, len: usize) -> &[f32] {
         // SAFETY: only `run` has the GPU write them, and it returns when the GPU is idle.
-        bytemuck::cast_slice(unsafe { self.readback.bytes(at, 4 * self.vocab) })
+        bytemuck::cast_slice(unsafe { self.readback.bytes(4 * (2 * self.scratch.sorted + at) as u64, 4 * len) })
+    }
+
+    pub fn hidden(&self) -> &[f32] {
+        self.shown(0, self.shown_hidden)
+    }
+
+    pub fn logits(&self, row: usize) -> &[f32] {
+        self.shown(self.scratch.shown_hidden + row * self.vocab, self.vocab)
+    }
+
+    /// The peaks of one of so many rows.
+    pub fn peaks(&self, row: usize, rows: usize) -> &[f32] {
+        self.shown(self.scratch.shown_hidden + rows * self.vocab + row * self.scratch.columns, self.scratch.columns)
     }
 
     /// Words of a report whose submission has ended.
@@ -137,16 +165,16 @@ impl Runner {
             return Ok(());
         }
         self.pipelines.compile();
-        let showing = Showing {
-            report: 0,
-            words: self.scratch.chosen + tokens * self.top_k,
-            logits: program.outputs * self.vocab,
-        };
+        // An MTP head needs the residual stream after every step.
+        let hidden = Some(tokens * self.hidden).filter(|&words| words <= self.scratch.shown_hidden).unwrap_or(0);
+        let logits = program.outputs * (self.vocab + self.scratch.columns);
+        let showing = Showing { hidden, logits, ..Showing::routing(0, self.scratch.chosen + tokens * self.top_k) };
+        self.shown_hidden = 0;
         let outcome = match self.experts.is_resident() || program.gates.is_empty() {
             true => self.run_through(program, showing, tokens),
             false => self.run_ahead(&mut program, showing, tokens),
         };
-        outcome.and(self.gpu.wait())
+        outcome.and(self.gpu.wait()).inspect(|()| self.shown_hidden = hidden)
     }
 
     fn run_through(&mut self, program: Program, showing: Showing, tokens: usize) -> Result<()> {
@@ -174,41 +202,55 @@ impl Runner {
         // Of the dispatches, how many are on their way; of the gates, how many are, and how many have been passed.
         let (mut sent, mut gates_sent, mut passed) = (0, 0, 0);
         // While the host looks at one submission's report, the next keeps the GPU busy.
-        let (mut under_way, mut report) = (VecDeque::new(), 0);
+        let (mut under_way, mut report, mut stride) = (VecDeque::new(), 0, 0);
         loop {
             while under_way.len() < 2 && sent < dispatches.len() {
-                gates_sent = gates.len().min(gates_sent + 1 + self.streak / PATIENCE);
-                let is_last = gates_sent == gates.len();
-                let end = if is_last { dispatches.len() } else { gates[gates_sent - 1].dispatches.end };
-                let showing = Showing { report, logits: if is_last { showing.logits } else { 0 }, ..showing };
+                // An idle GPU waits while the first submission is encoded, so that one is short.
+                stride = MOST_GATES.min(2 * stride + 2).min(1 + self.streak / PATIENCE);
+                gates_sent = gates.len().min(gates_sent + stride);
+                let (end, showing) = match gates_sent == gates.len() {
+                    true => (dispatches.len(), Showing { report, ..showing }),
+                    false => (gates[gates_sent - 1].dispatches.end, Showing::routing(report, showing.words)),
+                };
                 under_way.push_back((self.submit(&dispatches[sent..end], showing)?, report, gates_sent));
                 (sent, report) = (end, 1 - report);
             }
-            let Some((submission, report, gates_run)) = under_way.pop_front() else { return self.wait() };
+            let Some((submission, shown, gates_run)) = under_way.pop_front() else { return self.rest(1 - report) };
             self.gpu.wait_for(submission)?;
-            let halted = (self.reported(report, 0, 1)[0] as usize).checked_sub(1);
+            let halted = (self.reported(shown, 0, 1)[0] as usize).checked_sub(1);
             let reached = halted.unwrap_or(gates_run);
-            self.note_hits(&gates[passed..reached], report, tokens);
+            self.note_hits(&gates[passed..reached], shown, tokens);
             (self.streak, passed) = (self.streak + reached - passed, reached);
             if let Some(gate) = halted.map(|number| &gates[number]) {
                 under_way.clear();
-                self.wait()?;
+                self.rest(shown)?;
                 self.gpu.write_words(&self.ints, 0, &[0u32])?;
                 dispatches[gate.dispatches.start].args.ticket = 0;
-                self.serve(gate, dispatches, self.reported(report, self.scratch.chosen, tokens * self.top_k))?;
-                (sent, gates_sent, passed, self.streak) = (gate.dispatches.start, reached + 1, reached + 1, 0);
+                self.serve(gate, dispatches, self.reported(shown, self.scratch.chosen, tokens * self.top_k))?;
+                (sent, gates_sent, passed, stride) = (gate.dispatches.start, reached + 1, reached + 1, 0);
+                // With all its spare slots back, a card that fetches for itself will get far.
+                self.streak = if self.experts.is_pinned() { self.streak } else { 0 };
             }
         }
+    }
+
+    /// Lets the GPU come to rest, and adopts the experts that it has fetched, which this report lists.
+    fn rest(&mut self, report: usize) -> Result<()> {
+        self.wait()?;
+        self.experts.adopt(&self.reported(report, self.scratch.arrivals, MOST_SPARES));
+        Ok(())
     }
 
     /// Runs a long step's program as far as its only gate and brings that gate's experts. The rest stays recorded.
     pub fn run_to_gate(&mut self, program: &mut Program, tokens: usize) -> Result<()> {
         let Some(gate) = program.gates.pop() else { return Ok(()) };
         self.pipelines.compile();
-        let showing = Showing { report: 0, words: self.scratch.chosen + tokens * self.top_k, logits: 0 };
         let dispatches = std::mem::take(&mut program.dispatches);
-        self.submit(&dispatches[..gate.dispatches.start], showing)?;
-        self.wait()?;
+        self.submit(
+            &dispatches[..gate.dispatches.start],
+            Showing::routing(0, self.scratch.chosen + tokens * self.top_k),
+        )?;
+        self.experts.read_ahead(&mut self.gpu, gate.layer).and(self.wait())?;
         self.serve(&gate, &dispatches, self.reported(0, self.scratch.chosen, tokens * self.top_k))?;
         program.dispatches = dispatches[gate.dispatches.start..].to_vec();
         Ok(())
@@ -219,7 +261,7 @@ impl Runner {
         let wanted = self.experts.note(gate.layer, &chosen);
         for (round, some) in wanted.chunks(self.experts.slots(gate.layer)).enumerate() {
             if round > 0 {
-                self.submit(&dispatches[gate.dispatches.clone()], Showing { report: 0, words: 1, logits: 0 })?;
+                self.submit(&dispatches[gate.dispatches.clone()], Showing::routing(0, 1))?;
                 self.wait()?;
             }
             self.experts.bring(&mut self.gpu, gate.layer, some)?;
@@ -241,7 +283,7 @@ impl Runner {
     }
 
     fn start(&mut self, commands: wgpu::CommandBuffer) -> Result<Option<wgpu::SubmissionIndex>> {
-        self.experts.publish(&mut self.gpu, &self.tables, self.scratch.slots)?;
+        self.experts.publish(&mut self.gpu, &self.tables, &self.ints, &self.scratch)?;
         self.counts.submissions += 1;
         self.gpu.submit(Some(commands))
     }
@@ -274,15 +316,18 @@ impl Runner {
 
     fn encode(&self, dispatches: &[Dispatch], showing: Option<Showing>) -> wgpu::CommandBuffer {
         let mut encoder = self.pipelines.encode(dispatches, self.trace.as_ref());
-        if let Some(Showing { report, words, logits }) = showing {
+        if let Some(Showing { report, words, hidden, logits }) = showing {
             let mut copy = |from: &Buffer, [at, to, len]: [usize; 3]| {
                 let [at, to, len] = [at, to, len].map(|words| 4 * words as u64);
                 encoder.copy_buffer_to_buffer(&from.raw, at, &self.readback.raw, to, len);
             };
             copy(&self.ints, [0, report * self.scratch.sorted, words]);
-            if logits > 0 {
-                copy(&self.floats, [self.scratch.work, 2 * self.scratch.sorted, logits]);
-            }
+            let shown = 2 * self.scratch.sorted;
+            let floats = [
+                [self.scratch.residual, shown, hidden],
+                [self.scratch.work, shown + self.scratch.shown_hidden, logits],
+            ];
+            floats.into_iter().filter(|span| span[2] > 0).for_each(|span| copy(&self.floats, span));
             show_to_host(&mut encoder, &self.readback.raw);
         }
         encoder.finish()

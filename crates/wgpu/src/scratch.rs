@@ -4,13 +4,18 @@ use redlite_backend::PAGE_TOKENS;
 use redlite_model::Model;
 
 use crate::books::BOOKS;
+use crate::shader::Numbers;
 
 /// A step of up to this many tokens takes the narrow kernels, and runs ahead of the expert cache.
 pub const SHORT_STEP: usize = 8;
-/// Tokens in a tile of a wide product.
-pub const TILE_TOKENS: usize = 32;
 /// Attention splits the pages of few tokens until it has this many pieces of work for each KV head.
 pub const ATTENTION_PIECES: usize = 256;
+/// The most pieces for one token.
+pub const MOST_SPLITS: usize = 128;
+/// The most slots, over all pools, into which kernels may fetch experts during a step.
+pub const MOST_SPARES: usize = 256;
+/// The host searches this many peaks of a row of logits, and then only under the highest.
+const MOST_COLUMNS: usize = 4096;
 
 /// The most that a step may hold.
 #[derive(Clone, Copy, Debug)]
@@ -44,8 +49,13 @@ pub struct Scratch {
     pub route_weights: usize,
     /// `[token]`.
     pub shared_gates: usize,
-    /// The start of the area that a mixer, the experts and the logits use in turn.
+    /// By row of `packed`: what its F16 numbers have been divided by.
+    pub factors: usize,
+    /// The start of the area that an MTP head's join, a mixer, the experts and the logits use in turn.
     pub work: usize,
+    /// `[token][hidden]` that an MTP head takes, and `[token][2 × hidden]` that it joins.
+    pub previous: usize,
+    pub paired: usize,
     /// `[token]` of all that a mixer projects.
     pub projected: usize,
     /// `[token][channels]` in DeltaNet; `[token][split][head][head_dim + 2]` in attention.
@@ -62,16 +72,21 @@ pub struct Scratch {
 
     /// `[layer][SHORT_STEP][top_k]`: the experts of the last tokens. The word at 0 says which gate has halted the step.
     pub history: usize,
+    /// For each spare slot, `layer × experts + expert` of what a kernel has fetched into it, and then its address.
+    pub arrivals: usize,
+    pub spares: usize,
     /// `[token][top_k]`.
     pub chosen: usize,
     /// Indexes into `chosen`, by expert.
     pub sorted: usize,
+    /// `[token][top_k]` of a short step: the spare slot that has a missing expert.
+    pub landed: usize,
     pub tile_count: usize,
     /// `[tile][expert, first of sorted, count]`.
     pub tiles: usize,
     /// `[output row]`: its token. The host writes from here on.
     pub outputs: usize,
-    /// `[token][position, offset of its span's pages]`, and then those lists of pages.
+    /// `[token][position, offset of its span's pages, length of the run that it leads]`, and then those lists of pages.
     pub tokens: usize,
     pub ints: usize,
 
@@ -83,8 +98,12 @@ pub struct Scratch {
 
     /// Bytes of a step's embedding rows.
     pub embedded: u64,
-    /// Words of all rows of logits.
+    /// Peaks in a row of logits.
+    pub columns: usize,
+    /// Words of all rows of logits and their peaks.
     pub logits: usize,
+    /// Words of the residual stream that a short step shows the host.
+    pub shown_hidden: usize,
 }
 
 impl Scratch {
@@ -92,10 +111,13 @@ impl Scratch {
         let (shape, n, layers) = (model.shape, limits.tokens, model.layers.len());
         let (attention, net, pairs) = (shape.attention, shape.delta_net, n * shape.top_k);
         let mut floats = Bump::default();
-        let [residual, turns, scores, route_weights, shared_gates] =
-            [shape.hidden, attention.rope.dims, shape.experts + 1, shape.top_k, 1].map(|each| floats.take(n * each));
+        let [residual, turns, scores, route_weights, shared_gates, factors] =
+            [shape.hidden, attention.rope.dims, shape.experts + 1, shape.top_k, 1, shape.top_k]
+                .map(|each| floats.take(n * each));
 
-        let (mut mixer, mut moe) = (floats, floats);
+        let (mut join, mut mixer, mut moe) = (floats, floats, floats);
+        let joined = if model.mtp.is_some() { shape.hidden } else { 0 };
+        let [previous, paired] = [joined, 2 * joined].map(|each| join.take(n * each));
         let mixed_width = attention.query_width().max(net.value_width());
         let partials = n.max(ATTENTION_PIECES) * attention.heads * (attention.head_dim + 2);
         let projected = mixer.take(n * Self::attention_stride(model).max(Self::delta_net_stride(model)));
@@ -103,29 +125,41 @@ impl Scratch {
         let [routed_inner, routed_outer, shared_inner, shared_outer] =
             [pairs * 2 * shape.expert_width, pairs * shape.hidden, n * 2 * shape.shared_width, n * shape.hidden]
                 .map(|words| moe.take(words));
-        let logits = limits.output_rows * shape.vocab;
+        let columns = MOST_COLUMNS.min(shape.vocab.div_ceil(4));
+        let logits = limits.output_rows * (shape.vocab + columns);
 
         let mut ints = Bump(4);
         let page_lists = limits.output_rows * limits.context.div_ceil(PAGE_TOKENS);
-        let [history, chosen, sorted, tile_count, tiles, outputs, tokens] = [
+        let [history, arrivals, spares, chosen, sorted, landed, tile_count, tiles, outputs, tokens] = [
             layers * SHORT_STEP * shape.top_k,
+            MOST_SPARES,
+            MOST_SPARES,
             pairs,
             pairs,
+            SHORT_STEP * shape.top_k,
             1,
-            3 * (pairs / TILE_TOKENS + shape.experts),
+            3 * (pairs / Numbers::Floats.tile_tokens() + shape.experts),
             limits.output_rows,
-            2 * n + page_lists,
+            3 * n + page_lists,
         ]
         .map(|words| ints.take(words));
 
-        let widest = [shape.hidden, mixed_width, shape.top_k * shape.expert_width, shape.shared_width];
+        let widest = [shape.hidden + joined, mixed_width, shape.top_k * shape.expert_width, shape.shared_width];
         Self {
             residual,
             turns,
             scores,
             route_weights,
             shared_gates,
+            factors,
             work: floats.0,
+            previous,
+            paired,
+            arrivals,
+            spares,
+            landed,
+            columns,
+            shown_hidden: SHORT_STEP * joined,
             projected,
             between,
             mixed,
@@ -133,7 +167,7 @@ impl Scratch {
             routed_outer,
             shared_inner,
             shared_outer,
-            floats: mixer.0.max(moe.0).max(floats.0 + logits),
+            floats: join.0.max(mixer.0).max(moe.0).max(floats.0 + logits),
             history,
             chosen,
             sorted,
@@ -171,8 +205,8 @@ impl Scratch {
         4 * (self.floats + self.ints + self.packed + self.tables) as u64 + self.embedded
     }
 
-    /// Bytes in which the host sees results: two reports of routing, and the logits.
+    /// Bytes in which the host sees results: two reports of routing, the residual stream, and the logits.
     pub fn readback_bytes(&self) -> u64 {
-        4 * (2 * self.sorted + self.logits) as u64
+        4 * (2 * self.sorted + self.shown_hidden + self.logits) as u64
     }
 }

@@ -2,21 +2,22 @@
 
 use std::ops::Range;
 
-use redlite_backend::{Branches, Snapshot, StateId};
-use redlite_model::Model;
+use redlite_backend::{Branches, PAGE_TOKENS, Snapshot, StateId};
+use redlite_model::{ExpertTensor, Model};
 use wgpu::BindGroup;
 
 use crate::conversations::Conversations;
+use crate::experts::Landing;
+use crate::pools;
 use crate::program::{Args, Dispatch, Pipelines};
 use crate::run::{Gate, MOST_WORK, Program};
-use crate::scratch::{ATTENTION_PIECES, SHORT_STEP, Scratch, TILE_TOKENS};
-use crate::shader::{Form, Input, Kernel, Output, Part, Product, heads_together};
-use crate::weights::{HeadPiece, LayerWeights, Placed};
+use crate::scratch::{ATTENTION_PIECES, MOST_SPLITS, SHORT_STEP, Scratch};
+use crate::shader::{FETCH_VECTORS, Form, Input, Kernel, Numbers, Output, Part, Product, Variant, heads_together};
+use crate::weights::{HeadPiece, Join, LayerWeights, Placed};
 
 /// A routed product takes the wide kernel once an expert has this many tokens on average.
 const WIDE_TOKENS_PER_EXPERT: usize = 2;
-const MOST_SPLITS: usize = 64;
-/// Attention's multiply-adds take several times as long as a product's.
+/// Without cooperative matrices, attention's multiply-adds take several times as long as a product's.
 const ATTENTION_COST: u64 = 4;
 
 /// What is kept of a [`redlite_backend::Span`].
@@ -56,8 +57,6 @@ pub struct Recorder<'a> {
     pub weights: &'a BindGroup,
     pub layer: usize,
     pub tokens: usize,
-    /// Whether wide products may round their inputs to bytes.
-    pub integer: bool,
 }
 
 impl Recorder<'_> {
@@ -71,6 +70,10 @@ impl Recorder<'_> {
         Args::new(self.layer, self.tokens, at)
     }
 
+    fn variant(&self) -> Variant {
+        self.pipelines.library.variant
+    }
+
     fn routes_widely(&self) -> bool {
         let shape = self.model.shape;
         self.tokens > SHORT_STEP && self.tokens * shape.top_k >= WIDE_TOKENS_PER_EXPERT * shape.experts
@@ -82,28 +85,26 @@ impl Recorder<'_> {
         if self.tokens <= SHORT_STEP || (is_routed && !self.routes_widely()) {
             return self.product(Form::Narrow, &all, &all.parts, self.tokens);
         }
-        let (integers, floats): (Vec<(Part, u32)>, Vec<_>) =
-            all.parts.iter().partition(|part| self.integer && !part.0.kind.is_float());
-        for (integer, parts) in [(true, integers), (false, floats)].into_iter().filter(|class| !class.1.is_empty()) {
-            let shape = self.model.shape;
+        for numbers in [Numbers::Halves, Numbers::Bytes, Numbers::Floats] {
+            let parts: Vec<_> =
+                all.parts.iter().filter(|part| self.variant().numbers(&part.0) == numbers).copied().collect();
+            let Some(&(first, _)) = parts.first() else { continue };
+            let (shape, tile) = (self.model.shape, numbers.tile_tokens());
             let pairs = self.tokens * shape.top_k;
-            let tiles = match is_routed {
-                true => pairs / TILE_TOKENS + shape.experts.min(pairs),
-                false => self.tokens.div_ceil(TILE_TOKENS),
-            };
-            self.pack(&all, parts[0].0, integer);
-            self.product(Form::Wide { integer }, &all, &parts, tiles);
+            let tiles = if is_routed { pairs / tile + shape.experts.min(pairs) } else { self.tokens.div_ceil(tile) };
+            self.pack(&all, first, numbers);
+            self.product(Form::Wide(numbers), &all, &parts, tiles);
         }
     }
 
-    fn pack(&mut self, all: &Multiplication, Part { cols, source, routed, .. }: Part, integer: bool) {
+    fn pack(&mut self, all: &Multiplication, Part { cols, source, routed, .. }: Part, numbers: Numbers) {
         // It knows only the input, so that products of every format share it.
         let kind = redlite_gguf::BlockType::F32;
         let part = Part { kind, rows: 1, cols, routed: None, source, output: 0, output_stride: 0 };
         let product = Product { parts: vec![part], input: all.input, output: Output::Plain };
         let (mut args, rows_per_token) = (self.args(&[]), if routed == Some(2) { self.model.shape.top_k } else { 1 });
         args.at[7] = all.norm;
-        self.push(Kernel::Product(Form::Pack { integer }, product), args, [rows_per_token, self.tokens, 1]);
+        self.push(Kernel::Product(Form::Pack(numbers), product), args, [rows_per_token, self.tokens, 1]);
     }
 
     fn product(&mut self, form: Form, all: &Multiplication, parts: &[(Part, u32)], height: usize) {
@@ -114,7 +115,7 @@ impl Recorder<'_> {
             Product { parts: parts.iter().map(|part| part.0).collect(), input: all.input, output: all.output };
         let weights: usize =
             product.parts.iter().map(|part| part.rows * part.cols * part.routed.map_or(1, |_| top_k)).sum();
-        let (width, work) = (product.workgroups(form, top_k).sum(), (weights * self.tokens) as u64);
+        let (width, work) = (self.pipelines.library.workgroups(form, &product).sum(), (weights * self.tokens) as u64);
         self.push(Kernel::Product(form, product), args, [width, height, 1]).work = work;
     }
 
@@ -124,6 +125,13 @@ impl Recorder<'_> {
         let part = Part { kind, rows: 1, cols, routed: None, source: 0, output, output_stride: cols };
         let product = Product { parts: vec![part], input: Input::Plain, output: Output::Embedding };
         self.push(Kernel::Product(Form::Embed, product), self.args(&[]), [self.tokens, 1, 1]);
+    }
+
+    /// Replaces the embeddings by their join with the hidden states that the host has written.
+    pub fn join(&mut self, Join { embedding_norm, matrix }: Join) {
+        self.push(Kernel::Ends("pair"), self.args(&[embedding_norm]), [self.tokens, 1, 1]);
+        let parts = side_by_side(&[matrix], self.scratch.paired, self.scratch.residual, matrix.rows);
+        self.multiply(Multiplication { parts, input: Input::Plain, norm: 0, output: Output::Plain });
     }
 
     fn project_in(&mut self, weights: &LayerWeights, stride: usize) {
@@ -174,16 +182,21 @@ impl Recorder<'_> {
         self.push(Kernel::Attention("prepare"), self.args(&weights.lists), grid).memory = Some(pages.clone());
 
         // Rounded, so that one token's dispatches are nearly always those of the last.
-        let longest = spans.iter().map(|span| span.position + span.rows.len()).fold(1024, usize::max);
-        let work = ATTENTION_COST * (2 * shape.query_width() * longest.next_power_of_two()) as u64;
-        let at_once = (MOST_WORK / work).clamp(1, self.tokens as u64) as usize;
+        let longest =
+            spans.iter().map(|span| span.position + span.rows.len()).fold(1024, usize::max).next_power_of_two();
+        let (kernel, run, cost) = match self.variant().flash_tokens(self.model) {
+            Some(run) => (Kernel::Flash, run, 1),
+            None => (Kernel::Attention("attend"), 1, ATTENTION_COST),
+        };
+        let work = cost * (2 * shape.query_width() * longest) as u64;
+        let at_once = ((MOST_WORK / work) as usize / run).max(1) * run;
         for first in (0..self.tokens).step_by(at_once) {
             let count = at_once.min(self.tokens - first);
-            let splits = (ATTENTION_PIECES / count).clamp(1, MOST_SPLITS);
+            let splits = (ATTENTION_PIECES / count).clamp(1, MOST_SPLITS.min(longest / PAGE_TOKENS));
             let is_gated = weights.projections.len() > 3;
             let args = Args { first: first as u32, ..self.args(&[splits as u32, is_gated.into()]) };
             let grid = [shape.heads / heads_together(self.model), count, splits];
-            let attend = self.push(Kernel::Attention("attend"), args, grid);
+            let attend = self.push(kernel.clone(), args, grid);
             (attend.memory, attend.work) = (Some(pages.clone()), work * count as u64);
             self.push(Kernel::Attention("join"), args, [shape.heads, count, 1]);
         }
@@ -212,7 +225,7 @@ impl Recorder<'_> {
         self.multiply(Multiplication { parts, input: Input::Gated, norm: 0, output: Output::Plain });
     }
 
-    pub fn experts(&mut self, weights: &LayerWeights, branches: Branches) {
+    pub fn experts(&mut self, weights: &LayerWeights, branches: Branches, landing: Option<Landing>) {
         let scratch = self.scratch;
         let shared = weights.shared.filter(|_| branches != Branches::Routed);
         let shared = shared.map(|matrices| self.expert_parts(matrices, scratch.shared_inner, scratch.shared_outer));
@@ -223,25 +236,54 @@ impl Recorder<'_> {
         }
         if is_routed {
             let tensors = self.model.layers[self.layer].moe.routed.tensors();
-            let matrices =
-                tensors.map(|tensor| Placed { at: 0, kind: tensor.kind, rows: tensor.rows, cols: tensor.cols });
+            let (offsets, bytes) = pools::offsets(tensors, false);
+            let matrices = std::array::from_fn(|matrix| {
+                let ExpertTensor { kind, rows, cols, .. } = *tensors[matrix];
+                Placed { at: offsets[matrix] as u32, kind, rows, cols }
+            });
             let mut routed = self.expert_parts(matrices, scratch.routed_inner, scratch.routed_outer);
             routed.iter_mut().enumerate().for_each(|(matrix, part)| part.0.routed = Some(matrix));
             if self.routes_widely() {
-                self.push(Kernel::Routing("sort"), self.args(&[]), [1, 1, 1]);
+                let tile = self.variant().numbers(&routed[0].0).tile_tokens();
+                self.push(Kernel::Routing("sort"), self.args(&[tile as u32]), [1, 1, 1]);
             }
             let start = self.program.dispatches.len();
+            if let Some(Landing { from, to, spares }) = landing.filter(|_| self.tokens <= SHORT_STEP) {
+                let vectors = bytes as usize / 16;
+                let args = self.args(&[spares.start, spares.end, vectors].map(|word| word as u32));
+                let grid = [vectors.div_ceil(FETCH_VECTORS), self.tokens * self.model.shape.top_k, 1];
+                let fetch = self.push(Kernel::Fetch, args, grid);
+                (fetch.weights, fetch.memory) = (from, Some(to));
+            }
             self.feed_forward(&Vec::from_iter([&routed].into_iter().chain(fused)), weights.moe_norm);
             self.program.gates.push(Gate { layer: self.layer, dispatches: start..self.program.dispatches.len() });
         }
-        let grid = [self.model.shape.hidden.div_ceil(64), self.tokens, 1];
-        self.push(Kernel::Routing("combine"), self.args(&[is_routed.into(), shared.is_some().into()]), grid);
+        self.combine([is_routed.into(), shared.is_some().into(), 0]);
     }
 
-    /// One piece of the logits, where `tokens` counts the output rows.
-    pub fn head(&mut self, piece: &HeadPiece) {
-        let (source, output) = (self.scratch.residual, self.scratch.work + piece.first);
-        let parts = side_by_side(&[piece.rows], source, output, self.model.shape.vocab);
-        self.multiply(Multiplication { parts, input: Input::Picked, norm: piece.norm, output: Output::Logits });
+    fn combine(&mut self, addends: [u32; 3]) {
+        let grid = [self.model.shape.hidden.div_ceil(64), self.tokens, 1];
+        self.push(Kernel::Routing("combine"), self.args(&addends), grid);
+    }
+
+    /// Adds the layer's direction, along with its experts if those have not run yet.
+    pub fn steer(&mut self, weights: &LayerWeights) {
+        let combine = self.pipelines.number(Kernel::Routing("combine"));
+        match self.program.dispatches.last_mut() {
+            Some(last) if (last.pipeline, last.args.layer as usize, last.args.at[2]) == (combine, self.layer, 0) => {
+                last.args.at[2] = weights.steering;
+            }
+            _ => self.combine([0, 0, weights.steering]),
+        }
+    }
+
+    /// One piece of the logits, where `tokens` counts the output rows, and after the last their peaks.
+    pub fn head(&mut self, piece: &HeadPiece, is_joined: bool) {
+        let (vocab, norm) = (self.model.shape.vocab, piece.norms[usize::from(is_joined)]);
+        let parts = side_by_side(&[piece.rows], self.scratch.residual, self.scratch.work + piece.first, vocab);
+        self.multiply(Multiplication { parts, input: Input::Picked, norm, output: Output::Logits });
+        if piece.first + piece.rows.rows == vocab {
+            self.push(Kernel::Ends("peaks"), self.args(&[]), [self.scratch.columns.div_ceil(64), self.tokens, 1]);
+        }
     }
 }

@@ -34,7 +34,7 @@ impl Trace {
         let (ty, count) = (wgpu::QueryType::Timestamp, wgpu::QUERY_SET_MAX_QUERIES);
         Ok(Some(Self {
             queries: gpu.device.create_query_set(&wgpu::QuerySetDescriptor { label: None, ty, count }),
-            ticks: gpu.readback(8 * u64::from(count))?,
+            ticks: gpu.on_host(8 * u64::from(count))?,
             nanoseconds_per_tick: gpu.nanoseconds_per_tick(),
             totals: BTreeMap::new(),
         }))

@@ -20,6 +20,7 @@ enum Item {
     Stored(Extent),
     /// Widened to F32.
     Floats(Floats),
+    Values(Vec<f32>),
 }
 
 /// What goes where in one buffer.
@@ -64,16 +65,23 @@ impl Image {
         at
     }
 
+    fn values(&mut self, values: &[f32]) -> u32 {
+        let at = self.align();
+        self.push(Item::Values(values.into()), size_of_val(values));
+        at
+    }
+
     /// Reads it all into a new buffer.
     pub fn load(&self, gpu: &mut Gpu, model: &Model) -> Result<Buffer> {
         let widen = |(_, item): &(u64, Item)| match item {
             Item::Floats(floats) => floats.read(&model.file),
+            Item::Values(values) => Ok(values.clone()),
             Item::Stored(_) => Ok(Vec::new()),
         };
         let widened = self.items.iter().map(widen).collect::<std::result::Result<Vec<_>, _>>()?;
         let sources = self.items.iter().zip(&widened).map(|((at, item), floats)| match item {
             Item::Stored(extent) => (*at, Source::File(&model.file, *extent)),
-            Item::Floats(_) => (*at, Source::Bytes(bytemuck::cast_slice(floats))),
+            Item::Floats(_) | Item::Values(_) => (*at, Source::Bytes(bytemuck::cast_slice(floats))),
         });
         let buffer = gpu.weights(self.bytes)?;
         gpu.write(&buffer, &sources.collect::<Vec<_>>()).map(|()| buffer)
@@ -95,6 +103,8 @@ pub struct LayerWeights {
     pub routers: Vec<Placed>,
     /// Gate, up and down.
     pub shared: Option<[Placed; 3]>,
+    /// The direction of the control vectors, or 0.
+    pub steering: u32,
 }
 
 impl LayerWeights {
@@ -120,17 +130,26 @@ impl LayerWeights {
         let scalar_gate = shared.map(|shared| image.floats(&shared.scalar_gate));
         routers.extend(scalar_gate.map(|at| Placed { at, kind: BlockType::F32, rows: 1, cols: router.cols }));
         let shared = shared.map(|shared| [&shared.gate, &shared.up, &shared.down].map(|matrix| image.matrix(matrix)));
-        Self { image, mixer_norm, projections, lists, output, moe_norm, routers, shared }
+        let steering = layer.steering.as_ref().map_or(0, |direction| image.values(direction));
+        Self { image, mixer_norm, projections, lists, output, moe_norm, routers, shared, steering }
     }
 }
 
-/// Consecutive rows of the head, with a copy of the final norm.
+/// Consecutive rows of the head, with a copy of the final norms.
 #[derive(Clone, Debug)]
 pub struct HeadPiece {
     pub image: Image,
-    pub norm: u32,
+    /// That of the model, and that of its MTP head.
+    pub norms: [u32; 2],
     pub first: usize,
     pub rows: Placed,
+}
+
+/// The input of an MTP head, in the buffer of the last layer.
+#[derive(Clone, Copy, Debug)]
+pub struct Join {
+    pub embedding_norm: u32,
+    pub matrix: Placed,
 }
 
 /// Where all dense weights lie. The embedding stays in the file.
@@ -138,6 +157,7 @@ pub struct HeadPiece {
 pub struct Weights {
     pub layers: Vec<LayerWeights>,
     pub head: Vec<HeadPiece>,
+    pub join: Option<Join>,
 }
 
 impl Weights {
@@ -145,16 +165,22 @@ impl Weights {
     pub const MOST_ROWS: usize = 1 << 19;
 
     pub fn new(model: &Model, buffer_bytes: u64) -> Self {
-        let room = (buffer_bytes as usize).saturating_sub(model.shape.hidden * size_of::<f32>());
+        let room = (buffer_bytes as usize).saturating_sub(2 * model.shape.hidden * size_of::<f32>());
         let each = (room / model.head.row_bytes()).clamp(1, Self::MOST_ROWS);
         let piece = |first: usize| {
             let mut image = Image::default();
-            let norm = image.floats(&model.output_norm);
+            let norms =
+                [image.floats(&model.output_norm), model.mtp.as_ref().map_or(0, |mtp| image.floats(&mtp.output_norm))];
             let rows = image.rows(&model.head, first, each.min(model.head.rows - first));
-            HeadPiece { image, norm, first, rows }
+            HeadPiece { image, norms, first, rows }
         };
         let head = (0..model.head.rows).step_by(each).map(piece).collect();
-        Self { layers: model.layers.iter().map(LayerWeights::new).collect(), head }
+        let mut layers: Vec<_> = model.layers.iter().map(LayerWeights::new).collect();
+        let join = model.mtp.as_ref().map(|mtp| {
+            let image = &mut layers[model.depth()].image;
+            Join { embedding_norm: image.floats(&mtp.embedding_norm), matrix: image.matrix(&mtp.join) }
+        });
+        Self { layers, head, join }
     }
 
     /// The layers' buffers, then the head's.

@@ -21,8 +21,8 @@ fn every_type_matches_the_oracle_in_every_product() {
     }
     // Three blocks to a row, so that rows start at every alignment.
     let (_file, model) = open(&Spec { size: Size { hidden: 768, ..by_layer().size }, ..by_layer() });
-    let with_dots = |found| Hardware { integer_dots: true, ..found };
-    let [mut exact, mut fast] = [true, false].map(|exact| load_as(with_dots, &model, &options(exact)));
+    let [mut exact, mut fast] = [true, false].map(|exact| load_as(without_matrices, &model, &options(exact)));
+    let mut best = load(&model, &options(false));
     for (layer, &kind) in model.layers.iter().zip(BlockType::ALL) {
         let matrix = layer.moe.routed.gate.matrix(1);
         assert_eq!(matrix.kind, kind);
@@ -36,7 +36,9 @@ fn every_type_matches_the_oracle_in_every_product() {
         };
         check(&mut exact, 2, 1e-6);
         check(&mut exact, 11, 1e-6);
+        check(&mut fast, 2, 4e-5);
         check(&mut fast, 11, 6e-3);
+        check(&mut best, 11, if has_matrices() { 1.5e-3 } else { 6e-3 });
     }
 }
 

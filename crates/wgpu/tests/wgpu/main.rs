@@ -3,6 +3,7 @@
 //! A software GPU takes minutes to compile the kernels of every format, so those tests are ignored by default.
 
 mod conversations;
+mod features;
 mod formats;
 mod metal;
 mod models;
@@ -28,6 +29,13 @@ fn skipped() -> bool {
     true
 }
 
+/// Whether the GPU has cooperative matrices. With `REDLITE_REQUIRE_MATRICES` it must.
+fn has_matrices() -> bool {
+    let found = redlite_wgpu::hardware().is_ok_and(|found| found.matrices.is_some());
+    assert!(found || std::env::var_os("REDLITE_REQUIRE_MATRICES").is_none(), "the GPU has no cooperative matrices");
+    found
+}
+
 fn options(exact: bool) -> Options {
     Options { exact, context: Some(512), ..Options::new(2, 2 << 30) }
 }
@@ -49,6 +57,11 @@ fn load(model: &Model, options: &Options) -> Wgpu {
 
 fn load_as(adjust: impl FnOnce(Hardware) -> Hardware, model: &Model, options: &Options) -> Wgpu {
     Wgpu::load(adjust, model, options, &|_, _| ()).unwrap()
+}
+
+/// A GPU with packed integer dot products, whose prompts take those.
+fn without_matrices(found: Hardware) -> Hardware {
+    Hardware { integer_dots: true, matrices: None, ..found }
 }
 
 #[track_caller]

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use naga::back::msl;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 use redlite_backend::{Memory, Snapshot, Span};
-use redlite_wgpu::Class;
+use redlite_wgpu::{Class, Matrices};
 
 use crate::conversations::{fresh, record};
 use crate::*;
@@ -26,7 +26,9 @@ fn translate(source: &str, entry: &str) {
         .global_variables
         .iter()
         .filter(|(handle, variable)| variable.space == naga::AddressSpace::WorkGroup && !uses[*handle].is_empty());
-    let bytes: u32 = shared.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx())).sum();
+    let sizes: Vec<_> = shared.map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx())).collect();
+    assert!(!source.contains("coopLoad") || sizes.iter().all(|size| size % 16 == 0), "{entry} misaligns: {sizes:?}");
+    let bytes: u32 = sizes.iter().sum();
     assert!(bytes <= WORKGROUP_BYTES, "{entry} takes {bytes} bytes");
 }
 
@@ -38,12 +40,14 @@ fn every_kernel_translates() {
     }
     let wide = Spec { size: Size { experts: 10, ..Size::WIDE }, ..Spec::qwen3next() };
     let mut shaders = BTreeSet::new();
-    for (spec, exact, integer_dots) in
-        [(formats::by_layer(), true, false), (wide, false, true), (Spec::granitemoe(), false, false)]
+    let (layers, granite) = (formats::by_layer(), Spec::granitemoe());
+    let apple = Some(Matrices { side: 8, subgroup: 32, from_vectors: false });
+    for (spec, exact, matrices) in
+        [(&layers, true, apple), (&layers, false, apple), (&wide, false, apple), (&granite, false, None)]
     {
-        let (_file, model) = open(&spec);
-        let mac = |found| Hardware { class: Class::AppleSilicon, integer_dots, ..found };
-        let mut backend = load_as(mac, &model, &options(exact));
+        let (_file, model) = open(spec);
+        let mac = |found| Hardware { class: Class::AppleSilicon, integer_dots: false, matrices, ..found };
+        let mut backend = load_as(mac, &model, &Options { kv8: matrices.is_none(), ..options(exact) });
         let (pages, snapshots) =
             ([backend.new_page().unwrap()], [Snapshot { after: 1, into: backend.new_state().unwrap() }]);
         for tokens in [&[1][..], &[1; 40]] {
@@ -52,9 +56,18 @@ fn every_kernel_translates() {
         }
         shaders.extend(backend.shaders());
     }
+    let head = micro().mtp_file().temp();
+    let model = open(&micro()).1.with_mtp(Some(head.path())).unwrap();
+    let card = |found| Hardware { unified: false, host_memory: 1 << 30, ..without_matrices(found) };
+    let mut backend = load_as(card, &model, &Options { cache: Some(100 << 10), ..options(false) });
+    let pages = [backend.new_page().unwrap()];
+    let span = fresh(&mut backend, &[1], &pages);
+    record(&mut backend, &model, &[span]);
+    backend.join(&vec![0.0; model.shape.hidden]).unwrap();
+    shaders.extend(backend.shaders());
+
     let entries: BTreeSet<_> = shaders.iter().map(|shader| shader.1).collect();
-    let all =
-        ["attend", "choose", "combine", "convolve", "gate", "join", "main", "prepare", "recur", "snapshot", "sort"];
-    assert_eq!(entries, all.into());
+    let all = "attend choose combine convolve fetch flash gate join main pair peaks prepare recur snapshot sort";
+    assert_eq!(entries, all.split(' ').collect());
     shaders.iter().for_each(|(source, entry)| translate(source, entry));
 }

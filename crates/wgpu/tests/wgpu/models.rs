@@ -3,7 +3,7 @@
 use redlite_oracle::Oracle;
 use redlite_synth::{Architecture, Random};
 use redlite_verify::parity::Stage;
-use redlite_wgpu::Class;
+use redlite_wgpu::{Class, Matrices};
 
 use crate::*;
 
@@ -44,19 +44,53 @@ fn every_stage_passes_resident_and_streamed() {
     }
 }
 
-/// With the real heads and router, written-out loops, integer products and F16 pages, as on a graphics card.
+/// Whole layers with the 80B's heads, and attention whose scores are so far apart that a row's highest keeps moving.
+fn passes_at_real_sizes(head_dim: usize, adjust: impl FnOnce(Hardware) -> Hardware, prompt_bound: f64) {
+    let size = Size { heads: 8, head_dim, state_dim: 128, experts: 160, top_k: 10, ..Size::MICRO };
+    let mut draft = Spec { size, ..micro() }.draft();
+    draft.tensor("blk.1.attn_q_norm.weight").data = bytemuck::cast_slice(&vec![8f32; head_dim]).into();
+    let file = draft.temp();
+    let model = Model::open(file.path()).unwrap();
+    let mut backend = load_as(adjust, &model, &options(false));
+    for (tokens, position, bound) in [(1, 300, 4e-3), (70, 420, prompt_bound)] {
+        let check = Check { tokens, position, fast: true, stage: Stage::Block, ..Check::default() };
+        let report = check.run(&model, &mut backend).unwrap();
+        let found = report.worst().norm_rel;
+        assert!(report.failure().is_none() && found < bound, "{tokens} tokens: {found}");
+    }
+}
+
+/// With repetitions written out, as on any real GPU.
 #[test]
 #[ignore = "compiles many kernels"]
-fn the_kernels_of_a_card_pass_at_the_real_head_sizes() {
-    if skipped() {
-        return;
+fn integer_products_pass_at_real_sizes() {
+    if !skipped() {
+        passes_at_real_sizes(
+            256,
+            |found| Hardware { class: Class::Discrete, unified: false, ..without_matrices(found) },
+            6e-2,
+        );
     }
-    let size = Size { heads: 8, head_dim: 256, state_dim: 128, experts: 160, top_k: 10, ..Size::MICRO };
-    let (_file, model) = open(&Spec { size, ..micro() });
-    let card = |found| Hardware { class: Class::Discrete, unified: false, integer_dots: true, ..found };
-    let mut backend = load_as(card, &model, &options(false));
-    for (tokens, position) in [(1, 300), (11, 60), (70, 250)] {
-        passes(Check { tokens, position, fast: true, ..Check::default() }, &model, &mut backend);
+}
+
+#[test]
+#[ignore = "compiles many kernels"]
+fn cooperative_matrices_pass_at_real_sizes() {
+    if !skipped() && has_matrices() {
+        passes_at_real_sizes(256, |found| Hardware { integer_dots: true, ..found }, 4e-3);
+        // The work as it is divided among AMD's subgroups of 64.
+        let wider = |matrices| Matrices { subgroup: 64, ..matrices };
+        passes_at_real_sizes(64, |found| Hardware { matrices: found.matrices.map(wider), ..found }, 4e-3);
+    }
+}
+
+#[test]
+#[ignore = "compiles many kernels"]
+fn the_kernels_of_a_mac_pass() {
+    if !skipped() {
+        let single = |matrices| Matrices { from_vectors: false, ..matrices };
+        let mac = |found: Hardware| Hardware { integer_dots: false, matrices: found.matrices.map(single), ..found };
+        passes_at_real_sizes(128, mac, 4e-3);
     }
 }
 

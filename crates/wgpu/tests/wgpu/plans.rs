@@ -33,8 +33,16 @@ fn target() -> (TempModel, Model) {
 fn mac(gib: u64) -> (Hardware, Options) {
     let memory = if gib > 36 { gib * GIB / 4 * 3 } else { gib * GIB / 3 * 2 };
     let (name, class) = ("Apple M4".into(), Class::AppleSilicon);
-    let hardware =
-        Hardware { name, class, unified: true, memory, buffer_bytes: 4 * GIB - (1 << 20), integer_dots: false };
+    let hardware = Hardware {
+        name,
+        class,
+        unified: true,
+        memory,
+        buffer_bytes: 4 * GIB - (1 << 20),
+        integer_dots: false,
+        matrices: None,
+        host_memory: 0,
+    };
     (hardware, Options { reserved: 70 << 20, ..Options::new(8, (gib - 4) * GIB) })
 }
 

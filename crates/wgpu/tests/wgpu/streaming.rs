@@ -16,16 +16,19 @@ fn streamed_logits_are_the_resident_ones_and_only_misses_wait() {
     let (tokens, bytes) = (Random::new(4).tokens(40, model.shape.vocab), std::fs::read(file.path()).unwrap());
     let mut resident = load(&model, &options(true));
     let truth = [1, 3, 20].map(|chunk| (chunk, logits(&mut resident, &model, &tokens, chunk).unwrap()));
-    for (unified, cache) in [(true, 48 << 10), (true, 450 << 10), (false, 14 << 10), (false, 300 << 10)] {
-        let mut backend =
-            load_as(|found| Hardware { unified, ..found }, &model, &Options { cache: Some(cache), ..options(true) });
+    // Read in place, through a cache on the host, and from the host's memory by the GPU itself.
+    let (mac, card, pinning) = ((true, 0), (false, 0), (false, 1 << 30));
+    let setups = [(mac, 48), (mac, 450), (card, 14), (card, 300), (pinning, 14), (pinning, 60), (pinning, 450)];
+    for ((unified, host_memory), kib) in setups {
+        let (adjust, cache) = (|found| Hardware { unified, host_memory, ..found }, kib << 10);
+        let mut backend = load_as(adjust, &model, &Options { cache: Some(cache), ..options(true) });
 
         // A failed read must leave no slot that the kernels can still find.
         let pages = [backend.new_page().unwrap()];
         let span = fresh(&mut backend, &tokens[..1], &pages);
         record(&mut backend, &model, &[span]);
         std::fs::write(file.path(), []).unwrap();
-        assert!(matches!(backend.finish(), Err(redlite_backend::Error::File(_))));
+        assert_eq!(matches!(backend.finish(), Err(redlite_backend::Error::File(_))), host_memory == 0);
         std::fs::write(file.path(), &bytes).unwrap();
 
         for (chunk, truth) in &truth {
@@ -37,6 +40,8 @@ fn streamed_logits_are_the_resident_ones_and_only_misses_wait() {
             if *chunk == 1 {
                 assert_eq!(hits + misses, 40 * 6 * 2);
                 assert!(after.host_waits - before.host_waits <= misses.min(40 * 6) + 40);
+                // With spare slots, few misses make the GPU wait.
+                assert!(host_memory == 0 || kib < 450 || after.host_waits - before.host_waits < 40 + misses / 4);
             }
         }
         if cache > 100 << 10 {

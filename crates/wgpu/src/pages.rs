@@ -1,0 +1,96 @@
+//! One layer of a page as `pages.wgsl` holds it, and its conversion to and from the layout of transfers.
+
+use half::f16;
+use redlite_backend::{KvType, PAGE_TOKENS};
+use redlite_model::{AttentionShape, Model};
+
+/// Dimensions that lie together.
+const UNIT: usize = 8;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    shape: AttentionShape,
+    kv: KvType,
+}
+
+/// Where [`KvType::BLOCK`] dimensions of one token are held.
+struct Block {
+    /// The first word of each unit.
+    units: [usize; KvType::BLOCK / UNIT],
+    /// The index of its scale among the page's F16 numbers, if it has one.
+    scale: usize,
+}
+
+impl Layout {
+    pub fn new(model: &Model, kv: KvType) -> Self {
+        Self { shape: model.shape.attention, kv }
+    }
+
+    pub fn unit_words(&self) -> usize {
+        self.kv.bytes_for(UNIT) / 4
+    }
+
+    /// Words for the scales of one head of one token.
+    pub fn scale_words(&self) -> usize {
+        if self.kv == KvType::Q8 { self.shape.head_dim.div_ceil(2 * KvType::BLOCK) } else { 0 }
+    }
+
+    pub fn words(&self) -> usize {
+        2 * PAGE_TOKENS * self.shape.kv_heads * (self.shape.head_dim / UNIT * self.unit_words() + self.scale_words())
+    }
+
+    pub fn numbers(&self) -> usize {
+        2 * PAGE_TOKENS * self.shape.kv_width()
+    }
+
+    /// In the order of transfers.
+    fn blocks(self) -> impl Iterator<Item = Block> {
+        let (heads, blocks, units) =
+            (self.shape.kv_heads, self.shape.head_dim / KvType::BLOCK, self.shape.head_dim / UNIT);
+        (0..self.numbers() / KvType::BLOCK).map(move |index| {
+            let (row, head, block) = (index / blocks / heads, index / blocks % heads, index % blocks);
+            let (side, token) = (row / PAGE_TOKENS, row % PAGE_TOKENS);
+            let start = (side * heads + head) * (self.words() / (2 * heads));
+            let place = |unit| if side == 0 { unit * PAGE_TOKENS + token } else { token * units + unit };
+            Block {
+                units: std::array::from_fn(|i| start + place(block * KvType::BLOCK / UNIT + i) * self.unit_words()),
+                scale: 2 * (start + PAGE_TOKENS * units * self.unit_words() + token * self.scale_words()) + block,
+            }
+        })
+    }
+
+    pub fn encode(&self, numbers: &[f32]) -> Vec<u32> {
+        let mut words = vec![0; self.words()];
+        for (block, numbers) in self.blocks().zip(numbers.chunks(KvType::BLOCK)) {
+            let largest = numbers.iter().fold(0.0, |largest, number| number.abs().max(largest));
+            let scale = f16::from_f32(largest / 127.0).min(f16::MAX);
+            let places = block.units.into_iter().flat_map(|word| (0..UNIT).map(move |i| (word, i)));
+            for ((word, i), &number) in places.zip(numbers) {
+                match self.kv {
+                    KvType::F32 => words[word + i] = number.to_bits(),
+                    KvType::F16 => bytemuck::cast_slice_mut(&mut words)[2 * word + i] = f16::from_f32(number),
+                    KvType::Q8 => {
+                        let code = (number / scale.to_f32().max(f32::MIN_POSITIVE)).round().clamp(-127.0, 127.0);
+                        bytemuck::cast_slice_mut(&mut words)[4 * word + i] = code as i8;
+                        bytemuck::cast_slice_mut(&mut words)[block.scale] = scale;
+                    }
+                }
+            }
+        }
+        words
+    }
+
+    pub fn decode(&self, words: &[u32]) -> Vec<f32> {
+        let (halves, codes): (&[f16], &[i8]) = (bytemuck::cast_slice(words), bytemuck::cast_slice(words));
+        let number = |word: usize, i: usize, scale: usize| match self.kv {
+            KvType::F32 => f32::from_bits(words[word + i]),
+            KvType::F16 => halves[2 * word + i].to_f32(),
+            KvType::Q8 => f32::from(codes[4 * word + i]) * halves[scale].to_f32(),
+        };
+        let numbers = self.blocks().flat_map(|Block { units, scale }| {
+            (0..KvType::BLOCK).map(move |i| number(units[i / UNIT], i % UNIT, scale))
+        });
+        // A place that was used before may hold anything where this page has no token yet.
+        numbers.map(|number| if number.is_finite() { number } else { 0.0 }).collect()
+    }
+}

@@ -1,0 +1,93 @@
+//! How the device's memory for routed experts is divided: layers draw on pools of slots, each pool one buffer.
+
+use std::collections::BTreeSet;
+
+use redlite_experts::Regions;
+use redlite_model::{ExpertTensor, Model};
+
+use crate::hardware::Hardware;
+
+/// Slots of one size in one buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Pool {
+    pub slots: usize,
+    pub slot_bytes: u64,
+}
+
+/// How the experts' memory is divided.
+#[derive(Clone, Debug)]
+pub struct Pools {
+    pub pools: Vec<Pool>,
+    pub of_layer: Vec<usize>,
+    /// Whether misses are read from the file straight into their slots, which then have room for whole disk blocks.
+    pub direct: bool,
+    pub is_resident: bool,
+}
+
+/// Where the regions for an expert's matrices start in its slot, and where the last ends.
+pub fn offsets(tensors: [&ExpertTensor; 3], direct: bool) -> ([u64; 3], u64) {
+    let mut end = 0;
+    let starts = tensors.map(|tensor| {
+        let start = end;
+        end += (if direct { Regions::bytes(tensor) } else { tensor.bytes().next_multiple_of(16) }) as u64;
+        start
+    });
+    (starts, end)
+}
+
+fn slot_sizes(model: &Model, direct: bool) -> Vec<u64> {
+    model.layers.iter().map(|layer| offsets(layer.moe.routed.tensors(), direct).1).collect()
+}
+
+/// A direct read keeps a matrix's place within its disk block, and kernels need it on a multiple of 16 bytes.
+fn can_read_directly(model: &Model, hardware: &Hardware) -> bool {
+    let mut tensors = model.layers.iter().flat_map(|layer| layer.moe.routed.tensors());
+    hardware.unified && tensors.all(|tensor| tensor.extent(0).offset % 16 == 0 && tensor.stride % 16 == 0)
+}
+
+impl Pools {
+    /// The smallest cache: one token's experts for one layer.
+    pub fn least_bytes(model: &Model, hardware: &Hardware) -> u64 {
+        model.shape.top_k as u64 * slot_sizes(model, can_read_directly(model, hardware)).into_iter().fold(0, u64::max)
+    }
+
+    /// A slot for every expert, if a buffer can hold a layer's.
+    pub fn resident(model: &Model, buffer_bytes: u64) -> Option<Self> {
+        let (slots, sizes) = (model.shape.experts, slot_sizes(model, false));
+        let fits = sizes.iter().all(|size| size * slots as u64 <= buffer_bytes);
+        let pools = sizes.iter().map(|&slot_bytes| Pool { slots, slot_bytes }).collect();
+        fits.then(|| Self { pools, of_layer: (0..sizes.len()).collect(), direct: false, is_resident: true })
+    }
+
+    /// A cache within `bytes`, which is at least [`Pools::least_bytes`]. Every layer has the same share of its experts,
+    /// and layers whose experts have one size share as few pools as the size of a buffer allows.
+    pub fn cache(model: &Model, hardware: &Hardware, bytes: u64, buffer_bytes: u64) -> Self {
+        let direct = can_read_directly(model, hardware);
+        let (sizes, experts) = (slot_sizes(model, direct), model.shape.experts);
+        let per_layer = (bytes as f64 / sizes.iter().sum::<u64>() as f64).min(experts as f64);
+        let (mut pools, mut of_layer) = (Vec::new(), vec![0; sizes.len()]);
+        for &slot_bytes in BTreeSet::from_iter(&sizes) {
+            let layers: Vec<_> = (0..sizes.len()).filter(|&layer| sizes[layer] == slot_bytes).collect();
+            let most_slots = (buffer_bytes / slot_bytes) as usize;
+            let count = layers.len().div_ceil(((most_slots as f64 / per_layer) as usize).max(1));
+            for group in layers.chunks(layers.len().div_ceil(count)) {
+                group.iter().for_each(|&layer| of_layer[layer] = pools.len());
+                pools.push(Pool { slots: most_slots.min((per_layer * group.len() as f64) as usize), slot_bytes });
+            }
+        }
+        if pools.iter().any(|pool| pool.slots < model.shape.top_k) {
+            let slot_bytes = sizes.iter().copied().fold(0, u64::max);
+            pools = vec![Pool { slots: (bytes.min(buffer_bytes) / slot_bytes) as usize, slot_bytes }];
+            of_layer.fill(0);
+        }
+        Self { pools, of_layer, direct, is_resident: false }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.pools.iter().map(|pool| pool.slots as u64 * pool.slot_bytes).sum()
+    }
+
+    pub fn slots(&self) -> usize {
+        self.pools.iter().map(|pool| pool.slots).sum()
+    }
+}
