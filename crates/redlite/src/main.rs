@@ -28,6 +28,8 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
+    // SAFETY: no other thread has been started.
+    unsafe { redlite_wgpu::quiet_drivers() };
     let cli = Cli::parse();
     terminal::start_log();
     // With a handler, a write past the limit on a file's size is an error like a full disk, not the end of the process.
