@@ -2,9 +2,10 @@
 //!
 //! A backend that is loaded from an altered file computes what a faulty kernel would from the true one.
 
-use redlite_backend::Backend;
+use redlite_backend::{Backend, KvType};
 use redlite_model::Model;
 use redlite_synth::{Draft, Size, Spec};
+use redlite_verify::conformance::Feature;
 use redlite_verify::parity::{Check, Report, Stage, Verdict};
 
 use crate::load;
@@ -121,4 +122,28 @@ fn other_experts_are_a_tie_only_when_the_oracle_s_scores_tie() {
         };
         assert_eq!([verdict(3e-7), verdict(1e-5)], [Verdict::Tie, Verdict::Fail], "{stage:?}");
     }
+}
+
+#[test]
+fn conformance_finds_a_feature_that_is_ignored_or_misplaced() {
+    let finding = |feature: Feature, alter: fn(&mut Model)| {
+        let load = |model: &Model, kv| {
+            let mut model = model.clone();
+            alter(&mut model);
+            Ok(load(&model, kv == KvType::F32))
+        };
+        feature.check(&load).unwrap().unwrap_err()
+    };
+    // That backend is never asked for 8 bits.
+    assert!(finding(Feature::Kv8, |_| ()).contains("a page in 8 bits"));
+    let wrong_norm = |model: &mut Model| model.mtp.as_mut().unwrap().output_norm = model.output_norm.clone();
+    assert!(finding(Feature::Mtp, wrong_norm).contains("mtp, logits"));
+}
+
+#[test]
+fn a_backend_with_no_kernel_for_steering_steers_through_the_host() {
+    let load = |model: &Model, kv| -> redlite_verify::Result<Box<dyn Backend>> {
+        Ok(Box::new(Nosy { inner: load(model, kv == KvType::F32), model: model.clone(), spoils_products: false }))
+    };
+    Feature::Steering.check(&load).unwrap().unwrap();
 }
