@@ -25,8 +25,10 @@ const OUTPUT_ROWS: usize = 32;
 const SHARE: u64 = 5;
 /// Left free by default, for the display and other programs.
 const MARGIN: u64 = 384 << 20;
-/// An allowance for the driver's own memory, on the host and on a discrete GPU.
+/// An allowance for the driver's own memory, in unified memory or on a discrete GPU.
 const DRIVER_BYTES: u64 = 192 << 20;
+/// On the host beside a discrete GPU, where NVIDIA's driver takes up to 350 MiB once it has compiled the kernels.
+const CARD_DRIVER_BYTES: u64 = 384 << 20;
 /// What a buffer of weights or scratch has beyond its contents, at most.
 const BUFFER_MARGIN: u64 = 2 * SLACK + Regions::ALIGN as u64;
 const STAGING_BYTES: u64 = 32 << 20;
@@ -106,7 +108,8 @@ impl Design {
         let least_experts = asked.as_ref().map_or(least_cache, Pools::bytes);
 
         let staging = STAGING_BYTES.min(model.routed_expert_bytes().next_multiple_of(1 << 20));
-        let host_fixed = options.reserved + DRIVER_BYTES + staging + scratch_for(STEP_TOKENS[0]).readback_bytes();
+        let driver = if hardware.unified { DRIVER_BYTES } else { CARD_DRIVER_BYTES };
+        let host_fixed = options.reserved + driver + staging + scratch_for(STEP_TOKENS[0]).readback_bytes();
         let budget = Budget::new(options, hardware, host_fixed);
         let least_state = sizes.with_growth(sizes.conversation(least_context));
         let free = budget.spend(dense + least_scratch.bytes() + least_state + least_experts)?;

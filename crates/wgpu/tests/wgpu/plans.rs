@@ -81,6 +81,9 @@ fn the_target_is_planned_within_each_machine() {
 
     let plan = plan_for(&card(8), &model, &options).unwrap();
     assert!(device_bytes(&plan) < 8 * GIB && plan.host.expert_slots == 24_576);
+    // Beside its cache, a process with NVIDIA's driver has been seen to take 465 MiB.
+    let small = plan_for(&card(8), &model, &Options { memory: 6 * GIB, ..options.clone() }).unwrap();
+    assert!(small.host.experts + (465 << 20) <= 6 * GIB);
     assert_eq!(plan_for(&card(24), &model, &options).unwrap().host.experts, 0);
     assert!(plan_for(&Hardware { buffer_bytes: 16 << 20, ..card(8) }, &model, &options).is_err());
 
