@@ -155,6 +155,11 @@ def time_best(program: Path, choices: list[list[object]], setup: Setup, work: Wo
     return [best(work, [run[i] for run in runs]) for i in range(len(work.tokens))]
 
 
+def median(results: list[float | None]) -> float | None:
+    finished = [result for result in results if result is not None]
+    return statistics.median(finished) if finished else None
+
+
 def table_row(work: Work, kind: str, ours: float, peers: list[float | None]) -> str:
     rival = best(work, [result for result in peers if result is not None])
     ratio = "" if rival is None else f"{rival / ours if work.launches else ours / rival:.2f}×"
@@ -172,6 +177,7 @@ def main() -> None:
     parser.add_argument("--work", type=Work.parse, nargs="+", default=[Work.parse("prefill:512+decode:128")])
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--repeat", type=int, default=3, help="timings to take the median of; long work is timed once")
+    parser.add_argument("--rounds", type=int, default=1, help="turns that each program takes, for a median of them")
     parser.add_argument("--cold", action="store_true", help="for a model that does not fit: no page cache or warm-up")
     parser.add_argument(
         "--wrap", type=shlex.split, default=[], help="a command to run each under, such as a memory cap"
@@ -189,13 +195,16 @@ def main() -> None:
     names = " | ".join(name for name, _, _ in peers)
     print(f"| Tokens a second | Red Lite | {names} | Ratio |\n|---|{'--:|' * (len(peers) + 2)}", flush=True)
     for work in args.work:
-        results = [time_best(program.resolve(), flags(setup, work), setup, work) for _, program, flags in peers]
-        try:
-            ours = time_redlite(args.redlite.resolve(), setup, work)
-        except RuntimeError as error:
-            sys.exit(f"Red Lite failed with {error}")
+        rounds: list[list[list[float | None]]] = []
+        for _ in range(args.rounds):
+            theirs = [time_best(program.resolve(), flags(setup, work), setup, work) for _, program, flags in peers]
+            try:
+                rounds.append([[*time_redlite(args.redlite.resolve(), setup, work)], *theirs])
+            except RuntimeError as error:
+                sys.exit(f"Red Lite failed with {error}")
         for i, kind in enumerate(work.tokens):
-            print(table_row(work, kind, ours[i], [result[i] for result in results]), flush=True)
+            ours, *rest = (median([run[i] for run in runs]) for runs in zip(*rounds, strict=True))
+            print(table_row(work, kind, ours or 0, rest), flush=True)
 
 
 if __name__ == "__main__":

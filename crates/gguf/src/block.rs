@@ -23,6 +23,7 @@ macro_rules! block_types {
             }
 
             /// Weights in one block.
+            #[inline]
             pub const fn block_len(self) -> usize {
                 match self {
                     $(Self::$name => $len,)*
@@ -30,6 +31,7 @@ macro_rules! block_types {
             }
 
             /// Bytes in one block.
+            #[inline]
             pub const fn block_bytes(self) -> usize {
                 match self {
                     $(Self::$name => $bytes,)*
@@ -77,6 +79,7 @@ impl BlockType {
     }
 
     /// Bytes that hold `weights` weights, which must be a whole number of blocks.
+    #[inline]
     pub const fn bytes_for(self, weights: usize) -> usize {
         weights / self.block_len() * self.block_bytes()
     }

@@ -3,11 +3,14 @@
 use redlite_gguf::BlockType;
 
 use super::columns::multiply_columns;
-use super::float::load_weights;
+
 use super::input::{Paired, RUN};
-use super::pairs::{pair, unit};
+use super::pairs::{round, unit_of};
 use super::{Task, Totals};
 use crate::simd::{F, MAX_LANES, Simd, U};
+
+/// Bytes fetched ahead at a time.
+const FETCH: usize = 256;
 
 /// `[row][pair]`, for a run of one panel.
 #[repr(align(64))]
@@ -25,9 +28,11 @@ pub(super) fn multiply<S: Simd>(task: &mut Task, input: Paired) {
             for p in 0..2 {
                 let panel = task.panel().skip(row + p * S::LANES);
                 let from = (&panel.rows[2 * first..], panel.stride);
-                // Each arm has its type as a constant.
-                units[p] = match task.weights.kind {
-                    BlockType::BF16 => round_rows::<S>(BlockType::BF16, from, len, rows),
+                // Each arm has its type as a constant, and for a whole run its length.
+                units[p] = match (task.weights.kind, len) {
+                    (BlockType::BF16, RUN) => round_rows::<S>(BlockType::BF16, from, RUN, rows),
+                    (_, RUN) => round_rows::<S>(BlockType::F16, from, RUN, rows),
+                    (BlockType::BF16, _) => round_rows::<S>(BlockType::BF16, from, len, rows),
                     _ => round_rows::<S>(BlockType::F16, from, len, rows),
                 };
                 for (i, eight) in columns[..len / 2].as_chunks_mut::<8>().0.iter_mut().enumerate() {
@@ -39,7 +44,8 @@ pub(super) fn multiply<S: Simd>(task: &mut Task, input: Paired) {
                 }
             }
             // The next panels are fetched a little with each token, behind the arithmetic.
-            let (columns, share) = (&columns[..len / 2], (2 * S::LANES * 2 * len).div_ceil(tokens.len()));
+            let (columns, mut unfetched) = (&columns[..len / 2], 2 * S::LANES * 2 * len / FETCH);
+            let share = unfetched.div_ceil(tokens.len());
             multiply_columns(
                 (tokens.len(), columns.len()),
                 #[inline(always)]
@@ -48,7 +54,10 @@ pub(super) fn multiply<S: Simd>(task: &mut Task, input: Paired) {
                 |k| columns[k],
                 #[inline(always)]
                 |t, sums| {
-                    ahead.advance(share);
+                    for _ in 0..share.min(unfetched) {
+                        ahead.advance(FETCH);
+                        unfetched -= 1;
+                    }
                     let unit = F::splat(input.run(tokens[t], first, len).1);
                     for p in 0..2 {
                         let before = if first == 0 { F::splat(0.0) } else { totals[t][p] };
@@ -67,27 +76,15 @@ pub(super) fn multiply<S: Simd>(task: &mut Task, input: Paired) {
 /// Rounds `len` weights of each row of a panel, and gives the rows' units.
 #[inline(always)]
 fn round_rows<S: Simd>(kind: BlockType, (bytes, stride): (&[u8], usize), len: usize, rows: &mut Rows) -> F<S> {
-    let (mut units, step) = ([0.0; MAX_LANES], 2 * S::LANES);
-    for (r, sum) in units[..S::LANES].iter_mut().enumerate() {
-        let mut squares = [F::<S>::splat(0.0); 2];
-        for two in bytes[r * stride..][..2 * len].chunks_exact(2 * step) {
-            for (v, squares) in squares.iter_mut().enumerate() {
-                let vector = load_weights::<S>(kind, &two[v * step..]);
-                *squares = vector.mul_add(vector, *squares);
-            }
+    // A unit takes long to find, so a row's is found some rows before it is needed.
+    const LEAD: usize = 3;
+    let mut units = [0.0; MAX_LANES];
+    for r in 0..S::LANES + LEAD {
+        if r < S::LANES {
+            units[r] = unit_of::<S>(kind, &bytes[r * stride..][..2 * len]);
         }
-        *sum = (squares[0] + squares[1]).sum();
-    }
-    let mut factors = units;
-    for r in 0..S::LANES {
-        units[r] = unit(units[r]);
-        factors[r] = units[r].recip();
-    }
-    for (r, pairs) in rows.0[..S::LANES].iter_mut().enumerate() {
-        for (two, pairs) in bytes[r * stride..][..2 * len].chunks_exact(2 * step).zip(pairs.chunks_exact_mut(S::LANES))
-        {
-            let (low, high) = (load_weights::<S>(kind, two), load_weights::<S>(kind, &two[step..]));
-            pair(low * factors[r], high * factors[r]).cast().store(pairs);
+        if let Some(r) = r.checked_sub(LEAD) {
+            round::<S>(kind, &bytes[r * stride..][..2 * len], units[r], &mut rows.0[r]);
         }
     }
     F::load(&units)
