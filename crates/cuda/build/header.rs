@@ -55,9 +55,11 @@ fn book() -> Vec<u8> {
         let eight = seven | (seven.count_ones() % 2) << 7;
         (0..8).map(|bit| (eight >> bit & 1) << (4 * bit + 2)).sum::<u32>().to_le_bytes()
     });
-    // Each level as the top two bits of the half that is twice it, even weights in the low half of a word.
+    // Each level with 1 added, in two bits; even weights in the low half of a word.
     let ternary = (0..codebook::IQ1.entries.len()).flat_map(|entry| {
-        let bits = |at: usize| (codebook::IQ1.weight(entry, at) as u32 & 3) << (14 + at % 2 * 16 - at / 2 * 2);
+        let bits = |at: usize| {
+            ((codebook::IQ1.weight(entry, at) + 1) as u32) << (abi::IQ1_FIRST_BIT + at % 2 * 16 + at / 2 * 2)
+        };
         (0..8).map(bits).sum::<u32>().to_le_bytes()
     });
     let mut book = Vec::new();

@@ -14,7 +14,7 @@ use std::sync::Mutex;
 use std::{env, fs, thread};
 
 /// The slowest to compile first.
-const UNITS: [&str; 7] = ["narrow", "wide", "attention", "delta", "rows", "routing", "sample"];
+const UNITS: [&str; 8] = ["sweep", "narrow", "wide", "attention", "delta", "rows", "routing", "sample"];
 /// Code for sm_80 also runs on sm_86 and sm_89. Any later GPU that is not listed compiles the PTX.
 const ARCHS: [u32; 3] = [80, 90, 120];
 
@@ -45,7 +45,7 @@ fn run(command: &mut Command) -> Result<String, String> {
     output.status.success().then_some(text).ok_or_else(|| format!("{command:?} failed"))
 }
 
-/// The options that choose machine code for each GPU. Only dependent launch needs more than compute_80.
+/// The options that choose machine code for each GPU. Only dependent launch and bulk copies need more than compute_80.
 fn targets(nvcc: &str) -> Result<Vec<String>, String> {
     let archs: Vec<u32> = match setting("REDLITE_CUDA_ARCHS") {
         Some(list) => {

@@ -6,15 +6,52 @@ constexpr float LOG2_E = 1.4426950408889634f;
 // The highest score before any key is seen. It is finite, so that subtracting it gives no NaN.
 constexpr float NO_SCORE = -1e30f;
 
-// The key of one KV head at a position. Its value lies `value_offset` further on.
-template <class A> DEVICE A* key_in(const Attend& p, u64 page, int position, int kv_head) {
-    return (A*)page + ((2 * p.layer * PAGE_TOKENS + position % PAGE_TOKENS) * p.kv_heads + kv_head) * p.dim;
-}
-
 DEVICE u64 page_of(const Attend& p, const Sequence& sequence, int position) {
     return p.batch.chunks[sequence.pages + position / PAGE_TOKENS];
 }
-DEVICE int value_offset(const Attend& p) { return PAGE_TOKENS * p.kv_heads * p.dim; }
+
+// One KV head's key (part 0) or value (1) at a position. For each layer and part a page has its numbers as
+// [token][KV head][dimension]. If they are bytes, their scales follow as [KV head][block][token].
+template <class Number> struct Held {
+    Number* numbers;
+    Half* scales;  // the first block's
+
+    DEVICE Held(const Attend& p, u64 page, int part, int position, int kv_head) {
+        u32 count = PAGE_TOKENS * p.kv_heads * p.dim, token = position % PAGE_TOKENS;
+        u32 bytes = sizeof(Number) == 1 ? count + count / KV_BLOCK * sizeof(Half) : count * sizeof(Number);
+        Number* first = (Number*)(page + (2 * p.layer + part) * bytes);
+        numbers = first + (token * p.kv_heads + kv_head) * p.dim;
+        scales = (Half*)(first + count) + kv_head * p.dim / KV_BLOCK * PAGE_TOKENS + token;
+    }
+
+    // A warp reads or writes a block, each lane one number.
+    DEVICE float read(int block) const {
+        const Number* from = numbers + KV_BLOCK * block + lane_id();
+        if constexpr (sizeof(Number) == 1) return *from * load(scales + block * PAGE_TOKENS);
+        else return load(from);
+    }
+
+    DEVICE void write(int block, float value) const {
+        Number* to = numbers + KV_BLOCK * block + lane_id();
+        if constexpr (sizeof(Number) == 1) {
+            // By their bits a NaN is the largest of all, and so spoils the scale rather than being lost.
+            float scale = __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(fabsf(value)))) / 127;
+            *to = scale > 0 ? (int)rintf(value / scale) : 0;
+            if (lane_id() == 0) store(scales + block * PAGE_TOKENS, scale);
+        } else {
+            store(to, value);
+        }
+    }
+};
+
+using Byte = signed char;
+static_assert(KV_BLOCK == 32, "a block is a warp's");
+
+// Declares a kernel for each type of page.
+#define KERNEL_TRIO(name, ...)                                                              \
+    KERNEL(__VA_ARGS__) name(ARGUMENTS(Attend)) { name##_body<Half, Half>(p, chain); }      \
+    KERNEL(__VA_ARGS__) name##_q8(ARGUMENTS(Attend)) { name##_body<Half, Byte>(p, chain); } \
+    KERNEL(__VA_ARGS__) name##_exact(ARGUMENTS(Attend)) { name##_body<float, float>(p, chain); }
 
 DEVICE float gate_of(const Attend& p, u64 token, int col) {
     return p.gate_at < 0 ? 1 : sigmoid(p.projected[token * p.stride + p.gate_at + col]);
@@ -22,7 +59,7 @@ DEVICE float gate_of(const Attend& p, u64 token, int col) {
 
 // Norms and rotates queries and keys, and stores keys and values. A warp for each head of any of the three.
 // Grid: heads, tokens.
-template <class A> DEVICE void attention_prepare_body(const Attend& p, const Chain& chain) {
+template <class A, class Number> DEVICE void attention_prepare_body(const Attend& p, const Chain& chain) {
     constexpr int WARPS = 4, EACH = MAX_DIM / 32;
     __shared__ float normed[WARPS][MAX_DIM];
     __shared__ float2 turns[MAX_DIM / 2];
@@ -37,8 +74,8 @@ template <class A> DEVICE void attention_prepare_body(const Attend& p, const Cha
     int part = number < p.heads ? 0 : 1 + (number - p.heads) / p.kv_heads,
         head = part ? (number - p.heads) % p.kv_heads : number;
     const float* norm = part == 0 ? p.query_norm : part == 1 ? p.key_norm : nullptr;
-    A* to = part == 0 ? (A*)p.queries + ((u64)token * p.heads + head) * p.dim
-                      : key_in<A>(p, page_of(p, sequence, position), position, head) + (part - 1) * value_offset(p);
+    A* query = (A*)p.queries + ((u64)token * p.heads + head) * p.dim;
+    Held<Number> held(p, page_of(p, sequence, position), part == 2, position, head);
     float x[EACH], weights[EACH], squares = 0;
     UNROLL for (int i = 0; i < EACH; i++) weights[i] = norm && 32 * i < p.dim ? norm[32 * i + lane_id()] : 1;
     __syncthreads();
@@ -62,33 +99,34 @@ template <class A> DEVICE void attention_prepare_body(const Attend& p, const Cha
             float other = normed[warp_id()][p.rope_adjacent ? col ^ 1 : second ? col - pairs : col + pairs];
             x[i] = x[i] * turn.x + (second ? other : -other) * turn.y;
         }
-        if (col < p.dim) store(to + col, x[i]);
+        if (col >= p.dim) break;
+        if (part == 0) store(query + col, x[i]);
+        else held.write(i, x[i]);
     }
 }
 
-KERNEL_PAIR(attention_prepare, Attend, 128)
+KERNEL_TRIO(attention_prepare, 128)
 
 // Attention in single precision, for exact runs and unusual widths. The warps share the keys. Grid: heads, tokens.
-template <class A> DEVICE void attention_plain_body(const Attend& p, const Chain& chain) {
+template <class A, class Number> DEVICE void attention_plain_body(const Attend& p, const Chain& chain) {
     constexpr int WARPS = 8, EACH = MAX_DIM / 32;
     __shared__ float sums[WARPS][MAX_DIM], tops[WARPS], totals[WARPS];
     start_and_await(chain);
-    int head = blockIdx.x, token = blockIdx.y;
+    int head = blockIdx.x, token = blockIdx.y, kv_head = head / (p.heads / p.kv_heads);
     Sequence sequence = p.batch.sequences[p.batch.tokens[token].sequence];
     u64 start = ((u64)token * p.heads + head) * p.dim;
     float q[EACH], sum[EACH] = {}, top = NO_SCORE, total = 0;
     UNROLL for (int i = 0; i < EACH; i++) q[i] =
         32 * i < p.dim ? load((const A*)p.queries + start + 32 * i + lane_id()) : 0;
     for (int position = warp_id(); position <= sequence.position + token - sequence.first; position += WARPS) {
-        const A* key =
-            key_in<A>(p, page_of(p, sequence, position), position, head / (p.heads / p.kv_heads)) + lane_id();
+        u64 page = page_of(p, sequence, position);
+        Held<Number> key(p, page, 0, position, kv_head), value(p, page, 1, position, kv_head);
         float score = 0;
-        UNROLL for (int i = 0; i < EACH; i++) if (32 * i < p.dim) score += q[i] * load(key + 32 * i);
+        UNROLL for (int i = 0; i < EACH; i++) if (32 * i < p.dim) score += q[i] * key.read(i);
         score = warp_sum(score) * p.score_scale;
         float new_top = fmaxf(top, score), fade = expf(top - new_top), weight = expf(score - new_top);
         top = new_top, total = total * fade + weight;
-        UNROLL for (int i = 0; i < EACH; i++) if (32 * i < p.dim) sum[i] =
-            sum[i] * fade + weight * load(key + value_offset(p) + 32 * i);
+        UNROLL for (int i = 0; i < EACH; i++) if (32 * i < p.dim) sum[i] = sum[i] * fade + weight * value.read(i);
     }
     UNROLL for (int i = 0; i < EACH; i++) sums[warp_id()][32 * i + lane_id()] = sum[i];
     if (lane_id() == 0) tops[warp_id()] = top, totals[warp_id()] = total;
@@ -103,17 +141,71 @@ template <class A> DEVICE void attention_plain_body(const Attend& p, const Chain
     store((A*)p.output + start + threadIdx.x, value / total * gate_of(p, token, head * p.dim + threadIdx.x));
 }
 
-KERNEL_PAIR(attention_plain, Attend, MAX_DIM)
+KERNEL_TRIO(attention_plain, MAX_DIM)
 
 DEVICE float* partial_of(const Attend& p, u64 token, int head, int split) {
     return p.partial + ((token * p.heads + head) * p.splits + split) * (p.dim + 4);
 }
 
+// Brings FLASH_KEYS keys and values at a time to shared memory, as rows of halves that are padded by 16 bytes.
+// There are two stages of them; or, for pages of bytes, one, and then two stages of bytes and scales as stored.
+template <int DIM, class Number> struct Stages {
+    static constexpr bool BYTES = sizeof(Number) == 1;
+    static constexpr int ROW_BYTES = 2 * DIM + 16, VALUES_AT = FLASH_KEYS * ROW_BYTES, HALVES = 2 * VALUES_AT;
+    static constexpr int PIECES = DIM * sizeof(Number) / 16;  // in a row
+    static constexpr int SCALES_AT = FLASH_KEYS * DIM, STORED = SCALES_AT + 2 * SCALES_AT / KV_BLOCK;
+
+    static DEVICE u32 stored_at(int from, int part) { return HALVES + (from / FLASH_KEYS % 2 * 2 + part) * STORED; }
+
+    // Starts to copy the keys from `from` on. What lies past the last of all `keys` is masked, but might not be finite.
+    static DEVICE void request(const Attend& p, u64 page, int from, int keys, int kv_head) {
+        const Held<Number> held[2] = {{p, page, 0, from, kv_head}, {p, page, 1, from, kv_head}};
+        UNROLL_BY(4) for (int i = threadIdx.x; i < FLASH_KEYS * PIECES; i += blockDim.x) {
+            u32 source = i / PIECES * p.kv_heads * DIM + i % PIECES * (DIM / PIECES);
+            u32 at = from / FLASH_KEYS % 2 * HALVES + i / PIECES * ROW_BYTES + i % PIECES * 16;
+            UNROLL for (int part = 0; part < 2; part++) {
+                if (BYTES) copy_async(stored_at(from, part) + 16 * i, held[part].numbers + source);
+                else copy_async_or_zero(at + part * VALUES_AT, held[part].numbers + source, from + i / PIECES < keys);
+            }
+        }
+        constexpr int RUN = FLASH_KEYS / 8;  // pieces of one block's scales
+        UNROLL for (int part = 0; part < 2; part++) {
+            u32 i = threadIdx.x, source = i / RUN * PAGE_TOKENS + i % RUN * 8;
+            if (BYTES && i < RUN * DIM / KV_BLOCK)
+                copy_async(stored_at(from, part) + SCALES_AT + 16 * i, held[part].scales + source);
+        }
+        commit_copies();
+    }
+
+    // Gives the place of the halves. The whole block calls it, once the keys have arrived.
+    static DEVICE u32 open(int from, int keys) {
+        if (!BYTES) return from / FLASH_KEYS % 2 * HALVES;
+        UNROLL_BY(2) for (u32 i = threadIdx.x; i < FLASH_KEYS * DIM / 8; i += blockDim.x) {
+            u32 key = i / (DIM / 8), col = i % (DIM / 8) * 8;
+            UNROLL for (int part = 0; part < 2; part++) {
+                u32 at = stored_at(from, part), halves[4];
+                u32 scale = in_arena<u16>(at + SCALES_AT + 2 * (col / KV_BLOCK * FLASH_KEYS + key));
+                uint2 bytes = in_arena<uint2>(at + 8 * i);
+                UNROLL for (int j = 0; j < 4; j++) {
+                    // Under 0x64 a byte with 128 added is the half 1152 + byte.
+                    u32 pair = pick_bytes((j < 2 ? bytes.x : bytes.y) ^ 0x80808080, 0x64, j % 2 ? 0x4342 : 0x4140);
+                    halves[j] =
+                        multiply_halves(subtract_halves(pair, 0x64806480), twice(from + key < keys ? scale : 0, 0));
+                }
+                in_arena<uint4>(part * VALUES_AT + key * ROW_BYTES + 2 * col) = {halves[0], halves[1], halves[2],
+                                                                                 halves[3]};
+            }
+        }
+        __syncthreads();
+        return 0;
+    }
+};
+
 // Flash attention on the tensor cores. A warp takes 16 rows of queries; the heads that share a KV head are rows of
 // one tile, so keys are read once for all of them. Grid: query tiles, KV heads, splits of the keys.
-// Shared memory: two stages of keys then values, in rows padded by 16 bytes.
-template <int DIM> DEVICE void flash(const Attend& p, const Chain& chain) {
-    constexpr int ROW_BYTES = 2 * DIM + 16, HALF_STAGE = FLASH_KEYS * ROW_BYTES, PIECES = DIM / 8;
+template <int DIM, class Number> DEVICE void flash(const Attend& p, const Chain& chain) {
+    using Keys = Stages<DIM, Number>;
+    constexpr int ROW_BYTES = Keys::ROW_BYTES;
     start(chain);
     QueryTile tile = p.batch.query_tiles[blockIdx.x];
     Sequence sequence = p.batch.sequences[tile.sequence];
@@ -124,18 +216,8 @@ template <int DIM> DEVICE void flash(const Attend& p, const Chain& chain) {
     u64 page = page_of(p, sequence, min(begin, keys - 1));
 
     auto stage = [&](int from) {
-        const Half* first = key_in<Half>(p, page, from, kv_head);
+        Keys::request(p, page, from, keys, kv_head);
         page = page_of(p, sequence, min(from + FLASH_KEYS, keys - 1));
-        u32 to = from / FLASH_KEYS % 2 * 2 * HALF_STAGE;
-        UNROLL_BY(4) for (int i = threadIdx.x; i < FLASH_KEYS * PIECES; i += blockDim.x) {
-            const Half* source = first + i / PIECES * p.kv_heads * DIM + i % PIECES * 8;
-            u32 at = to + i / PIECES * ROW_BYTES + i % PIECES * 16;
-            // What lies past the last key is masked, but might not be finite.
-            bool written = from + i / PIECES < keys;
-            copy_async_or_zero(at, source, written),
-                copy_async_or_zero(at + HALF_STAGE, source + value_offset(p), written);
-        }
-        commit_copies();
     };
     await_inputs(chain);
     if (begin < end) stage(begin);
@@ -158,8 +240,8 @@ template <int DIM> DEVICE void flash(const Attend& p, const Chain& chain) {
         await_copies<0>();
         __syncthreads();
         if (from + FLASH_KEYS < end) stage(from + FLASH_KEYS);
+        u32 at = Keys::open(from, keys);
         if (!busy) continue;
-        u32 at = from / FLASH_KEYS % 2 * 2 * HALF_STAGE;
         float scores[FLASH_KEYS / 8][4] = {};
         UNROLL for (int i = 0; i < DIM / 16; i++) {
             UNROLL for (int n = 0; n < FLASH_KEYS / 8; n += 2) {
@@ -191,7 +273,7 @@ template <int DIM> DEVICE void flash(const Attend& p, const Chain& chain) {
         }
         UNROLL for (int n = 0; n < FLASH_KEYS / 8; n += 2) {
             UNROLL for (int i = 0; i < DIM / 8; i += 2) {
-                uint4 v = load_matrices_transposed(at + HALF_STAGE + (8 * n + lane % 16) * ROW_BYTES + 16 * i +
+                uint4 v = load_matrices_transposed(at + Keys::VALUES_AT + (8 * n + lane % 16) * ROW_BYTES + 16 * i +
                                                    lane / 16 * 16);
                 mma(sum[i], weights[n][0], weights[n][1], weights[n + 1][0], weights[n + 1][1], v.x, v.y);
                 mma(sum[i + 1], weights[n][0], weights[n][1], weights[n + 1][0], weights[n + 1][1], v.z, v.w);
@@ -219,12 +301,33 @@ template <int DIM> DEVICE void flash(const Attend& p, const Chain& chain) {
     }
 }
 
-KERNEL(256, 1) flash_64(ARGUMENTS(Attend)) { flash<64>(p, chain); }
-KERNEL(256, 1) flash_128(ARGUMENTS(Attend)) { flash<128>(p, chain); }
-KERNEL(256, 1) flash_256(ARGUMENTS(Attend)) { flash<256>(p, chain); }
+KERNEL(256, 1) flash_64(ARGUMENTS(Attend)) { flash<64, Half>(p, chain); }
+KERNEL(256, 1) flash_128(ARGUMENTS(Attend)) { flash<128, Half>(p, chain); }
+KERNEL(256, 1) flash_256(ARGUMENTS(Attend)) { flash<256, Half>(p, chain); }
+KERNEL(256, 1) flash_64_q8(ARGUMENTS(Attend)) { flash<64, Byte>(p, chain); }
+KERNEL(256, 1) flash_128_q8(ARGUMENTS(Attend)) { flash<128, Byte>(p, chain); }
+KERNEL(256, 1) flash_256_q8(ARGUMENTS(Attend)) { flash<256, Byte>(p, chain); }
 
-// Joins the splits of flash attention. Eight lanes take 32 columns of a split. Grid: runs of columns, heads, tokens.
-KERNEL(256) attention_merge(ARGUMENTS(Attend)) {
+// Four columns of a head's weighted sums over some of the splits of flash attention.
+struct Merged {
+    float4 sum = zero4();
+    float top = NO_SCORE, total = 0;
+
+    DEVICE Merged(const Attend& p, u64 token, int head, int col, int first, int step) {
+        UNROLL_BY(4) for (int split = first; split < p.splits; split += step) {
+            const float* partial = partial_of(p, token, head, split);
+            float2 stats = as<float2>(partial + p.dim);
+            float4 part = as<float4>(partial + col);
+            float new_top = fmaxf(top, stats.x), fade = fast_exp2(top - new_top), weight = fast_exp2(stats.x - new_top);
+            // A split with no keys wrote no sums.
+            sum = sum * fade + (stats.y == 0 ? zero4() : part) * weight;
+            total = total * fade + stats.y * weight, top = new_top;
+        }
+    }
+};
+
+// Joins many splits. Eight lanes take 32 columns of a split. Grid: runs of columns, heads, tokens.
+KERNEL(256) merge_many(ARGUMENTS(Attend)) {
     constexpr int TEAMS = 32;
     __shared__ __align__(16) float sums[TEAMS][32];
     __shared__ float tops[TEAMS], totals[TEAMS];
@@ -232,22 +335,25 @@ KERNEL(256) attention_merge(ARGUMENTS(Attend)) {
     int team = threadIdx.x / 8, quad = threadIdx.x % 8 * 4, head = blockIdx.y,
         col = head * p.dim + 32 * blockIdx.x + lane_id();
     u64 token = blockIdx.z;
-    float gate = warp_id() == 0 ? gate_of(p, token, col) : 0, top = NO_SCORE, total = 0;
-    float4 sum = zero4();
-    UNROLL_BY(4) for (int split = team; split < p.splits; split += TEAMS) {
-        const float* partial = partial_of(p, token, head, split);
-        float2 stats = as<float2>(partial + p.dim);
-        float4 part = as<float4>(partial + 32 * blockIdx.x + quad);
-        float new_top = fmaxf(top, stats.x), fade = fast_exp2(top - new_top), weight = fast_exp2(stats.x - new_top);
-        // A split with no keys wrote no sums.
-        sum = sum * fade + (stats.y == 0 ? zero4() : part) * weight, total = total * fade + stats.y * weight,
-        top = new_top;
-    }
-    store(&sums[team][quad], sum);
-    if (quad == 0) tops[team] = top, totals[team] = total;
+    float gate = warp_id() == 0 ? gate_of(p, token, col) : 0;
+    Merged own(p, token, head, 32 * blockIdx.x + quad, team, TEAMS);
+    store(&sums[team][quad], own.sum);
+    if (quad == 0) tops[team] = own.top, totals[team] = own.total;
     __syncthreads();
     if (warp_id() > 0) return;
     float weight = fast_exp2(tops[lane_id()] - warp_max(tops[lane_id()])), value = 0;
     UNROLL for (int i = 0; i < TEAMS; i++) value += __shfl_sync(ALL_LANES, weight, i) * sums[i][lane_id()];
     store((Half*)p.output + token * p.heads * p.dim + col, value * gate / warp_sum(weight * totals[lane_id()]));
+}
+
+// Joins a few splits. A thread takes four columns. Grid: heads, tokens.
+KERNEL(MAX_DIM / 4) merge_few(ARGUMENTS(Attend)) {
+    start_and_await(chain);
+    int col = blockIdx.x * p.dim + 4 * threadIdx.x;
+    u64 token = blockIdx.y;
+    if (4 * threadIdx.x >= p.dim) return;
+    float4 gate = make_float4(gate_of(p, token, col), gate_of(p, token, col + 1), gate_of(p, token, col + 2),
+                              gate_of(p, token, col + 3));
+    Merged all(p, token, blockIdx.x, 4 * threadIdx.x, 0, 1);
+    store((Half*)p.output + token * p.heads * p.dim + col, all.sum * gate * (1 / all.total));
 }

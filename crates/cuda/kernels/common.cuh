@@ -16,9 +16,6 @@
 constexpr u32 ALL_LANES = 0xffffffffu;
 #define MINUS_INFINITY __uint_as_float(0xff800000u)
 
-// The wide kernel stores experts' outputs as halves, divided by this so that outliers fit.
-constexpr float PAIR_HEADROOM = 16;
-
 DEVICE int lane_id() { return threadIdx.x % 32; }
 DEVICE int warp_id() { return threadIdx.x / 32; }
 DEVICE int warp_count() { return blockDim.x / 32; }

@@ -4,19 +4,28 @@
 //
 // `delta_step` does it all for spans of one token. Longer spans take `delta_prepare`, `delta_scan`, which keeps
 // the state in registers from the first token to the last, and `delta_gate`. All of it is in single precision.
+//
+// Decoding is bound by the traffic of states. So most steps only note their decay, k and change beside the matrix,
+// and whoever reads the matrix applies the notes.
 #include "common.cuh"
 
 DEVICE int channel_count(const Delta& p) { return (2 * p.key_heads + p.value_heads) * p.dim; }
 DEVICE int prepared_stride(const Delta& p) { return channel_count(p) + 4 * p.value_heads; }
 
+static_assert(sizeof(Pending) == 4 * PENDING_LEN);
+
+DEVICE int head_len(const Delta& p) { return (3 * HISTORY + p.dim + 2 * MOST_PENDING) * p.dim + PENDING_LEN; }
+
 // A value head's history, which its matrix follows.
 DEVICE float* history_of(const Delta& p, int state, int head) {
     int number = p.first_head + head;
-    return (float*)p.batch.chunks[state + number / p.chunk_heads] +
-           number % p.chunk_heads * (3 * HISTORY + p.dim) * p.dim;
+    return (float*)p.batch.chunks[state + number / p.chunk_heads] + number % p.chunk_heads * head_len(p);
 }
 
 DEVICE float* matrix_after(const Delta& p, float* history) { return history + 3 * HISTORY * p.dim; }
+DEVICE Pending* pending_after(const Delta& p, float* history) {
+    return (Pending*)(matrix_after(p, history) + p.dim * p.dim);
+}
 
 // The first channel of a value head's query (part 0), key (1) or value (2).
 DEVICE int channel_of(const Delta& p, int head, int part) {
@@ -36,6 +45,10 @@ template <class A, int DIM> DEVICE void step(const Delta& p, const Chain& chain)
     constexpr int SLICES = 16, ROWS = DIM / SLICES;
     __shared__ __align__(16) float qkv[3][DIM], sums[2][SLICES][DIM], change[DIM];
     __shared__ float squares[DIM / 32], products[3], shared_decay;
+    __shared__ __align__(16) struct Notes {
+        Pending pending;
+        float tokens[MOST_PENDING][2][DIM];
+    } notes;
     start(chain);
     int head = blockIdx.x, token = blockIdx.y;
     float* history = history_of(p, p.batch.sequences[token].state, head);
@@ -45,6 +58,12 @@ template <class A, int DIM> DEVICE void step(const Delta& p, const Chain& chain)
     float* matrix = matrix_after(p, history) + slice * DIM + quad;
     float4 state[ROWS];
     UNROLL for (int i = 0; i < ROWS; i++) state[i] = as<float4>(matrix + i * SLICES * DIM);
+    Notes* noted = (Notes*)pending_after(p, history);
+    if (threadIdx.x < sizeof notes / 16) ((float4*)&notes)[threadIdx.x] = ((float4*)noted)[threadIdx.x];
+    auto advance = [&](float decay, const float* key, const float* change) {
+        UNROLL for (int i = 0; i < ROWS; i++) state[i] =
+            state[i] * decay + as<float4>(change + quad) * key[i * SLICES + slice];
+    };
 
     // Three quarters of the threads convolve a channel each, and the last quarter finish a column each.
     int part = threadIdx.x / DIM, col = threadIdx.x % DIM;
@@ -57,6 +76,9 @@ template <class A, int DIM> DEVICE void step(const Delta& p, const Chain& chain)
     } else {
         taps = make_float4(p.decay_bias[head], p.decay_rate[head], p.norm[col], 0);
     }
+    __syncthreads();
+    int count = notes.pending.counts[0];
+    ROLLED for (int i = 0; i < count; i++) advance(notes.pending.decays[i], notes.tokens[i][0], notes.tokens[i][1]);
     await_inputs(chain);
     const float* projected = p.projected + (u64)token * p.stride;
     inputs.w = projected[source];
@@ -105,10 +127,14 @@ template <class A, int DIM> DEVICE void step(const Delta& p, const Chain& chain)
         store((A*)p.output + ((u64)token * p.value_heads + head) * DIM + col,
               output * rms_factor(sum, DIM, p.epsilon) * taps.z * silu(inputs.w));
     }
-    UNROLL for (int i = 0; i < ROWS; i++) {
-        store(matrix + i * SLICES * DIM,
-              state[i] * shared_decay + as<float4>(change + quad) * qkv[1][i * SLICES + slice]);
+    if (threadIdx.x < DIM / SCAN_COLS) noted->pending.counts[threadIdx.x] = count < MOST_PENDING ? count + 1 : 0;
+    if (count < MOST_PENDING) {
+        if (part < 2) noted->tokens[count][part][col] = part ? change[col] : qkv[1][col];
+        if (threadIdx.x == 0) noted->pending.decays[count] = shared_decay;
+        return;
     }
+    advance(shared_decay, qkv[1], change);
+    UNROLL for (int i = 0; i < ROWS; i++) store(matrix + i * SLICES * DIM, state[i]);
 }
 
 template <class A> DEVICE void delta_step_body(const Delta& p, const Chain& chain) {
@@ -181,6 +207,14 @@ template <int RUNS> DEVICE void scan(const Delta& p) {
         float2 c = as<float2>(cell(history, run, 2)), d = as<float2>(cell(history, run, 3));
         state[0][run] = make_float4(a.x, b.x, c.x, d.x), state[1][run] = make_float4(a.y, b.y, c.y, d.y);
     }
+    const Pending* pending = pending_after(p, history);
+    ROLLED for (int i = 0; i < pending->counts[blockIdx.x % RUNS]; i++) {
+        const float *key = (const float*)(pending + 1) + 2 * i * DIM, *change = key + DIM + first_col + col;
+        UNROLL for (int j = 0; j < 2 * RUNS; j++) {
+            float4& four = state[j % 2][j / 2];
+            four = four * pending->decays[i] + as<float4>(key + j / 2 * 32 + 4 * slice) * change[j % 2];
+        }
+    }
 
     // Eight threads copy each token.
     auto stage = [&](int from, int end, int buffer) {
@@ -243,6 +277,7 @@ template <int RUNS> DEVICE void scan(const Delta& p) {
         __syncthreads();
 
         float* saved = history_of(p, until.state, head);
+        if (threadIdx.x == 0) pending_after(p, saved)->counts[blockIdx.x % RUNS] = 0;
         UNROLL for (int run = 0; run < RUNS; run++) {
             const float4 &a = state[0][run], &b = state[1][run];
             as<float2>(cell(saved, run, 0)) = make_float2(a.x, b.x),

@@ -34,33 +34,51 @@ DEVICE void stage_book(int start, int end) {
     commit_copies();
 }
 
+DEVICE u32 both_halves(float value) { return round_halves(value, value); }
+
+DEVICE constexpr bool is_ternary(int kind) { return kind == IQ1_S || kind == IQ1_M; }
+
+// These formats become halves that are GAIN times too small, so that a level's bits can serve as a subnormal half.
+// That keeps weights up to 16 in range, and adds an error of 5e-6 to each, which is far below that of their few bits.
+DEVICE constexpr bool is_shrunk(int kind) {
+    return is_ternary(kind) || kind == IQ2_XXS || kind == IQ2_XS || kind == IQ2_S || kind == IQ3_XXS;
+}
+constexpr float GAIN = 256;
+DEVICE float gain_of(int kind) { return is_shrunk(kind) ? GAIN : 1; }
+
 // Weight i is scale[i / 16] × (byte i of q − zero) + offset[i / 16].
 //
-// IQ1 has a form of its own, which becomes halves sooner. Pair j of weights 8i onwards is bits 14 and 15 of each half
-// of q[i] << 2j, as the halves 0, 2 or −2; both halves of q[4 + i] have the sign of the eighth that is added to them.
+// IQ1 has a form of its own, which becomes halves sooner. Pair j of weights 8i onwards has its levels, with 1 added,
+// in the two bits from IQ1_FIRST_BIT + 2j of each half of q[i]. The sign of half i / 2 of q[4 + i % 2] is that of the
+// eighth which is added to them.
 struct Group {
     u32 q[8];
     float scale[2], offset[2];
     int zero;
+    u32 factors;  // of a shrunk format: both scales as halves, for levels that are read as halves
 
     DEVICE void scale_by(int zero_level, float first, float second) {
         zero = zero_level, scale[0] = first, scale[1] = second, offset[0] = offset[1] = 0;
     }
     DEVICE void scale_by(int zero_level, float both) { scale_by(zero_level, both, both); }
 
-    DEVICE u32 ternary_pair(int pair) const { return q[pair / 4] << 2 * (pair % 4) & 0xc000c000; }
-    DEVICE u32 eighth_signs(int pair) const { return q[4 + pair / 4] & 0x80008000; }
+    // The scales of a shrunk format are d × unit × (2n + 1). `fields` has the first n in the lowest of `bits` bits,
+    // and the second from bit 16 + `second_at`.
+    template <int KIND> DEVICE void scale_by_odd(u32 d, float unit, u32 fields, int bits, int second_at) {
+        u32 mask = (1 << bits) - 1;
+        float step = 2.0f / (1 << second_at);
+        // Under 0x6400 a field is added to the half 1024.
+        u32 odd = multiply_add_halves(mask_and_set(fields, mask | mask << (16 + second_at), 0x64006400),
+                                      round_halves(2, step), round_halves(1 - 2048, 1 - 1024 * step));
+        scale_by(128, half_value(d) * unit * half_value(odd), half_value(d) * unit * half_value(odd >> 16));
+        float lift = 0x1p24f / GAIN / (is_ternary(KIND) ? 1 << IQ1_FIRST_BIT : 1);
+        factors = multiply_halves(odd, multiply_halves(twice(d, 0), both_halves(unit * lift)));
+    }
+
+    DEVICE u32 ternary_pair(int pair) const { return q[pair / 4] & 0x30003 << (IQ1_FIRST_BIT + 2 * (pair % 4)); }
+    // The eighths of words i and i + 2, as halves on the scale of their first pairs.
+    DEVICE u32 eighths(int i) const { return mask_and_set(q[4 + i], 0x80008000, 0x10001 << (IQ1_FIRST_BIT - 3)); }
 };
-
-DEVICE constexpr bool is_ternary(int kind) { return kind == IQ1_S || kind == IQ1_M; }
-
-// These formats become halves that are GAIN times too small, which saves an operation on each. That keeps weights up
-// to 43 in range, and adds an error of 5e-6 to each, which is far below that of their two or three bits.
-DEVICE constexpr bool is_shrunk(int kind) {
-    return kind == IQ2_XXS || kind == IQ2_XS || kind == IQ2_S || kind == IQ3_XXS;
-}
-constexpr float GAIN = 256;
-DEVICE float gain_of(int kind) { return is_shrunk(kind) ? GAIN : 1; }
 
 // Reads words from an offset that is a multiple of ALIGN. Below 4 it also touches the word after them.
 template <int ALIGN, int N> DEVICE void read_words(u32 at, u32 (&w)[N]) {
@@ -90,8 +108,17 @@ template <int ALIGN> DEVICE u32 read_word(u32 at) {
 }
 
 DEVICE u32 read_byte(u32 at) { return in_arena<u8>(at); }
-DEVICE float read_half(u32 at) { return half_value(in_arena<u16>(at)); }
+DEVICE u32 read_short(u32 at) { return in_arena<u16>(at); }
+DEVICE float read_half(u32 at) { return half_value(read_short(at)); }
 DEVICE u32 byte_of(u32 word, int index) { return pick_bytes(word, 0, 0x4440 + index); }
+
+// Byte `index` of a word, or its half, times a constant. Decoders are bound by the unit that shifts and masks,
+// and these run on another.
+DEVICE u32 byte_times(u32 word, int index, u32 factor, u32 plus = 0) {
+    u32 weights = factor << 16 * (index % 2);
+    return index < 2 ? __dp2a_lo(weights, word, plus) : __dp2a_hi(weights, word, plus);
+}
+DEVICE u32 short_times(u32 word, int index, u32 factor) { return __dp2a_lo(word, factor << 8 * index, 0u); }
 
 // Sets, or adds to, each weight's byte: BITS bits of the 32 bytes at `at`, from bit `from`, moved up to bit TO.
 template <int ALIGN, int BITS, int TO> DEVICE void take_bits(Group& out, u32 at, int from) {
@@ -145,9 +172,9 @@ DEVICE u32 eight_signs(u32 bits) { return (seven_signs(bits) & 0x0fffffff) | (bi
 // Levels with 128 added, negated.
 DEVICE constexpr u64 negated(u64 levels) { return 0x0101010101010100ull - levels; }
 
-// Weights 8 × part onwards, from an entry of an IQ2 grid and their signs.
-DEVICE void take_iq2(Group& out, int part, int grid, u32 index, u32 signs) {
-    u32 choice = in_arena<u32>(grid + 4 * index) | signs;
+// Weights 8 × part onwards, from the entry of an IQ2 grid at offset `entry` and their signs.
+DEVICE void take_iq2(Group& out, int part, u32 entry, u32 signs) {
+    u32 choice = in_arena<u32>(entry) + signs;
     UNROLL for (int i = 0; i < 2; i++) out.q[2 * part + i] =
         pick_bytes(in_register((u32)IQ2_LOW), (u32)negated(IQ2_LOW), choice >> 16 * i);
 }
@@ -156,11 +183,6 @@ DEVICE void take_iq2(Group& out, int part, int grid, u32 index, u32 signs) {
 DEVICE u32 iq3_bytes(int grid, u64 levels, u32 index, u32 signs) {
     u32 choice = in_arena<u16>(grid + 2 * index);
     return pick_bytes(pick_levels(levels, choice), pick_levels(negated(levels), choice), signs | 0x3210);
-}
-
-// Weights 8 × part onwards, from an entry of the IQ1 grid. Bit `bit` of the 16 in `flags` shifts them down.
-DEVICE void take_iq1(Group& out, int part, u32 index, u32 flags, int bit) {
-    out.q[part] = in_arena<u32>(BOOK_IQ1 + 4 * index), out.q[4 + part] = flags * 0x10001 << (15 - bit);
 }
 
 // Group g of the block at offset b.
@@ -220,43 +242,45 @@ template <int KIND> DEVICE Group decode(u32 b, int g) {
         out.scale_by(32, d * (signed char)scales, d * (scales >> 8));
     } else if constexpr (KIND == IQ1_S) {
         u32 low = read_word<2>(b + 2 + 4 * g), high = in_arena<u16>(b + 34 + 2 * g);
-        UNROLL for (int i = 0; i < 4; i++) take_iq1(out, i, byte_of(low, i) | (high >> 3 * i & 7) << 8, high, 15);
-        out.scale_by(0, read_half(b) * 0.5f * (high >> 11 & 14 | 1));
+        UNROLL for (int i = 0; i < 4; i++) out.q[i] =
+            in_arena<u32>(BOOK_IQ1 + byte_times(low, i, 4, (high >> 3 * i & 7) << 10));
+        out.q[4] = out.q[5] = high * 0x10001;
+        out.scale_by_odd<KIND>(read_short(b), 1, (high >> 12) * 0x10001, 3, 0);
     } else if constexpr (KIND == IQ1_M) {
-        u32 low = read_word<4>(b + 4 * g), high = in_arena<u16>(b + 32 + 2 * g);
-        // The top three bits of each index, one in each byte, in the order 0, 2, 1, 3.
-        u32 tops = (high & 0x0707) | (high << 12 & 0x07070000);
+        // Each index has a byte in `low`, and a nibble in `high`: three more bits, then the sign of its eighth.
+        u32 low = read_word<4>(b + 4 * g), high = read_short(b + 32 + 2 * g);
+        u32 tops = (high & 0x0707) | (high << 12 & 0x07070000);  // one in each byte, in the order 0, 2, 1, 3
         UNROLL for (int i = 0; i < 4; i++) {
-            u32 index = pick_bytes(low, tops, 0xcc40 + i + (i / 2 + i % 2 * 2) * 0x10);
-            take_iq1(out, i, index, high, 4 * i + 3);
+            out.q[i] = in_arena<u32>(BOOK_IQ1 + 4 * pick_bytes(low, tops, 0xcc40 + i + (i / 2 + i % 2 * 2) * 0x10));
         }
+        out.q[5] = pick_bytes(high, 0, 0x1100), out.q[4] = out.q[5] << 4;
         uint2 words = in_arena<uint2>(b + 48);  // four of 16 bits, each with a nibble of the block's scale on top
-        u32 nibbles = pick_bytes(words.x, words.y, 0x7531) & 0xf0f0f0f0;
-        float d = half_value(pick_bytes(nibbles >> 4 | nibbles >> 8, 0, 0x4420)) * 0.5f;
-        u32 scales = in_arena<u16>(b + 48 + 2 * (g / 2)) >> 6 * (g % 2);
-        out.scale_by(0, d * (scales << 1 & 14 | 1), d * (scales >> 2 & 14 | 1));
+        u32 d = pick_bytes((pick_bytes(words.x, words.y, 0x7531) & 0xf0f0f0f0) * 17, 0, 0x3131);
+        u32 scales = pick_bytes(g < 4 ? words.x : words.y, 0, g & 2 ? 0x3232 : 0x1010) >> 6 * (g % 2);
+        out.scale_by_odd<KIND>(d, 1, scales, 3, 3);
     } else if constexpr (KIND == IQ2_XXS) {
         u32 w[2];
         read_words<2>(b + 2 + 8 * g, w);
-        UNROLL for (int i = 0; i < 4; i++) take_iq2(out, i, BOOK_IQ2_XXS, byte_of(w[0], i), seven_signs(w[1] >> 7 * i));
-        out.scale_by(128, read_half(b) * 0.125f * (w[1] >> 27 | 1));
+        UNROLL for (int i = 0; i < 4; i++) {
+            take_iq2(out, i, BOOK_IQ2_XXS + byte_times(w[0], i, 4), seven_signs(w[1] >> 7 * i));
+        }
+        out.scale_by_odd<KIND>(read_short(b), 0.125f, (w[1] >> 28) * 0x10001, 4, 0);
     } else if constexpr (KIND == IQ2_XS || KIND == IQ2_S) {
         if constexpr (KIND == IQ2_XS) {
-            u32 w[2];
+            u32 w[2];  // nine bits of index, then seven of signs
             read_words<2>(b + 2 + 8 * g, w);
             UNROLL for (int i = 0; i < 4; i++) {
-                u32 code = w[i / 2] >> 16 * (i % 2);
-                take_iq2(out, i, BOOK_IQ2_XS, code & 511, seven_signs(code >> 9));
+                u32 signs = in_arena<u32>(BOOK_SIGNS + byte_times(w[i / 2] & 0xfe00fe00, i % 2 * 2 + 1, 2));
+                take_iq2(out, i, BOOK_IQ2_XS + short_times(w[i / 2] & 0x01ff01ff, i % 2, 4), signs);
             }
         } else {
             u32 low = read_word<2>(b + 2 + 4 * g), signs = read_word<2>(b + 34 + 4 * g), high = read_byte(b + 66 + g);
             UNROLL for (int i = 0; i < 4; i++) {
-                take_iq2(out, i, BOOK_IQ2_S, byte_of(low, i) | (high >> 2 * i & 3) << 8, eight_signs(signs >> 8 * i));
+                u32 entry = BOOK_IQ2_S + byte_times(low, i, 4, (high >> 2 * i & 3) << 10);
+                take_iq2(out, i, entry, eight_signs(signs >> 8 * i));
             }
         }
-        u32 scales = read_byte(b + (KIND == IQ2_XS ? 66 : 74) + g);
-        float d = read_half(b) * 0.125f;
-        out.scale_by(128, d * (scales << 1 & 30 | 1), d * (scales >> 3 | 1));
+        out.scale_by_odd<KIND>(read_short(b), 0.125f, read_byte(b + (KIND == IQ2_XS ? 66 : 74) + g) * 0x10001, 4, 4);
     } else if constexpr (KIND == IQ3_XXS) {
         u32 w[2], rest = read_word<2>(b + 66 + 4 * g);
         read_words<2>(b + 2 + 8 * g, w);
@@ -264,7 +288,7 @@ template <int KIND> DEVICE Group decode(u32 b, int g) {
             u32 signs = seven_signs(rest >> 7 * (i / 2)) >> 16 * (i % 2);
             out.q[i] = iq3_bytes(BOOK_IQ3_XXS, IQ3_XXS_LOW, byte_of(w[i / 4], i % 4), signs);
         }
-        out.scale_by(128, read_half(b) * 0.25f * (rest >> 27 | 1));
+        out.scale_by_odd<KIND>(read_short(b), 0.25f, (rest >> 28) * 0x10001, 4, 0);
     } else {
         static_assert(KIND == IQ3_S, "a block type has no decoder");
         u32 w[2], high = read_byte(b + 66 + g), bits = read_word<2>(b + 74 + 4 * g);
@@ -296,8 +320,8 @@ template <int KIND> DEVICE void decode_floats(u32 row, u32 group, float (&values
     } else {
         Group in = decode_in_row<KIND>(row, group);
         UNROLL for (int i = 0; i < 32; i++) {
-            float level = is_ternary(KIND) ? half_value(in.ternary_pair(i / 2) >> 16 * (i % 2)) +
-                                                 (in.eighth_signs(i / 2) ? -0.25f : 0.25f)
+            float level = is_ternary(KIND) ? (in.q[i / 8] >> (IQ1_FIRST_BIT + i % 8 / 2 * 2 + i % 2 * 16) & 3) - 1.0f +
+                                                 (in.q[4 + i / 8 % 2] >> (15 + i / 16 * 16) & 1 ? -0.125f : 0.125f)
                                            : (int)byte_of(in.q[i / 4], i % 4) - in.zero;
             values[i] = in.scale[i / 16] * level + in.offset[i / 16];
         }
@@ -308,8 +332,6 @@ template <int KIND> DEVICE void decode_floats(u32 row, u32 group, float (&values
 DEVICE void decode_floats(int kind, u32 row, u32 group, float (&values)[32]) {
     with_type(kind, [&](auto type) { decode_floats<type.value>(row, group, values); });
 }
-
-DEVICE u32 both_halves(float value) { return round_halves(value, value); }
 
 // A group as pairs of halves, which `gain_of` scales.
 template <int KIND> DEVICE void decode_halves(u32 row, u32 group, u32 (&pairs)[16]) {
@@ -324,21 +346,23 @@ template <int KIND> DEVICE void decode_halves(u32 row, u32 group, u32 (&pairs)[1
     } else {
         Group in = decode_in_row<KIND>(row, group);
         UNROLL for (int i = 0; i < 16; i++) {
-            float scale = in.scale[i / 8];
             u32 bytes = i % 2 ? 0x4342 : 0x4140;
             if constexpr (is_ternary(KIND)) {
-                u32 eighth = multiply_add_halves(both_halves(scale), both_halves(0.25f), 0);
-                pairs[i] = multiply_add_halves(in.ternary_pair(i), both_halves(scale), eighth ^ in.eighth_signs(i));
+                // Each pair of a word lies two bits above the last.
+                u32 factors = i % 4 ? multiply_halves(in.factors, both_halves(1.0f / (1 << 2 * (i % 4)))) : in.factors;
+                u32 minus_one = multiply_halves(in.factors, 0x80008000 | 0x10001 << IQ1_FIRST_BIT);
+                u32 offsets = multiply_add_halves(in.eighths(i / 4 % 2), in.factors, minus_one);
+                pairs[i] = multiply_add_halves(in.ternary_pair(i), twice(factors, i / 8), twice(offsets, i / 8));
             } else if constexpr (is_shrunk(KIND)) {
                 // A byte alone is the half byte × 2⁻²⁴, and 0x8080 is minus the zero level, 128, in that unit.
-                u32 factor = both_halves(scale * (0x1p24f / GAIN));
-                pairs[i] = multiply_add_halves(pick_bytes(in.q[i / 2], 0, bytes), factor,
-                                               multiply_add_halves(factor, 0x80808080, 0));
+                u32 offsets = multiply_halves(in.factors, 0x80808080);
+                pairs[i] = multiply_add_halves(pick_bytes(in.q[i / 2], 0, bytes), twice(in.factors, i / 8),
+                                               twice(offsets, i / 8));
             } else {
                 // A byte under 0x64 is the half 1024 + byte, from which the zero level can be taken exactly.
                 u32 levels =
                     subtract_halves(pick_bytes(in.q[i / 2], in_register(0x64), bytes), (0x6400 + in.zero) * 0x10001u);
-                pairs[i] = multiply_add_halves(levels, both_halves(scale), both_halves(in.offset[i / 8]));
+                pairs[i] = multiply_add_halves(levels, both_halves(in.scale[i / 8]), both_halves(in.offset[i / 8]));
             }
         }
     }

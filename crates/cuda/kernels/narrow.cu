@@ -27,9 +27,6 @@ DEVICE void stage_inputs(u32 at, const A* rows, int stride, u32 cols, int tokens
     commit_copies();
 }
 
-// The compiler knows that this is the same in all lanes, and so keeps what follows from it in fewer registers.
-DEVICE int uniform_warp_id() { return __reduce_max_sync(ALL_LANES, warp_id()); }
-
 // One warp's work.
 struct Job {
     Tile tile;
@@ -51,8 +48,8 @@ struct Job {
 
     // Multiplies by the tokens' inputs at `inputs`. The code books and the inputs must have arrived.
     // Unless it is `real` it takes one step and awaits nothing.
-    template <class A> DEVICE void multiply(u32 inputs, int tokens, bool real, float (&sum)[4]) {
-        float other[4] = {};
+    template <class A, bool LONE> DEVICE void multiply(u32 inputs, int tokens, bool real, float (&sum)[4]) {
+        float parts[4][4] = {};
         int stop = real ? end : min(end, begin + STEP_COLS);
         ROLLED for (int from = begin; from < stop; from += m->slab) {
             int cols = min(m->slab, stop - from);
@@ -64,15 +61,18 @@ struct Job {
             if (real) await_copies<0>();
             __syncwarp();
             if constexpr (sizeof(A) == 2) {
-                int token = min(quad_id(), tokens - 1);
+                // A lone token needs one column of the eight, so each of a step's pieces gets its own, and its own
+                // sums.
+                int token = LONE ? 0 : min(quad_id(), tokens - 1);
                 u32 row = inputs + token * input_bytes<A>(m->cols) + 2 * from;
                 with_type(kind, [&](auto type) {
                     ROLLED for (int done = 0; done < cols; done += STEP_COLS) {
                         u32 w[2][16];
                         tile.decode<type.value>(Tile::group_in(done, cols), w);
-                        UNROLL for (int part = 0; part < 4; part++) {
-                            uint4 x = in_arena<uint4>(row + 2 * done + piece_at(4 * quad_lane() + part, token));
-                            multiply_piece(sum, w, part, x, 0), multiply_piece(other, w, part, x, 1);
+                        UNROLL for (int i = 0; i < 8; i++) {
+                            int piece = 4 * quad_lane() + (LONE ? quad_id() % 4 : i / 2);
+                            uint4 x = in_arena<uint4>(row + 2 * done + piece_at(piece, token));
+                            multiply_piece(parts[LONE ? i / 2 : i % 2], w, i / 2, x, i % 2);
                         }
                     }
                 });
@@ -83,13 +83,19 @@ struct Job {
                     decode_floats(kind, i % 2 ? tile.row[1] : tile.row[0], Tile::group_in(done, cols), w);
                     UNROLL for (int j = 0; j < 32; j++) part +=
                         w[j] * in_arena<float>(inputs + 4 * (from + done + 32 * quad_lane() + j));
-                    other[0] += i % 2 ? 0 : part, other[2] += i % 2 ? part : 0;
+                    parts[0][0] += i % 2 ? 0 : part, parts[0][2] += i % 2 ? part : 0;
                 }
             }
         }
         __syncwarp();
-        UNROLL for (int i = 0; i < 4; i++) sum[i] =
-            sizeof(A) == 2 ? (sum[i] + other[i]) * gain_of(kind) : warp_sum<4>(other[i]);
+        UNROLL for (int i = 0; i < 4; i++) {
+            if constexpr (sizeof(A) == 4) sum[i] = i % 2 ? 0 : warp_sum<4>(parts[0][i]);
+            else if constexpr (!LONE) sum[i] = (parts[0][i] + parts[1][i]) * gain_of(kind);
+            else if (i % 2) sum[i] = 0;
+            else
+                sum[i] = gain_of(kind) *
+                         warp_sum<2>(quad_lane() ? parts[2][i] + parts[3][i + 1] : parts[0][i] + parts[1][i + 1]);
+        }
     }
 
     // Leaves the warp's sums where `total` finds them, and waits for the block's other warps.
@@ -144,9 +150,9 @@ template <class A> DEVICE void norm_input(const Product& p, const Chain& chain) 
 }
 
 // A block takes tiles of one matrix. Grid: tiles, tokens.
-template <class A> DEVICE void project_body(const Product& p, const Chain& chain) {
+template <class A, bool LONE = true> DEVICE void project_body(const Product& p, const Chain& chain) {
     start(chain);
-    int warp = uniform_warp_id();
+    int warp = uniform(warp_id());
     int block = blockIdx.x;
     const Weights& m = p.matrices[(block >= p.matrices[1].first_block) + (block >= p.matrices[2].first_block) +
                                   (block >= p.matrices[3].first_block)];
@@ -165,7 +171,7 @@ template <class A> DEVICE void project_body(const Product& p, const Chain& chain
     // first rehearses on whatever is in shared memory, writing nothing.
     ROLLED for (int real = !p.one_wave; real < 2; real++) {
         if (real) {
-            if (p.norm.source) {
+            if (LONE && p.norm.source) {
                 norm_input<A>(p, chain);
             } else {
                 const A* rows = (const A*)p.input + (u64)first_token * p.input_stride;
@@ -176,7 +182,7 @@ template <class A> DEVICE void project_body(const Product& p, const Chain& chain
         }
         __syncthreads();
         float sum[4] = {};
-        job.multiply<A>(p.book_end, tokens, real, sum);
+        job.multiply<A, LONE>(p.book_end, tokens, real, sum);
         job.publish(sum, real);
         ROLLED for (int i = first_sum; i < tokens * TILE_ROWS; i += 32) {
             float value = p.scale * total(p, warp, m.splits, i), *at = to + i / 32 * 2 * p.output_stride;
@@ -191,7 +197,7 @@ template <class A> DEVICE void project_body(const Product& p, const Chain& chain
 // Given scores, every block makes the router's choice for itself, and one saves it. Grid: tiles, places, tokens.
 template <class A> DEVICE void expert_up_body(const Product& p, const Chain& chain) {
     start(chain);
-    int warp = uniform_warp_id();
+    int warp = uniform(warp_id());
     int place = p.routes.first_place + blockIdx.y, token = blockIdx.z, pair = token * (p.routes.top_k + 1) + place;
     bool shared = place == p.routes.top_k;
     A* output = (A*)p.output + (u64)pair * p.output_stride;
@@ -239,7 +245,7 @@ template <class A> DEVICE void expert_up_body(const Product& p, const Chain& cha
     else await_copies<0>();
     __syncthreads();
     float sum[4] = {};
-    job.multiply<A>(p.book_end, 1, true, sum);
+    job.multiply<A, true>(p.book_end, 1, true, sum);
     job.publish(sum, true);
     if (busy && split == 0) {
         float gate_or_up = total(p, warp + lane_id() / TILE_ROWS * m.splits, m.splits, lane_id() % TILE_ROWS);
@@ -252,7 +258,7 @@ template <class A> DEVICE void expert_up_body(const Product& p, const Chain& cha
 // The routes and the experts are read early: `expert_up` lets this kernel start only once they are in memory.
 template <class A> DEVICE void expert_down_body(const Product& p, const Chain& chain) {
     start(chain);
-    int warp = uniform_warp_id();
+    int warp = uniform(warp_id());
     stage_book(p.book_start, p.book_end);
     int token = blockIdx.y, first_place = p.routes.first_place + warp;
     u32 inputs = p.book_end + warp * input_bytes<A>(p.input_stride);
@@ -271,7 +277,7 @@ template <class A> DEVICE void expert_down_body(const Product& p, const Chain& c
         }
         const A* input = (const A*)p.input + (u64)pair * p.input_stride;
         stage_inputs(inputs, input, 0, m.cols, 1, lane_id(), 32);
-        job.multiply<A>(inputs, 1, true, part);
+        job.multiply<A, true>(inputs, 1, true, part);
         UNROLL for (int i = 0; i < 4; i++) sum[i] += weight * part[i];
     }
     job.publish(sum, true);
@@ -283,5 +289,6 @@ template <class A> DEVICE void expert_down_body(const Product& p, const Chain& c
 
 // Two blocks' worth of registers, so that a kernel can start beside the one before it.
 KERNEL_PAIR(project, Product, 32 * NARROW_WARPS, 2)
+KERNEL(32 * NARROW_WARPS, 2) project_few(ARGUMENTS(Product)) { project_body<Half, false>(p, chain); }
 KERNEL_PAIR(expert_up, Product, 32 * NARROW_WARPS, 2)
 KERNEL_PAIR(expert_down, Product, 32 * NARROW_WARPS, 2)

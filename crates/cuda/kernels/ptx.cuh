@@ -1,4 +1,4 @@
-// The instructions that C++ has no name for. All but those of dependent launch exist from sm_80 on.
+// The instructions that C++ has no name for. All but those of dependent launch and bulk copies exist from sm_80 on.
 #pragma once
 #include "abi.h"
 
@@ -40,6 +40,26 @@ DEVICE u32 multiply_add_halves(u32 a, u32 b, u32 c) {
     u32 result;
     asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
     return result;
+}
+
+DEVICE u32 multiply_halves(u32 a, u32 b) {
+    u32 result;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+    return result;
+}
+
+// One half of a pair, twice. Arithmetic on halves does this to its operands for nothing.
+DEVICE u32 twice(u32 pair, int which) {
+    u16 halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[which]));
+    return pair;
+}
+
+// `bits & mask | set`. Given two constants, the compiler would make two instructions of it.
+DEVICE u32 mask_and_set(u32 bits, u32 mask, u32 set) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(set));
+    return bits;
 }
 
 // Each of the four low nibbles of `choice` picks a byte of `low` and `high`, or with 8 added, that byte's sign.
@@ -98,6 +118,38 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+#if __CUDA_ARCH__ >= 900
+#define BULK_COPIES
+// A gate is eight bytes of shared memory. It opens, for the next time, once the bytes that it expects have come.
+DEVICE void make_gate(u32 gate) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(arena_address(gate))
+                 : "memory");
+}
+
+DEVICE void expect_bytes(u32 gate, u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(arena_address(gate)), "r"(bytes)
+                 : "memory");
+}
+
+// Has the copy engine bring a multiple of 16 bytes into shared memory, through a gate.
+DEVICE void copy_bulk(u32 at, const void* source, u32 bytes, u32 gate) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                     arena_address(at)),
+                 "l"(source), "r"(bytes), "r"(arena_address(gate))
+                 : "memory");
+}
+
+// `parity` is that of the times that it has opened before.
+DEVICE void await_gate(u32 gate, u32 parity) {
+    for (u32 open = 0; !open;) {
+        asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+                     : "=r"(open)
+                     : "r"(arena_address(gate)), "r"(parity)
+                     : "memory");
+    }
+}
+#endif
 
 DEVICE u64 nanoseconds() {
     u64 time;

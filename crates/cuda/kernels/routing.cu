@@ -23,9 +23,11 @@ template <class Body> DEVICE void for_routed_pairs(const Routes& routes, Body bo
     }
 }
 
-DEVICE void list_bundles(Bundle* list, int expert, int first, int count) {
-    for (int done = 0; done < count; done += WIDE_TOKENS)
-        *list++ = {expert, first + done, min(WIDE_TOKENS, count - done)};
+DEVICE int bundles_for(const Sort& p, int pairs) { return (pairs + p.bundle_pairs - 1) / p.bundle_pairs; }
+
+DEVICE void list_bundles(const Sort& p, int at, int expert, int first, int count) {
+    for (int done = 0; done < count; done += p.bundle_pairs)
+        p.bundles.list[at++] = {expert, first + done, min(p.bundle_pairs, count - done)};
 }
 
 // One block. The order of bundles, and within them, varies from run to run; no result depends on it.
@@ -37,20 +39,19 @@ KERNEL(THREADS) sort_pairs(ARGUMENTS(Sort)) {
     const Routes& routes = p.routes;
     int shared_pairs = routes.end_place > routes.top_k ? routes.tokens : 0;
     for (int expert = threadIdx.x; expert < p.experts; expert += THREADS) counts[expert] = 0;
-    if (threadIdx.x == 0) pairs = shared_pairs, bundles = (shared_pairs + WIDE_TOKENS - 1) / WIDE_TOKENS, wanted = 0;
+    if (threadIdx.x == 0) pairs = shared_pairs, bundles = bundles_for(p, shared_pairs), wanted = 0;
     __syncthreads();
     await_inputs(chain);
     for_routed_pairs(routes, [&](int, int, int expert) { atomicAdd(&counts[expert], 1); });
     for (int token = threadIdx.x; token < shared_pairs; token += THREADS)
         p.bundles.pairs[token] = token * (routes.top_k + 1) + routes.top_k;
-    if (threadIdx.x == THREADS - 1) list_bundles(p.bundles.list, -1, 0, shared_pairs);
+    if (threadIdx.x == THREADS - 1) list_bundles(p, 0, -1, 0, shared_pairs);
     __syncthreads();
     for (int expert = threadIdx.x; expert < p.experts; expert += THREADS) {
         int count = counts[expert];
         if (count == 0) continue;
         counts[expert] = atomicAdd(&pairs, count);
-        list_bundles(p.bundles.list + atomicAdd(&bundles, (count + WIDE_TOKENS - 1) / WIDE_TOKENS), expert,
-                     counts[expert], count);
+        list_bundles(p, atomicAdd(&bundles, bundles_for(p, count)), expert, counts[expert], count);
         atomicAdd(&wanted, 1);
     }
     __syncthreads();

@@ -21,7 +21,8 @@ KERNEL(THREADS) embed(ARGUMENTS(Embed)) {
     }
 }
 
-template <class A> DEVICE void rms_norm_body(const Norm& p, const Chain& chain) {
+// Awaits the block's row, and norms it into `output`.
+template <class A> DEVICE void norm_row(const Norm& p, const Chain& chain, A* output) {
     __shared__ float room[THREADS / 32];
     start(chain);
     for (int col = 8 * threadIdx.x; col < p.width; col += 8 * THREADS) prefetch(p.weights + col);
@@ -31,30 +32,57 @@ template <class A> DEVICE void rms_norm_body(const Norm& p, const Chain& chain) 
     for (int col = 4 * threadIdx.x; col < p.width; col += 4 * THREADS)
         squares += dot(as<float4>(x + col), as<float4>(x + col));
     float factor = rms_factor(block_sum(squares, room), p.width, p.epsilon);
-    for (int col = 4 * threadIdx.x; col < p.width; col += 4 * THREADS) {
-        store((A*)p.output + (u64)blockIdx.x * p.width + col,
-              as<float4>(x + col) * factor * as<float4>(p.weights + col));
-    }
+    for (int col = 4 * threadIdx.x; col < p.width; col += 4 * THREADS)
+        store(output + col, as<float4>(x + col) * factor * as<float4>(p.weights + col));
+}
+
+template <class A> DEVICE void rms_norm_body(const Norm& p, const Chain& chain) {
+    norm_row(p, chain, (A*)p.output + (u64)blockIdx.x * p.width);
 }
 
 KERNEL_PAIR(rms_norm, Norm, THREADS)
 
-KERNEL(THREADS) combine(ARGUMENTS(Combine)) {
-    start_and_await(chain);
-    for (int col = 8 * threadIdx.x; col < p.width; col += 8 * THREADS) {
-        float4 sum[2] = {zero4(), zero4()};
-        UNROLL_BY(4) for (int place = p.routes.first_place; place < p.routes.end_place; place++) {
-            u64 pair = blockIdx.x * (p.routes.top_k + 1) + place;
-            uint4 h = as<uint4>((const Half*)p.pairs + pair * p.width + col);
-            float weight = p.routes.weights[pair];
-            sum[0] =
-                sum[0] +
-                make_float4(half_value(h.x), half_value(h.x >> 16), half_value(h.y), half_value(h.y >> 16)) * weight;
-            sum[1] =
-                sum[1] +
-                make_float4(half_value(h.z), half_value(h.z >> 16), half_value(h.w), half_value(h.w >> 16)) * weight;
+template <class A> DEVICE void join_body(const Join& p, const Chain& chain) {
+    u64 width = p.norm.width;
+    A* output = (A*)p.norm.output + 2 * blockIdx.x * width;
+    norm_row(p.norm, chain, output);
+    for (int col = 4 * threadIdx.x; col < width; col += 4 * THREADS)
+        store(output + width + col, as<float4>(p.previous + blockIdx.x * width + col));
+}
+
+KERNEL_PAIR(join, Join, THREADS)
+
+KERNEL(THREADS) steer(ARGUMENTS(Steer)) {
+    start(chain);
+    for (int col = 8 * threadIdx.x; col < p.width; col += 8 * THREADS) prefetch(p.direction + col);
+    await_inputs(chain);
+    float* x = p.residual + (u64)blockIdx.x * p.width;
+    for (int col = 4 * threadIdx.x; col < p.width; col += 4 * THREADS)
+        store(x + col, as<float4>(x + col) + as<float4>(p.direction + col));
+}
+
+// A thread takes four columns, and asks for several pairs' outputs at a time. Grid: runs of columns, tokens.
+// It can norm a row only if one block has all of it.
+KERNEL(COMBINE_THREADS) combine(ARGUMENTS(Combine)) {
+    constexpr int AT_ONCE = 12;
+    __shared__ float room[COMBINE_THREADS / 32];
+    start(chain);
+    int width = p.norm.width, own = 4 * (blockIdx.x * blockDim.x + threadIdx.x), col = min(own, width - 4);
+    u64 first_pair = blockIdx.y * (p.routes.top_k + 1), at = (u64)blockIdx.y * width + col;
+    float4 norm = p.norm.weights ? as<float4>(p.norm.weights + col) : zero4();
+    await_inputs(chain);
+    float4 old = as<float4>(p.norm.source + at), sum = zero4();
+    ROLLED for (int first = p.routes.first_place; first < p.routes.end_place; first += AT_ONCE) {
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            int place = min(first + i, p.routes.end_place - 1);
+            uint2 h = as<uint2>((const Half*)p.pairs + first_pair * width + (place * width + col));
+            float4 four = {half_value(h.x), half_value(h.x >> 16), half_value(h.y), half_value(h.y >> 16)};
+            sum = sum + four * (p.routes.weights[first_pair + place] * (place == first + i));
         }
-        float4* x = (float4*)(p.residual + (u64)blockIdx.x * p.width + col);
-        UNROLL for (int i = 0; i < 2; i++) x[i] = x[i] + sum[i] * (p.scale * PAIR_HEADROOM);
     }
+    float4 x = own < width ? old + sum * (p.scale * PAIR_HEADROOM) : zero4();
+    if (own < width) store(p.norm.source + at, x);
+    if (!p.norm.weights) return;
+    float factor = rms_factor(block_sum(dot(x, x), room), width, p.norm.epsilon);
+    if (own < width) store((Half*)p.norm.output + at, x * factor * norm);
 }

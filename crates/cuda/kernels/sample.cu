@@ -115,3 +115,31 @@ KERNEL(THREADS) sample(ARGUMENTS(Sample)) {
     __syncthreads();
     if (threadIdx.x == 0) p.outcomes[blockIdx.x] = {finite, found, total};
 }
+
+// Of equal scores the lower token wins. Grid: parts, rows.
+KERNEL(THREADS) search(ARGUMENTS(Search)) {
+    __shared__ u32 orders[THREADS / 32], tokens[THREADS / 32];
+    start_and_await(chain);
+    u32 order = 0, token = 0;
+    bool finite = true;
+    UNROLL_BY(4) for (int id = 4 * (blockIdx.x * THREADS + threadIdx.x); id < p.vocab; id += 4 * THREADS * SEARCHERS) {
+        float4 v = as<float4>(p.logits + (u64)blockIdx.y * p.stride + id);
+        float four[4] = {v.x, v.y, v.z, v.w};
+        UNROLL for (int i = 0; i < 4; i++) {
+            finite &= id + i >= p.vocab || four[i] - four[i] == 0;
+            if (id + i < p.vocab && order_of(four[i]) > order) order = order_of(four[i]), token = id + i;
+        }
+    }
+    auto keep_best = [&] {
+        u32 best = __reduce_max_sync(ALL_LANES, order);
+        token = __reduce_min_sync(ALL_LANES, order == best ? token : ~0u), order = best;
+    };
+    keep_best();
+    if (lane_id() == 0) orders[warp_id()] = order, tokens[warp_id()] = token;
+    finite = __syncthreads_count(finite) == THREADS;
+    if (warp_id() > 0) return;
+    order = orders[lane_id()], token = tokens[lane_id()];
+    keep_best();
+    float score = !finite ? from_order(~0u) : order ? from_order(order) : MINUS_INFINITY;
+    if (lane_id() == 0) p.leaders[blockIdx.y * SEARCHERS + blockIdx.x] = {token, score};
+}

@@ -8,6 +8,9 @@
 DEVICE int quad_id() { return lane_id() / 4; }
 DEVICE int quad_lane() { return threadIdx.x % 4; }
 
+// A value that is the same in all lanes. The compiler then knows so, and keeps what follows from it in fewer registers.
+DEVICE u32 uniform(u32 value) { return __reduce_max_sync(ALL_LANES, value); }
+
 DEVICE u32 bytes_for(const Weights& m, int cols) { return (u32)cols * m.span / SPAN_COLS; }
 
 struct Tile {

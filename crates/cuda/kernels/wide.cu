@@ -23,10 +23,36 @@ template <int COUNT> DEVICE void multiply_step(float (&sum)[2][OCTETS][4], const
     }
 }
 
-// Grid: rows, then runs of tokens or bundles.
+// Leaves a warp's sums for those that take the tiles' other columns. The last of them to come adds all, in order.
+DEVICE bool is_last_to_add(const Product& p, float (&sum)[2][OCTETS][4], int octets) {
+    constexpr int FOURS = 2 * OCTETS * 32;  // in a warp's sums
+    u32 team = (blockIdx.y * gridDim.x + blockIdx.x) * WIDE_WARPS + warp_id(), earlier = 0;
+    float4* all = (float4*)p.partial + team * gridDim.z * FOURS + lane_id();
+    UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
+        float (&four)[4] = sum[i % 2][i / 2];
+        if (i / 2 < octets) all[blockIdx.z * FOURS + 32 * i] = make_float4(four[0], four[1], four[2], four[3]);
+        four[0] = four[1] = four[2] = four[3] = 0;
+    }
+    __threadfence();
+    __syncwarp();
+    if (lane_id() == 0) earlier = atomicInc(p.arrivals + team, gridDim.z - 1);
+    if (__shfl_sync(ALL_LANES, earlier, 0) < gridDim.z - 1) return false;
+    __threadfence();
+    ROLLED for (u32 split = 0; split < gridDim.z; split++, all += FOURS) {
+        float4 parts[2 * OCTETS];
+        UNROLL for (int i = 0; i < 2 * OCTETS; i++) parts[i] = i / 2 < octets ? __ldcg(all + 32 * i) : zero4();
+        UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
+            float (&four)[4] = sum[i % 2][i / 2];
+            four[0] += parts[i].x, four[1] += parts[i].y, four[2] += parts[i].z, four[3] += parts[i].w;
+        }
+    }
+    return true;
+}
+
+// Grid: rows; runs of tokens, or bundles; shares of the columns.
 KERNEL(THREADS, 3) wide(ARGUMENTS(Product)) {
     start(chain);
-    bool dense = p.mode == WIDE_DENSE;
+    bool dense = p.mode == PRODUCT_DENSE;
     int first = blockIdx.y * WIDE_TOKENS;
     Bundle bundle = {-1, first, min(WIDE_TOKENS, p.tokens - first)};
     if (!dense) {
@@ -44,7 +70,7 @@ KERNEL(THREADS, 3) wide(ARGUMENTS(Product)) {
         // In the order in which one thread copies them.
         int place = threadIdx.x % 8 * OCTETS + threadIdx.x / 8;
         in_arena<u32>(input_rows + 4 * place) =
-            (p.mode == WIDE_UP ? row / (p.routes.top_k + 1) : row) * (p.input_stride / 8);
+            (p.mode == PRODUCT_UP ? row / (p.routes.top_k + 1) : row) * (p.input_stride / 8);
     }
 
     // A warp's tiles are neighbours, or the same rows of gate and up.
@@ -56,22 +82,22 @@ KERNEL(THREADS, 3) wide(ARGUMENTS(Product)) {
         return (tile >= p.matrices[1].first_tile) + (tile >= p.matrices[2].first_tile) +
                (tile >= p.matrices[3].first_tile);
     };
-    int staged[2] = {0, 0};  // the first column in shared memory
+    int begin = blockIdx.z * p.matrices[0].share, staged[2] = {begin, begin};  // the first column in shared memory
     UNROLL for (int t = 0; t < 2; t++) {
-        int tile = p.mode == WIDE_UP ? warp : 2 * warp + t;
-        // The reduction tells the compiler that the whole warp agrees.
-        matrix[t] = __reduce_max_sync(ALL_LANES, dense ? matrix_of(tile) : p.mode == WIDE_UP ? 2 * shared + t : shared);
+        int tile = p.mode == PRODUCT_UP ? warp : 2 * warp + t;
+        matrix[t] = uniform(dense ? matrix_of(tile) : p.mode == PRODUCT_UP ? 2 * shared + t : shared);
         const Weights& m = p.matrices[matrix[t]];
         tiles[t].open(m, base, tile - m.first_tile, p.weights_at + (2 * warp_id() + t) * p.warp_bytes);
-        tiles[t].stage(m, 0, min(m.slab, m.cols));
+        tiles[t].stage(m, begin, min(begin + min(m.slab, m.share), m.cols));
     }
     if (dense) await_inputs(chain);
     __syncthreads();
 
-    int cols = p.matrices[matrix[0]].cols, octets = bundle.count <= 8 ? 1 : round_up(bundle.count, 16) / 8;
+    int end = min(begin + p.matrices[matrix[0]].share, p.matrices[matrix[0]].cols);
+    int octets = bundle.count <= 8 ? 1 : round_up(bundle.count, 16) / 8;
     auto stage_inputs = [&](u32 from) {
         u32 piece = threadIdx.x % 16, token = threadIdx.x / 16;
-        bool inside = from + 8 * piece < cols;
+        bool inside = from + 8 * piece < end;
         const uint4* source = (const uint4*)p.input + (inside ? from / 8 + piece : 0);
         u32 to = inputs + from / STEP_COLS % 2 * STAGE_BYTES + token * STEP_BYTES + piece_at(piece, token);
         auto copy = [&](int n, u32 row) { copy_async_or_zero(to + n * 8 * STEP_BYTES, source + row, inside); };
@@ -83,27 +109,27 @@ KERNEL(THREADS, 3) wide(ARGUMENTS(Product)) {
         rows = in_arena<uint4>(input_rows + 4 * OCTETS * token + 16);
         copy(4, rows.x), copy(5, rows.y), copy(6, rows.z), copy(7, rows.w);
     };
-    stage_inputs(0);
+    stage_inputs(begin);
 
     float sum[2][OCTETS][4] = {};
     int kinds[2] = {p.matrices[matrix[0]].kind, p.matrices[matrix[1]].kind};
-    ROLLED for (u32 from = 0; from < cols; from += STEP_COLS) {
+    ROLLED for (u32 from = begin; from < end; from += STEP_COLS) {
         commit_copies();
         await_copies<0>();
         __syncthreads();
         int next = from + STEP_COLS;
-        if (next < cols) stage_inputs(next);
+        if (next < end) stage_inputs(next);
         u32 w[2][2][16];
         UNROLL for (int t = 0; t < 2; t++) {
-            u32 group = Tile::group_in(from - staged[t], cols - staged[t]);
+            u32 group = Tile::group_in(from - staged[t], end - staged[t]);
             with_type(kinds[t], [&](auto type) { tiles[t].decode<type.value>(group, w[t]); });
         }
         UNROLL for (int t = 0; t < 2; t++) {
             // The slab is in registers now, so the next can arrive while the tensor cores work.
             const Weights& m = p.matrices[matrix[t]];
-            if (next == staged[t] + m.slab && next < cols) {
+            if (next == staged[t] + m.slab && next < end) {
                 __syncwarp();
-                tiles[t].stage(m, next, min(next + m.slab, cols));
+                tiles[t].stage(m, next, min(next + m.slab, end));
                 staged[t] = next;
             }
         }
@@ -115,6 +141,7 @@ KERNEL(THREADS, 3) wide(ARGUMENTS(Product)) {
         else multiply_step<1>(sum, w, at);
     }
 
+    if (gridDim.z > 1 && !is_last_to_add(p, sum, octets)) return;
     int rows = dense ? p.tiles * TILE_ROWS : p.matrices[matrix[0]].rows;
     UNROLL for (int n = 0; n < OCTETS; n++) {
         if (n >= octets) break;
@@ -123,7 +150,7 @@ KERNEL(THREADS, 3) wide(ARGUMENTS(Product)) {
             int token = 8 * n + 2 * quad_lane() + i;
             if (token >= bundle.count) continue;
             u64 start = (u64)in_arena<int>(output_rows + 4 * token) * p.output_stride;
-            if (p.mode == WIDE_UP) {
+            if (p.mode == PRODUCT_UP) {
                 int row = warp * TILE_ROWS + 2 * quad_id();
                 u32 pair = pack_halves(silu(sum[0][n][i]) * sum[1][n][i], silu(sum[0][n][2 + i]) * sum[1][n][2 + i]);
                 if (row < rows) as<u32>((Half*)p.output + start + row) = pair;

@@ -79,10 +79,23 @@ shared_with_kernels! {
     const WIDE_WARPS = 4;
     /// Shared memory of the wide kernel's inputs: two steps of halves, and two words for each token.
     const WIDE_INPUT_BYTES = WIDE_TOKENS * (2 * 2 * STEP_COLS + 8);
-    /// What the wide kernel computes.
-    const WIDE_DENSE = 0;
-    const WIDE_UP = 1;
-    const WIDE_DOWN = 2;
+    /// What the wide kernel or the sweep computes.
+    const PRODUCT_DENSE = 0;
+    const PRODUCT_UP = 1;
+    const PRODUCT_DOWN = 2;
+    /// Pairs' outputs are stored as halves, divided by this so that outliers fit.
+    const PAIR_HEADROOM = 16;
+    /// Enough for a row of 4,096 columns.
+    const COMBINE_THREADS = 1024;
+    const SWEEP_WARPS = 8;
+    /// Columns whose inputs a warp of the sweep keeps in registers.
+    const SWEEP_COLS = 2 * SPAN_COLS;
+    /// Stages that it copies ahead where there is room, which hides the latency of memory.
+    const SWEEP_AHEAD = 3;
+    /// Shared memory that tells when each stage has arrived.
+    const SWEEP_GATES_BYTES = 128;
+    /// Of one warp's sums in one stage, padded.
+    const SWEEP_SUMS_BYTES = NARROW_TOKENS * (TILE_ROWS + 4) * 4;
 
     /// Byte offsets of the code books, in shared memory as in the kernels' image. The most used come first.
     const BOOK_IQ2_XXS = 0;
@@ -93,12 +106,20 @@ shared_with_kernels! {
     const BOOK_IQ1 = BOOK_IQ3_S + 512 * 2;
     const BOOK_IQ2_S = BOOK_IQ1 + 2048 * 4;
     const BOOK_BYTES = BOOK_IQ2_S + 1024 * 4;
+    /// An entry of the IQ1 grid has its levels from this bit on, the highest at which a half is still linear in them.
+    const IQ1_FIRST_BIT = 4;
 
     const PAGE_TOKENS = 64;
+    /// Dimensions of a key or value that share a scale, in a page of bytes.
+    const KV_BLOCK = 32;
     /// Keys that flash attention takes at a time.
     const FLASH_KEYS = 32;
     /// Earlier inputs that DeltaNet's convolution keeps.
     const HISTORY = 3;
+    /// Decoded tokens whose changes a head's matrix may lack. It is written back only once in one more than this many.
+    const MOST_PENDING = 3;
+    /// Floats of a head's [`Pending`].
+    const PENDING_LEN = 12;
     const MOST_TOP_K = 64;
     /// Shared memory for the router's choice, besides eight bytes for each expert.
     const CHOICE_BYTES = 768;
@@ -108,6 +129,8 @@ shared_with_kernels! {
     const SCAN_TOKENS = 16;
     /// Most tokens that the sampler hands to the host, and the threads of its block.
     const CANDIDATES = 1024;
+    /// Blocks that search a row of logits for its best token.
+    const SEARCHERS = 16;
     ---
 
     /// How a kernel follows the one before it. It is every kernel's second argument.
@@ -176,7 +199,7 @@ shared_with_kernels! {
         /// Where its outputs start, when several matrices share a launch.
         first_tile: i32,
         first_block: i32,
-        /// Warps that share a tile, and the columns of each.
+        /// Warps, or in the wide kernel blocks, that share a tile, and the columns of each.
         splits: i32,
         share: i32,
         /// Bytes from one row to the next in shared memory.
@@ -208,7 +231,7 @@ shared_with_kernels! {
         end_place: i32,
     }
 
-    /// Pairs that use one expert, at most [`WIDE_TOKENS`].
+    /// Pairs that use one expert, as many as a kernel takes at a time.
     struct Bundle {
         /// Negative for the shared expert.
         expert: i32,
@@ -256,6 +279,9 @@ shared_with_kernels! {
         choose: Choose,
         /// Beside each token's scores: the shared expert's gate products, then its up products.
         shared_sums: Ptr<f32>,
+        /// For wide blocks that share columns: each warp's sums, and how many warps have left theirs.
+        partial: Ptr<f32>,
+        arrivals: Ptr<u32>,
         shared_width: i32,
         input_stride: i32,
         output_stride: i32,
@@ -278,6 +304,71 @@ shared_with_kernels! {
         warp_bytes: i32,
     }
 
+    /// A matrix of a sweep, or a gate with its up. Each stage has a run of rows from each of two addresses.
+    struct SweepPart {
+        /// For a routed expert, offsets within the expert.
+        addresses: Array<u64, 2>,
+        /// From each address to the matrix's end.
+        bytes: Array<i32, 2>,
+        kind: i32,
+        rows: i32,
+        cols: i32,
+        /// Where a dense matrix's outputs start in a token's row.
+        first_output: i32,
+        /// 0 for the routed experts, whose bundles only the device has counted.
+        bundles: i32,
+        /// In a bundle; and the units in which they are shared out, of so many stages each.
+        stages: i32,
+        units: i32,
+        unit_stages: i32,
+        /// Of a unit, on any scale.
+        cost: i32,
+        /// In a stage, each of eight rows from either run; and the warps that share one.
+        tiles: i32,
+        splits: i32,
+        /// Bytes as stored: from one stage to the next, of a run, of a piece of it, of a row, and of a warp's columns.
+        stage_step: i32,
+        run_bytes: i32,
+        piece_bytes: i32,
+        row_bytes: i32,
+        split_bytes: i32,
+        /// Pieces in 2³² bytes.
+        pieces_in_bytes: u32,
+        /// Bytes of a run in shared memory.
+        run_room: i32,
+        /// Stages on their way while one is multiplied: 0, 1 or [`SWEEP_AHEAD`].
+        ahead: i32,
+    }
+
+    struct Sweep {
+        /// Dense: up to four with one input. Otherwise the shared expert, then a routed one.
+        parts: Array<SweepPart, 4>,
+        /// Halves.
+        input: Ptr<u8>,
+        output: Ptr<u8>,
+        experts: Experts,
+        bundles: Bundles,
+        part_count: i32,
+        /// Of all but the routed experts.
+        fixed_cost: i32,
+        /// A block's share of the cost, in units of 2⁻³².
+        share: u32,
+        tokens: i32,
+        places: i32,
+        input_stride: i32,
+        /// From one token's or pair's outputs to the next.
+        output_bytes: i32,
+        scale: f32,
+        add: i32,
+        mode: i32,
+        /// Shared memory: the part of the code books in use, then sums, gates and the ring of stages.
+        book_start: i32,
+        book_end: i32,
+        ring_at: i32,
+        /// Whether its blocks start long before their inputs come, with nothing to copy meanwhile.
+        rehearses: i32,
+    }
+
     struct Embed {
         batch: Batch,
         table: Weights,
@@ -285,13 +376,26 @@ shared_with_kernels! {
         scale: f32,
     }
 
-    /// Adds each token's pairs, as the wide kernel left them, to the residual stream.
+    /// Adds each token's pairs, as the wide kernel or the sweep left them, to the residual stream.
     struct Combine {
         routes: Routes,
         pairs: Ptr<u8>,
+        /// Its source is the residual stream. With weights, it norms the result for the next product.
+        norm: Norm,
+        scale: f32,
+    }
+
+    /// Adds a direction to every token's residual stream.
+    struct Steer {
+        direction: Ptr<f32>,
         residual: Ptr<f32>,
         width: i32,
-        scale: f32,
+    }
+
+    /// The input of an MTP head's first matrix: each row of `norm`, followed by one of `previous`.
+    struct Join {
+        norm: Norm,
+        previous: Ptr<f32>,
     }
 
     struct Route {
@@ -313,6 +417,8 @@ shared_with_kernels! {
         /// Null when another kernel counts.
         counters: Ptr<Counters>,
         experts: i32,
+        /// The most pairs in a bundle.
+        bundle_pairs: i32,
     }
 
     /// One slot of the expert cache.
@@ -367,8 +473,16 @@ shared_with_kernels! {
         stride: u64,
     }
 
+    /// The tokens that a head's matrix has yet to take in. Each one's key and change follow, as `dim` floats each.
+    #[derive(Pod, Zeroable)]
+    struct Pending {
+        /// The same number for each block of the scan, so that each can clear its own.
+        counts: Array<i32, 8>,
+        decays: Array<f32, 4>,
+    }
+
     /// A recurrent layer. A state is cut into chunks of whole heads; each value head has its own history of
-    /// `[HISTORY][query, key, value][dim]`, so that no two blocks share any, and then its matrix.
+    /// `[HISTORY][query, key, value][dim]`, so that no two blocks share any, then its matrix and its [`Pending`].
     struct Delta {
         batch: Batch,
         /// By token: queries, keys and values, then the gate, β and α at the columns below.
@@ -463,6 +577,14 @@ shared_with_kernels! {
         count: i32,
         /// Of the whole row, relative to the best token.
         total_weight: f32,
+    }
+
+    /// Finds the best token in each of [`SEARCHERS`] parts of each row. Its score is a NaN unless all are finite.
+    struct Search {
+        logits: Ptr<f32>,
+        leaders: Ptr<Candidate>,
+        vocab: i32,
+        stride: i32,
     }
 
     struct Sample {

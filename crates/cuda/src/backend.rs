@@ -37,7 +37,8 @@ pub struct Cuda {
     gpu: Arc<Gpu>,
     plan: Plan,
     /// Before the kernels and the memory, so that it is dropped first.
-    seen: HashMap<Outline, Seen>,
+    /// Steps of one outline differ in the number of their operations if some are an MTP head's.
+    seen: HashMap<(Outline, usize), Seen>,
     queue: Queue,
     loaded: Loaded,
     _memory: [DeviceMemory; 2],
@@ -51,7 +52,11 @@ pub struct Cuda {
     outline: Outline,
     /// Recorded, and not yet launched.
     pending: Vec<Operation>,
+    /// Whether the step is one of the MTP head.
+    joined: bool,
     last_routed: usize,
+    /// For each layer, the last token of the last step that routed it.
+    last_tokens: Vec<usize>,
     /// Whether the cache's lent slots may hold experts.
     lending: bool,
     /// Experts that were wanted in steps that no kernel counted.
@@ -79,20 +84,32 @@ impl Cuda {
         let routed = RoutedMemory::load(&loader, model, tiers)?;
 
         let (vocab, stride) = (model.shape.vocab, columns(&[dense.head])[1]);
+        let rows = Rows { logits: scratch.logits, scores: scratch.projected, count: limits.output_rows, vocab, stride };
+        let sampler = Sampler::new(&gpu, rows)?;
         Ok(Self {
             plan,
             seen: HashMap::new(),
             queue,
-            loaded: Loaded { model: model.clone(), geometry, chunking, dense, scratch, routed },
+            loaded: Loaded {
+                model: model.clone(),
+                geometry,
+                chunking,
+                dense,
+                scratch,
+                routed,
+                leaders: sampler.leaders(),
+            },
             _memory: memory,
             conversations: Conversations::new(&gpu, chunking, chunks),
             message: Message::new(&gpu, scratch.message, limits.message_bytes)?,
-            sampler: Sampler::new(&gpu, Rows { logits: scratch.logits, scores: scratch.projected, vocab, stride })?,
+            sampler,
             row: Pinned::new(&gpu, vocab * size_of::<f32>())?,
             batch: Batch::default(),
             outline: Outline::default(),
             pending: Vec::new(),
+            joined: false,
             last_routed: 0,
+            last_tokens: vec![0; model.layers.len()],
             lending: false,
             counted_on_host: 0,
             gpu,
@@ -100,13 +117,7 @@ impl Cuda {
     }
 
     fn encoder(&mut self) -> Encoder<'_> {
-        Encoder {
-            gpu: &self.gpu,
-            loaded: &self.loaded,
-            queue: &mut self.queue,
-            batch: self.batch,
-            outline: self.outline,
-        }
+        Encoder::new(&self.gpu, &self.loaded, &mut self.queue, self.batch, self.outline)
     }
 
     /// Launches the recorded operations one by one.
@@ -125,19 +136,21 @@ impl Cuda {
         if needs_host || self.outline.tokens > MOST_GRAPH_TOKENS || self.pending.first() != Some(&Operation::Embed) {
             return self.flush();
         }
-        let Some(seen) = self.seen.get_mut(&self.outline).filter(|seen| seen.operations == self.pending) else {
+        let key = (self.outline, self.pending.len());
+        let Some(seen) = self.seen.get_mut(&key).filter(|seen| seen.operations == self.pending) else {
             if self.seen.len() >= MOST_GRAPHS {
                 // Steps of plain decoding are the ones that keep coming.
-                self.seen.retain(|outline, _| outline.tokens == outline.spans && outline.tokens <= MOST_GRAPHS / 8);
+                self.seen
+                    .retain(|(outline, _), _| outline.tokens == outline.spans && outline.tokens <= MOST_GRAPHS / 8);
             }
-            self.seen.insert(self.outline, Seen { operations: self.pending.clone(), graph: None });
+            self.seen.insert(key, Seen { operations: self.pending.clone(), graph: None });
             return self.flush();
         };
         let (graph, labels) = match &seen.graph {
             Some(recorded) => recorded,
             None => {
                 let Self { gpu, loaded, queue, batch, outline, pending, .. } = self;
-                let mut encoder = Encoder { gpu, loaded, queue, batch: *batch, outline: *outline };
+                let mut encoder = Encoder::new(gpu, loaded, queue, *batch, *outline);
                 let graph = Graph::capture(gpu, || encoder.encode(pending))?;
                 seen.graph.insert((graph, queue.labels.clone()))
             }
@@ -189,8 +202,16 @@ impl Backend for Cuda {
             batch::describe(spans, model, &self.conversations, multiprocessors, &mut self.message)?;
         self.queue.labels.clear();
         self.pending.clear();
+        self.joined = false;
         self.reclaim_overflow()?;
         self.record(Operation::Embed)
+    }
+
+    fn join(&mut self, previous: &[f32]) -> Result<()> {
+        assert_eq!(previous.len(), self.outline.tokens * self.loaded.model.shape.hidden);
+        self.gpu.write(self.loaded.scratch.projected, previous)?;
+        self.joined = true;
+        self.record(Operation::Join)
     }
 
     fn delta_net(&mut self, layer: usize) -> Result<()> {
@@ -202,7 +223,7 @@ impl Backend for Cuda {
     }
 
     fn route(&mut self, layer: usize) -> Result<()> {
-        self.last_routed = layer;
+        (self.last_routed, self.last_tokens[layer]) = (layer, self.outline.tokens - 1);
         self.record(Operation::Route(layer))
     }
 
@@ -213,8 +234,13 @@ impl Backend for Cuda {
         self.record(Operation::Experts(layer, branches))
     }
 
+    fn steer(&mut self, layer: usize, _direction: &[f32]) -> Result<()> {
+        assert!(self.loaded.model.layers[layer].steering.is_some());
+        self.record(Operation::Steer(layer))
+    }
+
     fn head(&mut self) -> Result<()> {
-        self.record(Operation::Head)
+        self.record(Operation::Head { joined: self.joined })
     }
 
     fn finish(&mut self) -> Result<()> {
@@ -275,10 +301,12 @@ impl Backend for Cuda {
     }
 
     fn last_experts(&mut self) -> Result<Vec<u32>> {
-        let (top_k, layers) = (self.loaded.model.shape.top_k, self.loaded.model.layers.len());
-        let pairs = self.outline.tokens.max(1) * (top_k + 1);
-        let chosen = self.gpu.read::<u32>(self.loaded.scratch.chosen.cast(), layers * pairs)?;
-        Ok(chosen.chunks(pairs).flat_map(|layer| &layer[pairs - top_k - 1..][..top_k]).copied().collect())
+        let top_k = self.loaded.model.shape.top_k;
+        let mut experts = vec![0; self.last_tokens.len() * top_k];
+        for (layer, (token, into)) in self.last_tokens.iter().zip(experts.chunks_mut(top_k)).enumerate() {
+            self.gpu.read_into(self.loaded.chosen(layer).at(token * (top_k + 1)).cast(), into)?;
+        }
+        Ok(experts)
     }
 
     fn peak_device_bytes(&self) -> u64 {
@@ -302,7 +330,7 @@ impl Inspect for Cuda {
         self.flush()?;
         let shape = &self.loaded.model.shape;
         let (top_k, pairs) = (shape.top_k, self.outline.tokens * (shape.top_k + 1));
-        let experts = self.gpu.read::<u32>(self.loaded.chosen(self.last_routed, self.outline.tokens).cast(), pairs)?;
+        let experts = self.gpu.read::<u32>(self.loaded.chosen(self.last_routed).cast(), pairs)?;
         let weights = self.gpu.read(self.loaded.scratch.route_weights, pairs)?;
         Ok(Routing {
             experts: experts.chunks(top_k + 1).flat_map(|places| &places[..top_k]).copied().collect(),

@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use redlite_backend::{Error, Memory, PAGE_TOKENS, PageId, Result, StateId};
+use redlite_backend::{Error, KvType, Memory, PAGE_TOKENS, PageId, Result, StateId};
 use redlite_model::{DeltaNetShape, Model};
 
-use crate::abi::{self, HISTORY, Ptr};
+use crate::abi::{self, HISTORY, KV_BLOCK, MOST_PENDING, PENDING_LEN, Pending, Ptr};
 use crate::driver::{DeviceMemory, GRANULE, Gpu};
 
 const _: () = assert!(abi::PAGE_TOKENS == PAGE_TOKENS && HISTORY + 1 == DeltaNetShape::TAPS);
+const _: () = assert!(KV_BLOCK == KvType::BLOCK);
 
 /// Chunks are allocated about this many bytes at a time, so that little is lost to the driver's rounding.
 const SLAB_BYTES: usize = 24 << 20;
@@ -26,24 +27,39 @@ pub struct Chunking {
     pub state_chunks: usize,
     /// Numbers in a page.
     page_len: usize,
+    kv_width: usize,
+    pub kv: KvType,
     recurrent_layers: usize,
     shape: DeltaNetShape,
-    exact: bool,
 }
 
 fn head_len(shape: &DeltaNetShape) -> usize {
-    (3 * HISTORY + shape.dim) * shape.dim
+    (3 * HISTORY + shape.dim + 2 * MOST_PENDING) * shape.dim + PENDING_LEN
+}
+
+/// Brings a head's matrix up to date with the tokens that are noted beside it.
+fn apply_pending(head: &mut [f32], dim: usize) {
+    let (matrix, notes) = head[3 * HISTORY * dim..].split_at_mut(dim * dim);
+    let (pending, tokens) = notes.split_at(PENDING_LEN);
+    let pending: &Pending = bytemuck::from_bytes(bytemuck::cast_slice(pending));
+    for (token, decay) in tokens.chunks(2 * dim).zip(pending.decays).take(pending.counts[0] as usize) {
+        let (key, change) = token.split_at(dim);
+        for (row, key) in matrix.chunks_mut(dim).zip(key) {
+            row.iter_mut().zip(change).for_each(|(cell, change)| *cell = *cell * decay + key * change);
+        }
+    }
 }
 
 impl Chunking {
-    pub fn new(model: &Model, exact: bool) -> Self {
+    pub fn new(model: &Model, kv: KvType) -> Self {
         let (shape, recurrent_layers) = (model.shape.delta_net, model.recurrent_layers());
-        let page_len = model.attention_layers() * 2 * PAGE_TOKENS * model.shape.attention.kv_width();
-        let head_bytes = (4 * head_len(&shape)).max(1);
-        let chunk_bytes = head_bytes.max(page_len * if exact { 4 } else { 2 });
+        let kv_width = model.shape.attention.kv_width();
+        let page_len = model.attention_layers() * 2 * PAGE_TOKENS * kv_width;
+        let head_bytes = 4 * head_len(&shape);
+        let chunk_bytes = head_bytes.max(kv.page_bytes(model));
         let chunk_heads = chunk_bytes / head_bytes;
         let state_chunks = (recurrent_layers * shape.value_heads).div_ceil(chunk_heads);
-        Self { chunk_bytes, chunk_heads, state_chunks, page_len, recurrent_layers, shape, exact }
+        Self { chunk_bytes, chunk_heads, state_chunks, page_len, kv_width, kv, recurrent_layers, shape }
     }
 
     /// Chunks for some states and the pages of `tokens` tokens.
@@ -65,6 +81,17 @@ impl Chunking {
     pub fn chunks_in(&self, bytes: u64) -> usize {
         let slab = self.bytes_for(self.slab_chunks());
         (bytes / slab) as usize * self.slab_chunks() + (bytes % slab / GRANULE * GRANULE) as usize / self.chunk_bytes
+    }
+
+    /// Where a page of bytes has each block of the transfer layout, and that block's scale. A layer's keys, like its
+    /// values, are their bytes in the same order and then their scales as `[block of a token][token]`.
+    fn blocks(&self) -> impl Iterator<Item = (usize, usize)> {
+        let (across, numbers) = (self.kv_width / KV_BLOCK, PAGE_TOKENS * self.kv_width);
+        (0..self.page_len / numbers).flat_map(move |part| {
+            let start = part * KvType::Q8.bytes_for(numbers);
+            let scale_at = move |block| start + numbers + 2 * (block % across * PAGE_TOKENS + block / across);
+            (0..PAGE_TOKENS * across).map(move |block| (start + block * KV_BLOCK, scale_at(block)))
+        })
     }
 
     /// Calls `visit(index in the transfer layout, index in the chunks, count)` for each run of a state's numbers.
@@ -162,6 +189,7 @@ impl Memory for Conversations {
         let mut held = vec![0f32; state_chunks * chunk_bytes / 4];
         for (address, part) in self.state_addresses(state).zip(held.chunks_mut(chunk_bytes / 4)) {
             self.gpu.read_into(Ptr::new(address), part)?;
+            part.chunks_exact_mut(head_len(&shape)).for_each(|head| apply_pending(head, shape.dim));
         }
         let mut values = vec![0.0; recurrent_layers * shape.state_len()];
         self.chunking.for_runs(|outer, inner, count| values[outer..][..count].copy_from_slice(&held[inner..][..count]));
@@ -190,15 +218,35 @@ impl Memory for Conversations {
 
     fn read_page(&mut self, page: PageId) -> Result<Vec<f32>> {
         let (address, len) = (self.page_address(page), self.chunking.page_len);
-        match self.chunking.exact {
-            true => self.gpu.read(Ptr::new(address), len),
-            false => Ok(self.gpu.read::<f16>(Ptr::new(address), len)?.to_f32_vec()),
+        match self.chunking.kv {
+            KvType::F32 => self.gpu.read(Ptr::new(address), len),
+            KvType::F16 => Ok(self.gpu.read::<f16>(Ptr::new(address), len)?.to_f32_vec()),
+            KvType::Q8 => {
+                let held = self.gpu.read::<u8>(Ptr::new(address), KvType::Q8.bytes_for(len))?;
+                let blocks = self.chunking.blocks().flat_map(|(at, scale_at)| {
+                    let scale = f16::from_le_bytes([held[scale_at], held[scale_at + 1]]).to_f32();
+                    held[at..][..KV_BLOCK].iter().map(move |&byte| scale * f32::from(byte.cast_signed()))
+                });
+                Ok(blocks.collect())
+            }
         }
     }
 
     fn write_page(&mut self, page: PageId, values: &[f32]) -> Result<()> {
         assert_eq!(values.len(), self.chunking.page_len);
-        write_activations(&self.gpu, Ptr::new(self.page_address(page)), values, self.chunking.exact)
+        let (to, kv) = (Ptr::new(self.page_address(page)), self.chunking.kv);
+        if kv != KvType::Q8 {
+            return write_activations(&self.gpu, to, values, kv == KvType::F32);
+        }
+        let mut held = vec![0; kv.bytes_for(values.len())];
+        for ((at, scale_at), block) in self.chunking.blocks().zip(values.chunks(KV_BLOCK)) {
+            let scale = block.iter().fold(0f32, |most, value| most.max(value.abs())) / 127.0;
+            held[scale_at..][..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
+            for (byte, value) in held[at..].iter_mut().zip(block) {
+                *byte = ((value / scale).round_ties_even() as i8).cast_unsigned();
+            }
+        }
+        self.gpu.write(to, &held)
     }
 }
 

@@ -1,8 +1,8 @@
 //! Cuts matrix products into blocks and warps, and divides their shared memory.
 
 use crate::abi::{
-    CHOICE_BYTES, NARROW_TOKENS, NARROW_WARPS, Product, SPAN_COLS, STEP_COLS, TILE_ROWS, WIDE_DENSE, WIDE_DOWN,
-    WIDE_INPUT_BYTES, WIDE_TOKENS, WIDE_UP, WIDE_WARPS, Weights, book_range,
+    CHOICE_BYTES, NARROW_TOKENS, NARROW_WARPS, PRODUCT_DENSE, PRODUCT_DOWN, PRODUCT_UP, Product, SPAN_COLS, STEP_COLS,
+    TILE_ROWS, WIDE_INPUT_BYTES, WIDE_TOKENS, WIDE_WARPS, Weights, book_range,
 };
 use crate::driver::{Info, Shape};
 use crate::weights::Stored;
@@ -13,12 +13,14 @@ pub const SHARED_LIMIT: usize = 99 << 10;
 const ALONE_SHARED: usize = 124 << 10;
 /// With this much, three wide blocks share a multiprocessor of the larger GPUs.
 const WIDE_SHARED: usize = 75 << 10;
+/// Most wide blocks that share their columns with others: three on each multiprocessor of the larger GPUs.
+pub const MOST_SPLIT_BLOCKS: usize = 400;
 /// A warp's sums replace its weights, which takes rows this long.
 const LEAST_ROW_STRIDE: usize = NARROW_TOKENS * size_of::<f32>();
 /// Between a narrow block's inputs and its weights, for sums over the block.
 const SUMS_BYTES: usize = 128;
 /// A decoder may read a word past its row.
-const SLACK: usize = 16;
+pub const SLACK: usize = 16;
 
 /// A matrix with at most this fraction of a launch's tiles is a small one.
 const MINOR: usize = 8;
@@ -45,7 +47,7 @@ fn row_stride(matrix: &Stored, cols: usize) -> usize {
 
 pub fn describe(matrix: &Stored) -> Weights {
     let Stored { address, kind, rows, cols } = *matrix;
-    let (book_start, book_end) = book_range(kind).unwrap_or((0, 0));
+    let (book_start, book_end) = books(&[*matrix]);
     let [rows, cols, span, book_start, book_end] =
         [rows, cols, kind.bytes_for(SPAN_COLS), book_start, book_end].map(|n| n as i32);
     Weights { address, kind: kind as i32, rows, cols, span, book_start, book_end, ..Weights::default() }
@@ -72,6 +74,12 @@ fn in_slabs(matrix: &Stored, splits: usize, longest: usize) -> Weights {
     Weights { splits, share, slab, row_stride, ..describe(matrix) }
 }
 
+/// The part of the code books that some matrices read.
+pub fn books(matrices: &[Stored]) -> (usize, usize) {
+    let ranges = matrices.iter().filter_map(|matrix| book_range(matrix.kind));
+    ranges.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or((0, 0))
+}
+
 /// What a block keeps in shared memory.
 struct Room<'a> {
     matrices: &'a [Stored],
@@ -84,8 +92,7 @@ struct Room<'a> {
 
 impl Room<'_> {
     fn cut(&self, grid: [usize; 3], warps: usize) -> Cut {
-        let books = self.matrices.iter().filter_map(|matrix| book_range(matrix.kind));
-        let (book_start, book_end) = books.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or((0, 0));
+        let (book_start, book_end) = books(self.matrices);
         let weights_at = book_end + self.input_bytes;
         let longest = self.target.saturating_sub(weights_at + SLACK) / (self.tiles * TILE_ROWS);
         let mut product = Product {
@@ -142,6 +149,7 @@ pub struct Geometry {
     pub exact: bool,
     /// Whether a block may have [`ALONE_SHARED`].
     roomy: bool,
+    pub block_shared: usize,
 }
 
 fn all_tiles(matrices: &[Stored]) -> usize {
@@ -150,7 +158,8 @@ fn all_tiles(matrices: &[Stored]) -> usize {
 
 impl Geometry {
     pub fn new(info: &Info, exact: bool) -> Self {
-        Self { multiprocessors: info.multiprocessors, exact, roomy: info.block_shared >= SHARED_LIMIT + ALONE_SHARED }
+        let Info { multiprocessors, block_shared, .. } = *info;
+        Self { multiprocessors, exact, roomy: block_shared >= SHARED_LIMIT + ALONE_SHARED, block_shared }
     }
 
     /// The shared memory for a launch of `blocks`. A kernel that starts beside another is put wherever there is
@@ -250,29 +259,36 @@ impl Geometry {
         })
     }
 
-    fn wide(&self, mode: usize, matrices: &[Stored], tiles: usize, runs: usize) -> Option<Cut> {
-        let room =
-            Room { matrices, input_bytes: WIDE_INPUT_BYTES, tiles: 2 * WIDE_WARPS, splits: 1, target: WIDE_SHARED };
-        let mut cut = room.cut([tiles.div_ceil(2 * WIDE_WARPS), runs, 1], WIDE_WARPS).fit(room.tiles);
+    fn wide(&self, mode: usize, matrices: &[Stored], grid: [usize; 3]) -> Option<Cut> {
+        let (tiles, splits) = (2 * WIDE_WARPS, grid[2]);
+        let room = Room { matrices, input_bytes: WIDE_INPUT_BYTES, tiles, splits, target: WIDE_SHARED };
+        let mut cut = room.cut(grid, WIDE_WARPS).fit(tiles);
+        cut.shape.grid[2] = matrices[0].cols.div_ceil(share(&matrices[0], splits));
         cut.product.mode = mode as i32;
         (!self.exact && cut.shape.shared <= SHARED_LIMIT).then_some(cut)
     }
 
-    /// Dense matrices for the wide kernel, if that is the faster. It decodes weights once for many tokens, but a
-    /// block walks all columns alone, in the time that narrow blocks take for this many tiles on a multiprocessor.
+    /// Dense matrices for the wide kernel, if that is the faster. It decodes weights once for many tokens, but takes
+    /// longer to start and to end. Where its blocks would leave the GPU idle, several share each tile's columns.
     pub fn wide_dense(&self, matrices: &[Stored], tokens: usize) -> Option<Cut> {
-        const NARROW_TILES: usize = 24;
-        let tiles = all_tiles(matrices);
-        let faster =
-            tokens > NARROW_TOKENS && tiles * tokens.div_ceil(NARROW_TOKENS) > NARROW_TILES * self.multiprocessors;
-        let cut = self.wide(WIDE_DENSE, matrices, tiles, tokens.div_ceil(WIDE_TOKENS)).filter(|_| faster)?;
-        Some(cut.side_by_side(matrices, tokens))
+        /// Narrow blocks are faster up to this many steps on a multiprocessor.
+        const NARROW_STEPS: usize = 64;
+        const MOST_SPLITS: usize = 8;
+        let (tiles, steps) = (all_tiles(matrices), matrices[0].cols.div_ceil(STEP_COLS));
+        let narrow_steps = tiles * steps * tokens.div_ceil(NARROW_TOKENS);
+        if tokens <= NARROW_TOKENS || narrow_steps <= NARROW_STEPS * self.multiprocessors {
+            return None;
+        }
+        let (across, runs) = (tiles.div_ceil(2 * WIDE_WARPS), tokens.div_ceil(WIDE_TOKENS));
+        let splits = (MOST_SPLIT_BLOCKS.min(3 * self.multiprocessors) / (across * runs)).clamp(1, MOST_SPLITS);
+        Some(self.wide(PRODUCT_DENSE, matrices, [across, runs, splits])?.side_by_side(matrices, tokens))
     }
 
     /// Gate and up, then down, for at most `bundles` bundles.
     pub fn wide_experts(&self, up: &[Stored], down: &[Stored], bundles: usize) -> Option<[Cut; 2]> {
+        let grid = |tiles: usize| [tiles.div_ceil(2 * WIDE_WARPS), bundles, 1];
         let up_tiles = 2 * up.iter().map(Stored::tiles).max()?;
-        Some([self.wide(WIDE_UP, up, up_tiles, bundles)?, self.wide(WIDE_DOWN, down, down[0].tiles(), bundles)?])
+        Some([self.wide(PRODUCT_UP, up, grid(up_tiles))?, self.wide(PRODUCT_DOWN, down, grid(down[0].tiles()))?])
     }
 }
 
@@ -303,7 +319,7 @@ mod tests {
             let pair = |rows, cols| [first, second].map(|kind| Stored { address: 0, kind, rows, cols });
             for (multiprocessors, exact, tokens) in [(20, false, 1), (84, false, 8), (132, false, 512), (170, true, 3)]
             {
-                let geometry = Geometry { multiprocessors, exact, roomy: false };
+                let geometry = Geometry { multiprocessors, exact, roomy: false, block_shared: SHARED_LIMIT };
                 let (dense, up, down) = (pair(6144, 4096), pair(512, 2048), pair(2048, 512));
                 check(geometry.narrow(&dense, tokens, true).unwrap(), &dense, 1);
                 check(geometry.narrow_up(&up, 512, 11, tokens).unwrap(), &up, 1);

@@ -29,6 +29,8 @@ enum Source {
     Narrowed(Extent),
     /// Numbers of any type, kept as F32 or as F16.
     Floats(Floats, bool),
+    /// Numbers that are not in the file.
+    Given(Vec<f32>),
 }
 
 #[derive(Debug)]
@@ -48,6 +50,7 @@ impl Piece {
                 (floats, true)
             }
             Source::Floats(floats, narrow) => (floats.read(file)?, *narrow),
+            Source::Given(floats) => (floats.clone(), false),
         };
         match narrow {
             true => bytemuck::cast_slice_mut::<u8, f16>(into).convert_from_f32_slice(&floats),
@@ -122,6 +125,14 @@ impl Image {
         self.end = self.bytes();
         let (offset, count) = (self.end, floats.extent.len / floats.kind.block_bytes());
         self.push(count * if narrow { 2 } else { 4 }, Source::Floats(floats.clone(), narrow));
+        offset as u64
+    }
+
+    /// Adds numbers that are not in the file, and gives their offset.
+    pub fn add_given(&mut self, floats: &[f32]) -> u64 {
+        self.end = self.bytes();
+        let offset = self.end;
+        self.push(size_of_val(floats), Source::Given(floats.to_vec()));
         offset as u64
     }
 

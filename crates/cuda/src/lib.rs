@@ -16,6 +16,7 @@ mod plan;
 mod sampler;
 mod scratch;
 mod step;
+mod sweep;
 mod weights;
 
 use redlite_backend::{Backend, Error, Options, Plan, Progress, Result};

@@ -4,8 +4,10 @@
 //! stay on the device. Otherwise the rest of the device is a cache, behind which lie all the experts in pinned host
 //! memory or, if they do not fit there either, a cache on the host and then the file.
 
-use redlite_backend::{Capacity, Error, MemoryPlan, Options, PAGE_TOKENS, Plan, Result};
-use redlite_backend::{LEAST_CONTEXT, SPARE_STATES, USUAL_CONTEXT};
+use redlite_backend::{
+    Capacity, Error, LEAST_CONTEXT, MOST_STEP_TOKENS, MemoryPlan, Options, PAGE_TOKENS, Plan, Result, SPARE_STATES,
+    USUAL_CONTEXT,
+};
 use redlite_experts::Layout;
 use redlite_model::Model;
 
@@ -17,8 +19,6 @@ use crate::scratch::{Bump, Limits, Scratch};
 use crate::weights::{DenseWeights, Placer, expert_stride};
 use crate::{NAME, batch, sampler, unavailable};
 
-/// A step reads each expert once, so a longer one would save transfers, but it takes scratch from the cache.
-const MOST_STEP_TOKENS: usize = 4096;
 const LEAST_STEP_TOKENS: usize = 64;
 /// Rows of logits in a step, unless more streams are asked for.
 const OUTPUT_ROWS: usize = 64;
@@ -100,15 +100,12 @@ pub struct Design {
 
 impl Design {
     pub fn new(model: &Model, options: &Options, info: &Info) -> Result<Self> {
-        if options.kv_type() == redlite_backend::KvType::Q8 {
-            return Err(unavailable("it has no kernels for 8-bit keys and values"));
-        }
         let geometry = Geometry::new(info, options.exact);
         let mut placer = Placer::new(0, options.exact);
         let dense = placer.model(model);
         check_widths(&dense, geometry)?;
         let dense_bytes = (placer.image.bytes() as u64).next_multiple_of(GRANULE);
-        let (chunking, experts) = (Chunking::new(model, options.exact), ExpertSizes::new(model));
+        let (chunking, experts) = (Chunking::new(model, options.kv_type()), ExpertSizes::new(model));
         let available = info.free + driver_bytes(info);
         let budget = options.vram.map_or(available.saturating_sub(MARGIN), |vram| vram.min(available));
 
@@ -163,7 +160,8 @@ impl Design {
         let context = pages(1 + SPARE_STATES).max(least_context).min(longest);
 
         let limits = limits(step_tokens, available);
-        let pinned = LOADING_BYTES + (limits.message_bytes + sampler::REPLY_BYTES + 4 * model.shape.vocab) as u64;
+        let pinned =
+            LOADING_BYTES + (limits.message_bytes + sampler::reply_bytes(output_rows) + 4 * model.shape.vocab) as u64;
         let host = MemoryPlan { budget: options.memory, scratch: DRIVER_HOST_BYTES + pinned, ..MemoryPlan::default() };
         let (tiers, host) = behind(model, options, &experts, cache, host)?;
         let (slots, chunk_bytes) = (cache.kept + cache.lent, chunking.chunk_bytes);
@@ -233,7 +231,8 @@ fn check_widths(dense: &DenseWeights, geometry: Geometry) -> Result<()> {
             && geometry.narrow_up(&layer.up, layer.router[0].rows, 1, 1).is_some()
             && geometry.narrow_down(&layer.down, 1, 1).is_some()
     });
-    fits.then_some(()).ok_or_else(|| unavailable("this model's matrices are too wide for its kernels"))
+    let joins = dense.mtp.is_none_or(|mtp| geometry.narrow(&[mtp.join], 1, false).is_some());
+    (fits && joins).then_some(()).ok_or_else(|| unavailable("this model's matrices are too wide for its kernels"))
 }
 
 #[cfg(test)]

@@ -1,13 +1,13 @@
 //! Draws tokens without bringing whole rows of logits to the host.
 //!
 //! A kernel masks and adjusts a row. It then picks from all of it, or lists its best tokens, from which the host
-//! draws by the usual rules.
+//! draws by the usual rules. A greedy draw from a row as it stands needs no launch: the step has found its leaders.
 
 use std::sync::Arc;
 
 use redlite_backend::{Draw, Drawn, Error, Result, sampling};
 
-use crate::abi::{CANDIDATES, Candidate, Outcome, Penalty, Ptr, Sample, Ticket};
+use crate::abi::{CANDIDATES, Candidate, Outcome, Penalty, Ptr, SEARCHERS, Sample, Ticket};
 use crate::batch::Message;
 use crate::driver::{Gpu, Kernel, Pinned, Shape};
 use crate::step::Queue;
@@ -26,13 +26,17 @@ pub fn most_bytes(vocab: usize) -> usize {
     MOST_DRAWS * (size_of::<Ticket>() + MOST_PENALTIES * size_of::<Penalty>() + vocab.div_ceil(8) + 24)
 }
 
-pub const REPLY_BYTES: usize = MOST_DRAWS * (size_of::<Outcome>() + CANDIDATES * size_of::<Candidate>());
+/// Pinned memory for what the kernels find in so many rows.
+pub fn reply_bytes(rows: usize) -> usize {
+    MOST_DRAWS * size_of::<Outcome>() + (MOST_DRAWS * CANDIDATES + rows * SEARCHERS) * size_of::<Candidate>()
+}
 
 /// Where the kernel finds logits, and room for as many rows of scores as there are draws.
 #[derive(Clone, Copy, Debug)]
 pub struct Rows {
     pub logits: Ptr<f32>,
     pub scores: Ptr<f32>,
+    pub count: usize,
     pub vocab: usize,
     pub stride: usize,
 }
@@ -43,6 +47,12 @@ pub struct Sampler {
     rows: Rows,
     outcomes: Pinned,
     candidates: Pinned,
+    leaders: Pinned,
+}
+
+/// Whether a draw takes the best token of its row, whatever that is.
+fn is_plain(draw: &Draw) -> bool {
+    matches!(draw, Draw { temperature: 0.0, adjustments: [], allowed: None, logprobs: None, .. })
 }
 
 /// How many of the best tokens decide a draw; 0 if all do.
@@ -58,7 +68,21 @@ impl Sampler {
     pub fn new(gpu: &Arc<Gpu>, rows: Rows) -> Result<Self> {
         let outcomes = Pinned::new(gpu, MOST_DRAWS * size_of::<Outcome>())?;
         let candidates = Pinned::new(gpu, MOST_DRAWS * CANDIDATES * size_of::<Candidate>())?;
-        Ok(Self { gpu: gpu.clone(), rows, outcomes, candidates })
+        let leaders = Pinned::new(gpu, rows.count * SEARCHERS * size_of::<Candidate>())?;
+        Ok(Self { gpu: gpu.clone(), rows, outcomes, candidates, leaders })
+    }
+
+    /// Where each step must leave its rows' leaders.
+    pub fn leaders(&self) -> Ptr<Candidate> {
+        self.leaders.start()
+    }
+
+    fn draw_leader(&self, draw: &Draw) -> Result<Option<Drawn>> {
+        let leaders = &self.leaders.items::<Candidate>()[draw.row * SEARCHERS..][..SEARCHERS];
+        let finite = leaders.iter().all(|leader| !leader.score.is_nan()).into();
+        // A part with no tokens has a leader of no score.
+        let found: Vec<_> = leaders.iter().copied().filter(|leader| leader.score.is_finite()).collect();
+        conclude(draw, &Outcome { finite, count: found.len() as i32, total_weight: 0.0 }, &found)
     }
 
     fn ticket(&self, draw: &Draw, message: &mut Message) -> Ticket {
@@ -87,7 +111,10 @@ impl Sampler {
     /// Makes at most [`MOST_DRAWS`] draws. Those that need a whole row on the host give `None`.
     pub fn draw(&self, draws: &[Draw], message: &mut Message, queue: &mut Queue) -> Result<Vec<Option<Drawn>>> {
         let suits = |draw: &Draw| {
-            draw.logprobs.is_none() && deciding(draw) <= MOST_BEST && draw.adjustments.len() <= MOST_PENALTIES
+            !is_plain(draw)
+                && draw.logprobs.is_none()
+                && deciding(draw) <= MOST_BEST
+                && draw.adjustments.len() <= MOST_PENALTIES
         };
         let tickets: Vec<_> = draws.iter().filter(|draw| suits(draw)).map(|draw| self.ticket(draw, message)).collect();
         if !tickets.is_empty() {
@@ -105,7 +132,18 @@ impl Sampler {
         }
         let mut replies = self.outcomes.items().iter().zip(self.candidates.items().chunks(CANDIDATES));
         let mut conclude = |draw| replies.next().map_or(Ok(None), |(outcome, listed)| conclude(draw, outcome, listed));
-        draws.iter().map(|draw| if suits(draw) { conclude(draw) } else { Ok(None) }).collect()
+        draws
+            .iter()
+            .map(|draw| {
+                if suits(draw) {
+                    conclude(draw)
+                } else if is_plain(draw) {
+                    self.draw_leader(draw)
+                } else {
+                    Ok(None)
+                }
+            })
+            .collect()
     }
 }
 

@@ -49,6 +49,16 @@ pub struct LayerWeights {
     pub up: Vec<Stored>,
     /// Down of a routed expert, then of the shared one.
     pub down: Vec<Stored>,
+    /// Null for a layer that is not steered.
+    pub steering: Ptr<f32>,
+}
+
+/// What an MTP head has beside its layer.
+#[derive(Clone, Copy, Debug)]
+pub struct MtpWeights {
+    pub embedding_norm: Ptr<f32>,
+    pub join: Stored,
+    pub output_norm: Ptr<f32>,
 }
 
 #[derive(Debug)]
@@ -57,6 +67,7 @@ pub struct DenseWeights {
     pub layers: Vec<LayerWeights>,
     pub output_norm: Ptr<f32>,
     pub head: Stored,
+    pub mtp: Option<MtpWeights>,
 }
 
 /// Bytes from one of a layer's routed experts to the next. Each is its gate, up and down matrices.
@@ -138,7 +149,10 @@ impl Placer {
             down.push(self.matrix(&shared.down));
         }
         let (mixer_norm, moe_norm) = (self.floats(&layer.mixer_norm), self.floats(&layer.moe_norm));
-        LayerWeights { mixer_index, mixer_norm, inputs, mixer, output: self.matrix(output), moe_norm, router, up, down }
+        let output = self.matrix(output);
+        let steering =
+            layer.steering.as_ref().map_or(Ptr::NULL, |floats| Ptr::new(self.start + self.image.add_given(floats)));
+        LayerWeights { mixer_index, mixer_norm, inputs, mixer, output, moe_norm, router, up, down, steering }
     }
 
     pub fn model(&mut self, model: &Model) -> DenseWeights {
@@ -149,6 +163,11 @@ impl Placer {
             layers: layers.map(|(number, layer)| self.layer(layer, model.mixer_index(number))).collect(),
             output_norm: self.floats(&model.output_norm),
             head: if model.head == model.embedding { embedding } else { self.matrix(&model.head) },
+            mtp: model.mtp.as_ref().map(|mtp| MtpWeights {
+                embedding_norm: self.floats(&mtp.embedding_norm),
+                join: self.matrix(&mtp.join),
+                output_norm: self.floats(&mtp.output_norm),
+            }),
         }
     }
 }

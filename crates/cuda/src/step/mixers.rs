@@ -1,6 +1,6 @@
 //! The launches of DeltaNet and of attention.
 
-use redlite_backend::Result;
+use redlite_backend::{KvType, Result};
 use redlite_model::{HeadOrder, RopePairs};
 
 use super::{Dense, Encoder, Input, Loaded, Release};
@@ -14,12 +14,21 @@ const DELTA_STEP_DIMS: [usize; 2] = [64, 128];
 const DELTA_PREPARE: Kernel<Delta> = Kernel::new("delta_prepare");
 const DELTA_SCAN: Kernel<Delta> = Kernel::new("delta_scan");
 const DELTA_GATE: Kernel<Delta> = Kernel::paired("delta_gate");
-const ATTENTION_PREPARE: Kernel<Attend> = Kernel::paired("attention_prepare");
-const ATTENTION_PLAIN: Kernel<Attend> = Kernel::paired("attention_plain");
-const ATTENTION_MERGE: Kernel<Attend> = Kernel::new("attention_merge");
+/// These are for pages of halves or floats, then for pages of bytes.
+const ATTENTION_PREPARE: [Kernel<Attend>; 2] =
+    [Kernel::paired("attention_prepare"), Kernel::new("attention_prepare_q8")];
+const ATTENTION_PLAIN: [Kernel<Attend>; 2] = [Kernel::paired("attention_plain"), Kernel::new("attention_plain_q8")];
 /// By the width of a head.
-const FLASH: [(usize, Kernel<Attend>); 3] =
-    [(64, Kernel::new("flash_64")), (128, Kernel::new("flash_128")), (256, Kernel::new("flash_256"))];
+const FLASH: [(usize, [Kernel<Attend>; 2]); 3] = [
+    (64, [Kernel::new("flash_64"), Kernel::new("flash_64_q8")]),
+    (128, [Kernel::new("flash_128"), Kernel::new("flash_128_q8")]),
+    (256, [Kernel::new("flash_256"), Kernel::new("flash_256_q8")]),
+];
+const MERGE_FEW: Kernel<Attend> = Kernel::new("merge_few");
+const MERGE_MANY: Kernel<Attend> = Kernel::new("merge_many");
+/// A thread joins this many splits alone, where the other kernel would need several waves of blocks.
+const FEW_SPLITS: usize = 8;
+const MOST_TOKENS_IN_A_WAVE: usize = 4;
 
 /// The launch of a kernel that gives a warp to each head of each token.
 fn by_head(heads: usize, tokens: usize) -> Shape {
@@ -122,33 +131,24 @@ impl Encoder<'_> {
 
     fn attention(&mut self, attend: &Attend) -> Result<()> {
         let (shape, outline) = (self.loaded.model.shape.attention, self.outline);
-        let (heads, dim) = (shape.heads, shape.head_dim);
-        self.queue.launch(
-            ATTENTION_PREPARE,
-            by_head(heads + 2 * shape.kv_heads, outline.tokens),
-            Release::Early,
-            attend,
-        )?;
-        let Some(&(_, flash)) = FLASH.iter().find(|(width, _)| *width == dim && !self.loaded.geometry.exact) else {
-            return self.queue.launch(
-                ATTENTION_PLAIN,
-                Shape::new([heads, outline.tokens, 1], 256),
-                Release::Early,
-                attend,
-            );
+        let (heads, dim, kv) = (shape.heads, shape.head_dim, self.loaded.chunking.kv);
+        let mut launch = |kernel, shape| self.queue.launch(kernel, shape, Release::Early, attend);
+        let bytes = usize::from(kv == KvType::Q8);
+        launch(ATTENTION_PREPARE[bytes], by_head(heads + 2 * shape.kv_heads, outline.tokens))?;
+        let Some(&(_, flash)) = FLASH.iter().find(|(width, _)| *width == dim && kv != KvType::F32) else {
+            return launch(ATTENTION_PLAIN[bytes], Shape::new([heads, outline.tokens, 1], 256));
         };
-        // Two stages of keys and values, as padded rows of halves.
-        let shared = 2 * 2 * FLASH_KEYS * (2 * dim + 16);
+        // Keys and values as padded rows of halves: two stages of them, or one and two stages as stored.
+        let (halves, stored) = (2 * FLASH_KEYS * (2 * dim + 16), kv.bytes_for(2 * FLASH_KEYS * dim));
+        let shared = if kv == KvType::Q8 { halves + 2 * stored } else { 2 * halves };
         let blocks = Shape::new([outline.query_tiles, shape.kv_heads, outline.key_splits], 32 * outline.flash_warps);
-        self.queue.launch(flash, blocks.sharing(shared), Release::Early, attend)?;
-        if outline.key_splits > 1 {
-            self.queue.launch(
-                ATTENTION_MERGE,
-                Shape::new([dim / 32, heads, outline.tokens], 256),
-                Release::Early,
-                attend,
-            )?;
+        launch(flash[bytes], blocks.sharing(shared))?;
+        match (outline.key_splits, outline.tokens) {
+            (1, _) => Ok(()),
+            (splits, tokens) if tokens > MOST_TOKENS_IN_A_WAVE && splits <= FEW_SPLITS => {
+                launch(MERGE_FEW, Shape::new([heads, tokens, 1], (dim / 4).max(32)))
+            }
+            (_, tokens) => launch(MERGE_MANY, Shape::new([dim / 32, heads, tokens], 256)),
         }
-        Ok(())
     }
 }

@@ -9,7 +9,10 @@ use redlite_model::Model;
 
 pub use queue::{Label, Queue, Release};
 
-use crate::abi::{BOOK_BYTES, Batch, Choose, Embed, Evict, Norm, Product, Ptr};
+use crate::abi::{
+    BOOK_BYTES, Batch, CANDIDATES, Candidate, Choose, Embed, Evict, Join, Norm, Product, Ptr, SEARCHERS, Search, Steer,
+    Sweep,
+};
 use crate::batch::Outline;
 use crate::conversations::Chunking;
 use crate::driver::{Gpu, Kernel, Shape};
@@ -21,7 +24,12 @@ use crate::weights::{DenseWeights, Stored, columns};
 
 const EMBED: Kernel<Embed> = Kernel::new("embed");
 const RMS_NORM: Kernel<Norm> = Kernel::paired("rms_norm");
+const JOIN: Kernel<Join> = Kernel::paired("join");
+const STEER: Kernel<Steer> = Kernel::new("steer");
 const PROJECT: Kernel<Product> = Kernel::paired("project");
+const PROJECT_FEW: Kernel<Product> = Kernel::new("project_few");
+const SWEEP: Kernel<Sweep> = Kernel::new("sweep");
+const SEARCH: Kernel<Search> = Kernel::new("search");
 const WIDE: Kernel<Product> = Kernel::new("wide");
 pub const EVICT: Kernel<Evict> = Kernel::new("evict");
 
@@ -34,10 +42,16 @@ const WIDTHS_CHECKED: &str = "the plan has checked the widths";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     Embed,
+    /// Starts a step of the MTP head. The hidden states that it takes are in [`Scratch::projected`].
+    Join,
     Mixer(usize),
     Route(usize),
     Experts(usize, Branches),
-    Head,
+    Steer(usize),
+    /// The logits of the model, or of its MTP head.
+    Head {
+        joined: bool,
+    },
     /// A kernel that does nothing, from whose start a trace learns when the step ended.
     Mark,
 }
@@ -51,6 +65,8 @@ pub struct Loaded {
     pub dense: DenseWeights,
     pub scratch: Scratch,
     pub routed: RoutedMemory,
+    /// In pinned memory: each output row's best tokens, from which the host can draw greedily with no further launch.
+    pub leaders: Ptr<Candidate>,
 }
 
 /// The input of a dense product.
@@ -78,14 +94,20 @@ pub struct Dense<'a> {
 }
 
 pub struct Encoder<'a> {
-    pub gpu: &'a Gpu,
-    pub loaded: &'a Loaded,
-    pub queue: &'a mut Queue,
-    pub batch: Batch,
-    pub outline: Outline,
+    gpu: &'a Gpu,
+    loaded: &'a Loaded,
+    queue: &'a mut Queue,
+    batch: Batch,
+    outline: Outline,
+    /// Whether the last launch has left the next product's input in [`Scratch::normed`].
+    normed: bool,
 }
 
-impl Encoder<'_> {
+impl<'a> Encoder<'a> {
+    pub fn new(gpu: &'a Gpu, loaded: &'a Loaded, queue: &'a mut Queue, batch: Batch, outline: Outline) -> Self {
+        Self { gpu, loaded, queue, batch, outline, normed: false }
+    }
+
     pub fn encode(&mut self, operations: &[Operation]) -> Result<()> {
         self.queue.unlink();
         self.queue.overlap = self.outline.tokens <= MOST_OVERLAPPED_TOKENS;
@@ -93,15 +115,17 @@ impl Encoder<'_> {
         while let Some(&operation) = rest.split_off_first() {
             match operation {
                 Operation::Embed => self.embed(),
+                Operation::Join => self.join(),
                 Operation::Mixer(layer) => self.mixer(layer),
                 // A lone token's choice is made by the first kernel that needs it, which saves a launch.
                 Operation::Route(layer) if self.chooses_late(layer, rest.first()) => {
                     rest.split_off_first();
-                    self.score(layer).and_then(|choose| self.experts(layer, Branches::Both, choose))
+                    self.score(layer).and_then(|choose| self.experts(layer, Branches::Both, choose, rest.first()))
                 }
                 Operation::Route(layer) => self.route(layer),
-                Operation::Experts(layer, branches) => self.experts(layer, branches, Choose::default()),
-                Operation::Head => self.head(),
+                Operation::Experts(layer, branches) => self.experts(layer, branches, Choose::default(), rest.first()),
+                Operation::Steer(layer) => self.steer(layer),
+                Operation::Head { joined } => self.head(joined),
                 Operation::Mark => self.queue.launch(EVICT, Shape::new([1; 3], 32), Release::Late, &Evict::default()),
             }?;
         }
@@ -114,35 +138,75 @@ impl Encoder<'_> {
         let embed = Embed { batch: self.batch, table: geometry::describe(&table), output: scratch.residual, scale };
         let shared = BOOK_BYTES + table.kind.bytes_for(table.cols) + 3 * ALIGN;
         self.queue.part = "embedding";
-        self.queue.launch(
-            EMBED,
-            Shape::new([self.outline.tokens, 1, 1], ROW_THREADS).sharing(shared),
-            Release::Early,
-            &embed,
-        )
+        self.queue.launch(EMBED, self.by_row().sharing(shared), Release::Early, &embed)
     }
 
-    fn head(&mut self) -> Result<()> {
+    /// The launch of a kernel that takes a token's row in each block.
+    fn by_row(&self) -> Shape {
+        Shape::new([self.outline.tokens, 1, 1], ROW_THREADS)
+    }
+
+    fn norm(&self, weights: Ptr<f32>, rows: Ptr<i32>, output: Ptr<u8>) -> Norm {
+        let Loaded { model, scratch, .. } = self.loaded;
+        let (width, epsilon) = (model.shape.hidden as i32, model.shape.epsilon);
+        Norm { source: scratch.residual, rows, weights, output, width, epsilon }
+    }
+
+    fn join(&mut self) -> Result<()> {
+        let Loaded { dense, scratch, .. } = self.loaded;
+        let mtp = dense.mtp.expect("only a model with an MTP head is joined");
+        let join = Join { norm: self.norm(mtp.embedding_norm, Ptr::NULL, scratch.inner), previous: scratch.projected };
+        self.queue.part = "MTP input";
+        self.queue.launch(JOIN, self.by_row(), Release::Early, &join)?;
+        self.dense(Dense {
+            matrices: &[mtp.join],
+            tokens: self.outline.tokens,
+            input: Input::Activations(scratch.inner),
+            output: scratch.residual,
+            scale: 1.0,
+            add: false,
+            release: Release::Early,
+            alone: false,
+        })
+    }
+
+    fn steer(&mut self, layer: usize) -> Result<()> {
+        let Loaded { model, dense, scratch, .. } = self.loaded;
+        let direction = dense.layers[layer].steering;
+        let steer = Steer { direction, residual: scratch.residual, width: model.shape.hidden as i32 };
+        self.queue.part = "steering";
+        self.queue.launch(STEER, self.by_row(), Release::Early, &steer)
+    }
+
+    fn head(&mut self, joined: bool) -> Result<()> {
         let Loaded { model, dense, scratch, .. } = self.loaded;
         if self.outline.outputs == 0 {
             return Ok(());
         }
         self.queue.part = "head";
+        let weights = dense.mtp.filter(|_| joined).map_or(dense.output_norm, |mtp| mtp.output_norm);
         self.dense(Dense {
             matrices: &[dense.head],
             tokens: self.outline.outputs,
-            input: Input::Normed { weights: dense.output_norm, rows: self.batch.outputs },
+            input: Input::Normed { weights, rows: self.batch.outputs },
             output: scratch.logits,
             scale: model.shape.scales.logits,
             add: false,
             release: Release::Late,
             alone: false,
-        })
+        })?;
+        let [vocab, stride] = [model.shape.vocab, columns(&[dense.head])[1]].map(|n| n as i32);
+        let search = Search { logits: scratch.logits, leaders: self.loaded.leaders, vocab, stride };
+        self.queue.launch(SEARCH, Shape::new([SEARCHERS, self.outline.outputs, 1], CANDIDATES), Release::Late, &search)
     }
 
     /// Norms the residual stream and multiplies it, into [`Scratch::projected`].
     fn project(&mut self, weights: Ptr<f32>, matrices: &[Stored], release: Release, alone: bool) -> Result<()> {
-        let (input, output) = (Input::Normed { weights, rows: Ptr::NULL }, self.loaded.scratch.projected);
+        let Scratch { normed, projected: output, .. } = self.loaded.scratch;
+        let input = match std::mem::take(&mut self.normed) {
+            true => Input::Activations(normed),
+            false => Input::Normed { weights, rows: Ptr::NULL },
+        };
         self.dense(Dense {
             matrices,
             tokens: self.outline.tokens,
@@ -155,34 +219,43 @@ impl Encoder<'_> {
         })
     }
 
-    pub fn dense(&mut self, dense: Dense) -> Result<()> {
-        let Dense { matrices, tokens, .. } = dense;
-        let Loaded { model, geometry, scratch, .. } = self.loaded;
-        let (kernel, cut) = match geometry.wide_dense(matrices, tokens) {
-            Some(cut) => (WIDE, cut),
-            None => (PROJECT, geometry.narrow(matrices, tokens, dense.alone).expect(WIDTHS_CHECKED)),
-        };
-        let mut product = Product {
-            input: scratch.normed,
-            input_stride: matrices[0].cols as i32,
-            output: dense.output.cast(),
-            output_stride: columns(matrices)[matrices.len()] as i32,
-            scale: dense.scale,
-            add: dense.add.into(),
-            ..cut.product
-        };
-        match dense.input {
-            Input::Activations(input) => product.input = input,
+    /// The activations that a product reads, normed first if they are not yet.
+    fn activations(&mut self, input: Input, tokens: usize) -> Result<Ptr<u8>> {
+        match input {
+            Input::Activations(input) => Ok(input),
             Input::Normed { weights, rows } => {
-                let (width, epsilon) = (model.shape.hidden as i32, model.shape.epsilon);
-                let norm = Norm { source: scratch.residual, rows, weights, output: scratch.normed, width, epsilon };
-                if cut.can_norm() {
-                    product.norm = norm;
-                } else {
-                    self.queue.launch(RMS_NORM, Shape::new([tokens, 1, 1], ROW_THREADS), Release::Early, &norm)?;
-                }
+                let norm = self.norm(weights, rows, self.loaded.scratch.normed);
+                self.queue.launch(RMS_NORM, Shape::new([tokens, 1, 1], ROW_THREADS), Release::Early, &norm)?;
+                Ok(norm.output)
             }
         }
-        self.queue.launch(kernel, cut.shape, dense.release, &product)
+    }
+
+    pub fn dense(&mut self, dense: Dense) -> Result<()> {
+        let Dense { matrices, tokens, scale, release, .. } = dense;
+        let Loaded { geometry, scratch, .. } = self.loaded;
+        let (input_stride, output_stride) = (matrices[0].cols as i32, columns(matrices)[matrices.len()] as i32);
+        let (output, add) = (dense.output.cast(), dense.add.into());
+        if let Some(cut) = geometry.sweep_dense(matrices, tokens) {
+            let (input, output_bytes) = (self.activations(dense.input, tokens)?, 4 * output_stride);
+            let sweep = Sweep { input, input_stride, output, output_bytes, scale, add, ..cut.sweep };
+            return self.queue.launch(SWEEP, cut.shape, release, &sweep);
+        }
+        let (kernel, cut) = match geometry.wide_dense(matrices, tokens) {
+            Some(cut) => (WIDE, cut),
+            None => {
+                let cut = geometry.narrow(matrices, tokens, dense.alone).expect(WIDTHS_CHECKED);
+                (if cut.product.block_tokens == 1 { PROJECT } else { PROJECT_FEW }, cut)
+            }
+        };
+        let (partial, arrivals) = (scratch.partial, scratch.arrivals);
+        let mut product = Product { input_stride, output, output_stride, partial, arrivals, scale, add, ..cut.product };
+        match dense.input {
+            Input::Normed { weights, rows } if cut.can_norm() => {
+                product.norm = self.norm(weights, rows, scratch.normed)
+            }
+            input => product.input = self.activations(input, tokens)?,
+        }
+        self.queue.launch(kernel, cut.shape, release, &product)
     }
 }

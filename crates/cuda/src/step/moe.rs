@@ -2,12 +2,16 @@
 
 use redlite_backend::{Branches, Result};
 
-use super::{Encoder, Loaded, Operation, ROW_THREADS, Release, WIDE, WIDTHS_CHECKED};
-use crate::abi::{Choose, Combine, Experts, Fetch, Place, Product, Ptr, Route, Routes, Sort};
+use super::{Encoder, Loaded, Operation, Release, SWEEP, WIDE, WIDTHS_CHECKED};
+use crate::abi::{
+    COMBINE_THREADS, Choose, Combine, Experts, Fetch, NARROW_TOKENS, PAIR_HEADROOM, Place, Product, Ptr, Route, Routes,
+    Sort, Sweep, WIDE_TOKENS,
+};
 use crate::driver::{Kernel, Shape};
 use crate::experts::{Cache, Source, serve_misses};
 use crate::geometry::{Cut, choice_bytes};
 use crate::scratch::most_bundles;
+use crate::sweep::SweepCut;
 use crate::weights::columns;
 
 const CHOOSE: Kernel<Route> = Kernel::new("choose");
@@ -19,7 +23,20 @@ const EXPERT_DOWN: Kernel<Product> = Kernel::paired("expert_down");
 const COMBINE: Kernel<Combine> = Kernel::new("combine");
 
 /// So few tokens seldom share an expert, and go faster pair by pair than sorted by expert.
-const MOST_PAIRWISE_TOKENS: usize = 10;
+const MOST_PAIRWISE_TOKENS: usize = 4;
+/// With more pairs than this to an expert on average, the sweep would decode too many experts twice.
+const MOST_SWEPT_PAIRS: usize = 3;
+
+/// How a step's pairs meet their experts.
+#[derive(Clone, Copy)]
+#[allow(clippy::large_enum_variant, reason = "it lives for one launch")]
+enum Method {
+    /// Each pair alone, straight into the residual stream.
+    Pairwise,
+    /// These have gate and up, then down.
+    Swept([SweepCut; 2]),
+    Wide([Cut; 2]),
+}
 
 /// The launch of a kernel that sees all of a step's pairs.
 fn one_block(shared: usize) -> Shape {
@@ -28,8 +45,8 @@ fn one_block(shared: usize) -> Shape {
 
 impl Loaded {
     /// The experts that a layer's router chose, by pair.
-    pub fn chosen(&self, layer: usize, tokens: usize) -> Ptr<i32> {
-        self.scratch.chosen.at(layer * tokens * (self.model.shape.top_k + 1))
+    pub fn chosen(&self, layer: usize) -> Ptr<i32> {
+        self.scratch.chosen.at(layer * self.scratch.most_pairs)
     }
 
     /// Whether a step may want more experts of a layer than the cache has slots, and so needs the overflow area.
@@ -48,7 +65,7 @@ impl Encoder<'_> {
         let shape = &self.loaded.model.shape;
         let shared = shape.shared_width > 0 && branches != Branches::Routed;
         Routes {
-            experts: self.loaded.chosen(layer, self.outline.tokens),
+            experts: self.loaded.chosen(layer),
             weights: self.loaded.scratch.route_weights,
             tokens: self.outline.tokens as i32,
             top_k: shape.top_k as i32,
@@ -57,12 +74,21 @@ impl Encoder<'_> {
         }
     }
 
-    /// The launches for pairs that are sorted by expert.
-    fn sorted(&self, layer: usize) -> Option<[Cut; 2]> {
+    fn method(&self, layer: usize, branches: Branches) -> Method {
         let (Loaded { model, dense, geometry, .. }, tokens) = (self.loaded, self.outline.tokens);
-        let weights = &dense.layers[layer];
-        (tokens > MOST_PAIRWISE_TOKENS)
-            .then(|| geometry.wide_experts(&weights.up, &weights.down, most_bundles(model, tokens)))?
+        let (up, down) = (&dense.layers[layer].up, &dense.layers[layer].down);
+        if tokens <= MOST_PAIRWISE_TOKENS {
+            return Method::Pairwise;
+        }
+        let sparse = tokens * model.shape.top_k <= MOST_SWEPT_PAIRS * model.shape.experts;
+        let shared = self.routes(layer, branches).end_place as usize > model.shape.top_k;
+        let swept = geometry.sweep_experts(up, down, if shared { tokens } else { 0 }).filter(|_| sparse);
+        let wide = || geometry.wide_experts(up, down, most_bundles(model, tokens, WIDE_TOKENS));
+        match swept {
+            Some(cuts) => Method::Swept(cuts),
+            None if tokens <= NARROW_TOKENS => Method::Pairwise,
+            None => wide().map_or(Method::Pairwise, Method::Wide),
+        }
     }
 
     pub(super) fn chooses_late(&self, layer: usize, next: Option<&Operation>) -> bool {
@@ -73,7 +99,8 @@ impl Encoder<'_> {
     pub(super) fn score(&mut self, layer: usize) -> Result<Choose> {
         let Loaded { model, dense, scratch, .. } = self.loaded;
         let weights = &dense.layers[layer];
-        let matrices = &weights.router[..weights.router.len().min(if self.sorted(layer).is_some() { 2 } else { 4 })];
+        let most = if matches!(self.method(layer, Branches::Both), Method::Pairwise) { 4 } else { 2 };
+        let matrices = &weights.router[..weights.router.len().min(most)];
         self.queue.part = "router";
         self.project(weights.moe_norm, matrices, Release::Early, false)?;
         let at = columns(matrices);
@@ -133,8 +160,14 @@ impl Encoder<'_> {
         Ok(scratch.addresses)
     }
 
-    /// `choose` has scores if the router's choice is still to be made.
-    pub(super) fn experts(&mut self, layer: usize, branches: Branches, mut choose: Choose) -> Result<()> {
+    /// `choose` has scores if the router's choice is still to be made. `next` is the operation that follows.
+    pub(super) fn experts(
+        &mut self,
+        layer: usize,
+        branches: Branches,
+        mut choose: Choose,
+        next: Option<&Operation>,
+    ) -> Result<()> {
         let Loaded { model, dense, scratch, routed, geometry, .. } = self.loaded;
         let (shape, weights, tokens) = (&model.shape, &dense.layers[layer], self.outline.tokens);
         let routes = self.routes(layer, branches);
@@ -147,26 +180,24 @@ impl Encoder<'_> {
             experts.addresses = self.gather(layer, routes, std::mem::take(&mut choose), cache)?;
         }
 
-        let sorted = self.sorted(layer);
+        let method = self.method(layer, branches);
+        let sorted = !matches!(method, Method::Pairwise);
         let counts = routed.cache.is_none() && !self.loaded.counts_on_host(tokens);
-        self.queue.part = "experts up";
-        if sorted.is_some() || counts {
-            let counters = if counts { scratch.counters } else { Ptr::NULL };
-            let sort = Sort { routes, bundles: scratch.bundles, counters, experts: shape.experts as i32 };
+        self.queue.part = "experts";
+        if sorted || counts {
+            let sort = Sort {
+                routes,
+                bundles: scratch.bundles,
+                counters: if counts { scratch.counters } else { Ptr::NULL },
+                experts: shape.experts as i32,
+                bundle_pairs: if matches!(method, Method::Swept(..)) { NARROW_TOKENS } else { WIDE_TOKENS } as i32,
+            };
             self.queue.launch(SORT_PAIRS, one_block(4 * shape.experts), Release::Early, &sort)?;
         }
-        let ([up_kernel, down_kernel], [up, down]) = match sorted {
-            Some(cuts) => ([WIDE; 2], cuts),
-            None => {
-                let cuts = [
-                    geometry.narrow_up(&weights.up, shape.experts, places, tokens),
-                    geometry.narrow_down(&weights.down, places, tokens),
-                ];
-                ([EXPERT_UP, EXPERT_DOWN], cuts.map(|cut| cut.expect(WIDTHS_CHECKED)))
-            }
-        };
         let (hidden, width) = (shape.hidden as i32, shape.expert_width.max(shape.shared_width) as i32);
         let (scale, at) = (shape.scales.residual, columns(&weights.router));
+        let (input, inner, bundles) = (scratch.normed, scratch.inner, scratch.bundles);
+        let output = if sorted { scratch.projected } else { scratch.residual }.cast();
         let complete = |product, (input, input_stride), (output, output_stride)| Product {
             input,
             input_stride,
@@ -174,32 +205,59 @@ impl Encoder<'_> {
             output_stride,
             routes,
             experts,
-            bundles: scratch.bundles,
+            bundles,
             choose: Choose { stride: at[weights.router.len()] as i32, ..choose },
             shared_sums: scratch.projected.at(at[weights.router.len().min(2)]),
             shared_width: shape.shared_width as i32,
             scale,
             ..product
         };
-        let (inner, output) =
-            (scratch.inner, if sorted.is_some() { scratch.projected } else { scratch.residual }.cast());
-        self.queue.launch(
-            up_kernel,
-            up.shape,
-            Release::Late,
-            &complete(up.product, (scratch.normed, hidden), (inner, width)),
-        )?;
-        self.queue.part = "experts down";
-        self.queue.launch(
-            down_kernel,
-            down.shape,
-            Release::Early,
-            &complete(down.product, (inner, width), (output, hidden)),
-        )?;
-        if sorted.is_some() {
-            let combine = Combine { routes, pairs: output, residual: scratch.residual, width: hidden, scale };
-            self.queue.launch(COMBINE, Shape::new([tokens, 1, 1], ROW_THREADS), Release::Early, &combine)?;
-        }
-        Ok(())
+        let mut up_then_down = |[up_kernel, down_kernel]: [Kernel<Product>; 2], [up, down]: [Cut; 2]| {
+            self.queue.part = "experts up";
+            self.queue.launch(
+                up_kernel,
+                up.shape,
+                Release::Late,
+                &complete(up.product, (input, hidden), (inner, width)),
+            )?;
+            self.queue.part = "experts down";
+            let product = complete(down.product, (inner, width), (output, hidden));
+            self.queue.launch(down_kernel, down.shape, Release::Early, &product)
+        };
+        match method {
+            Method::Pairwise => {
+                let cuts = [
+                    geometry.narrow_up(&weights.up, shape.experts, places, tokens),
+                    geometry.narrow_down(&weights.down, places, tokens),
+                ];
+                return up_then_down([EXPERT_UP, EXPERT_DOWN], cuts.map(|cut| cut.expect(WIDTHS_CHECKED)));
+            }
+            Method::Wide(cuts) => up_then_down([WIDE; 2], cuts),
+            Method::Swept([up, down]) => {
+                let complete = |sweep, (input, input_stride), (output, output_stride): (_, i32)| {
+                    let (places, output_bytes) = (routes.top_k + 1, 2 * output_stride);
+                    Sweep { input, input_stride, output, output_bytes, experts, bundles, places, ..sweep }
+                };
+                self.queue.part = "experts up";
+                self.queue.launch(
+                    SWEEP,
+                    up.shape,
+                    Release::Late,
+                    &complete(up.sweep, (input, hidden), (inner, width)),
+                )?;
+                self.queue.part = "experts down";
+                let sweep = Sweep { scale: 1.0 / PAIR_HEADROOM as f32, ..down.sweep };
+                self.queue.launch(SWEEP, down.shape, Release::Early, &complete(sweep, (inner, width), (output, hidden)))
+            }
+        }?;
+        let threads = (shape.hidden / 4).next_multiple_of(32).min(COMBINE_THREADS);
+        let blocks = Shape::new([shape.hidden.div_ceil(4 * threads), tokens, 1], threads);
+        let next_norm = match next {
+            Some(&Operation::Mixer(next)) if blocks.grid[0] == 1 => dense.layers[next].mixer_norm,
+            _ => Ptr::NULL,
+        };
+        self.normed = next_norm.0 != 0;
+        let combine = Combine { routes, pairs: output, norm: self.norm(next_norm, Ptr::NULL, scratch.normed), scale };
+        self.queue.launch(COMBINE, blocks, Release::Early, &combine)
     }
 }

@@ -84,6 +84,27 @@ fn a_snapshot_resumes_where_it_was_taken_even_on_another_backend() {
 }
 
 #[test]
+fn a_state_is_whole_after_any_number_of_decoded_tokens() {
+    if no_gpu() {
+        return;
+    }
+    let file = Spec { size: Size { state_dim: 64, ..Size::MICRO }, ..Spec::qwen3next() }.temp();
+    let model = Model::open(file.path()).unwrap();
+    let tokens = Random::new(8).tokens(10, model.shape.vocab);
+    let truth = Oracle::new(&model).logits(&tokens).unwrap();
+    let mut backend = load(WHOLE_GPU, &model, &options(true));
+    for count in 1..=6 {
+        let [mut decoded, mut read] = [(); 2].map(|()| Conversation::new(&mut *backend, tokens.len()));
+        decoded.feed(&mut *backend, &model, &tokens[..count], 1);
+        read.feed(&mut *backend, &model, &tokens[..count], count);
+        let states = [decoded.state, read.state].map(|state| backend.read_state(state).unwrap());
+        assert!(error(&states[0], &states[1]) < 1e-5, "after {count}");
+        // Three tokens in a step, and then any that are left over alone.
+        assert_near(&decoded.feed(&mut *backend, &model, &tokens[count..], 3), &truth[count..], true, "what follows");
+    }
+}
+
+#[test]
 fn the_branches_can_be_run_apart() {
     if no_gpu() {
         return;

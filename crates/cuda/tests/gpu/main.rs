@@ -3,6 +3,7 @@
 
 mod batches;
 mod cache;
+mod features;
 mod models;
 mod sampling;
 

@@ -1,5 +1,6 @@
 //! Every block type and many shapes.
 
+use redlite_cuda::Restrictions;
 use redlite_gguf::BlockType;
 use redlite_model::Model;
 use redlite_oracle::{Oracle, widen};
@@ -19,12 +20,17 @@ fn every_type_multiplies_as_the_oracle_does() {
         let file = Spec { size, mix: Mix::All(kind), ..Spec::granitemoe() }.temp();
         let model = Model::open(file.path()).unwrap();
         assert_eq!(model.head.kind, kind);
-        let input = Random::new(1).floats(70 * hidden, 1.0);
+        let input = Random::new(1).floats(120 * hidden, 1.0);
         let product = |x| Oracle::new(&model).multiply(&model.head, &widen(x)).unwrap();
         let truth: Vec<_> = input.chunks(hidden).flat_map(product).collect();
-        for (gpu, exact, counts) in
-            [(WHOLE_GPU, true, &[2][..]), (WHOLE_GPU, false, &[1, 11]), (SMALL_GPU, false, &[3, 70])]
-        {
+        // With eight multiprocessors, several blocks share each tile's columns.
+        let middling = Restrictions { multiprocessors: Some(8), ..WHOLE_GPU };
+        for (gpu, exact, counts) in [
+            (WHOLE_GPU, true, &[2][..]),
+            (WHOLE_GPU, false, &[1, 11]),
+            (SMALL_GPU, false, &[3, 11, 70]),
+            (middling, false, &[120, 11, 40]),
+        ] {
             let mut backend = load(gpu, &model, &options(exact));
             for tokens in counts {
                 let found = backend.multiply(&model.head, &input[..tokens * hidden]).unwrap();
@@ -43,7 +49,7 @@ fn check(spec: &Spec, count: usize) {
     let truth = Oracle::new(&model).logits(&tokens).unwrap();
     for (gpu, exact) in [(WHOLE_GPU, true), (WHOLE_GPU, false), (SMALL_GPU, false)] {
         let mut backend = load(gpu, &model, &options(exact));
-        for (chunk, count) in [(1, 6), (3, 9), (64, count)] {
+        for (chunk, count) in [(1, 6), (3, 9), (5, 10), (64, count)] {
             let found = logits(&mut *backend, &model, &tokens[..count], chunk);
             assert_near(&found, &truth[..count], exact, &format!("{spec:?} on {gpu:?} by {chunk}, exact {exact}"));
         }

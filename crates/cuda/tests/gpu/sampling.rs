@@ -7,7 +7,7 @@ use redlite_synth::{Random, Size, Spec};
 
 use crate::{WHOLE_GPU, load, logits, no_gpu, options};
 
-const GREEDY: Draw = Draw {
+pub const GREEDY: Draw = Draw {
     row: 0,
     temperature: 0.0,
     top_k: 0,
@@ -74,6 +74,8 @@ fn damaged_weights_give_an_error_and_no_token() {
     let mut backend = load(WHOLE_GPU, &model, &options(false));
     for count in [1, 20] {
         logits(&mut *backend, &model, &vec![7; count], count);
-        assert!(matches!(backend.sample(&[GREEDY]), Err(Error::NotANumber)));
+        for temperature in [0.0, 1.0] {
+            assert!(matches!(backend.sample(&[Draw { temperature, ..GREEDY }]), Err(Error::NotANumber)));
+        }
     }
 }

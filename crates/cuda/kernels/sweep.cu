@@ -1,0 +1,206 @@
+// Matrix products for bundles of up to eight tokens: dense ones, and those of experts that have a few tokens each.
+//
+// A warp keeps SWEEP_COLS columns of a bundle's inputs in registers, and the weights stream past it a stage at a
+// time: two runs of rows, which lie together in memory. All of a launch's stages are divided evenly among its blocks.
+#include "tile.cuh"
+
+constexpr int THREADS = 32 * SWEEP_WARPS, STEPS = SWEEP_COLS / STEP_COLS;
+
+// Shared memory for a warp's sums of a stage, by token and then row. The padding keeps lanes in different banks.
+DEVICE u32 sums_at(const Sweep& p, int stage, int warp, int token) {
+    return p.book_end + ((stage & 1) * SWEEP_WARPS + warp) * SWEEP_SUMS_BYTES +
+           token * (SWEEP_SUMS_BYTES / NARROW_TOKENS);
+}
+
+// The stages in shared memory. A run is copied in pieces, each followed by 16 bytes so that rows fall in different
+// banks.
+struct Ring {
+    static DEVICE u32 slot_at(const Sweep& p, const SweepPart& m, int slot) {
+        return p.ring_at + slot * 2 * m.run_room;
+    }
+    static DEVICE u32 padded(const SweepPart& m, u32 offset) {
+        return offset + 16 * __umulhi(offset, m.pieces_in_bytes);
+    }
+
+#ifdef BULK_COPIES
+    u32 parities = 0;  // of each slot's gate
+
+    static DEVICE u32 gate(const Sweep& p, int slot) { return p.ring_at - SWEEP_GATES_BYTES + 8 * slot; }
+
+    DEVICE Ring(const Sweep& p) {
+        if (threadIdx.x <= SWEEP_AHEAD) make_gate(gate(p, threadIdx.x));
+        __syncthreads();
+    }
+
+    // Starts to copy a stage, unless that is `end` or later. The whole block calls it, with one warp `chosen`.
+    DEVICE void fill(const Sweep& p, const SweepPart& m, u64 base, int stage, int end, int slot, bool chosen) const {
+        if (!chosen || stage >= end) return;
+        int start = stage * m.stage_step, run = lane_id() % 2;
+        int bytes = max(min(m.bytes[run] - start, m.run_bytes), 0) + 15 & ~15;
+        int both = bytes + __shfl_xor_sync(ALL_LANES, bytes, 1);
+        if (lane_id() == 0) expect_bytes(gate(p, slot), both);
+        __syncwarp();
+        ROLLED for (int at = lane_id() / 2 * m.piece_bytes; at < bytes; at += 16 * m.piece_bytes) {
+            copy_bulk(slot_at(p, m, slot) + run * m.run_room + padded(m, at),
+                      (const u8*)(base + m.addresses[run] + start + at), min(m.piece_bytes, bytes - at), gate(p, slot));
+        }
+        __syncwarp();
+    }
+
+    // Waits for the oldest stage and for the code books. The block must then synchronize.
+    DEVICE void await(const Sweep& p, const SweepPart&, int slot) {
+        await_copies<0>();
+        await_gate(gate(p, slot), parities >> slot & 1);
+        parities ^= 1 << slot;
+    }
+#else
+    DEVICE Ring(const Sweep&) {}
+
+    DEVICE void fill(const Sweep& p, const SweepPart& m, u64 base, int stage, int end, int slot, bool) const {
+        int start = stage * m.stage_step;
+        ROLLED for (int at = 16 * threadIdx.x; stage < end && at < m.run_bytes; at += 16 * THREADS) {
+            UNROLL for (int run = 0; run < 2; run++) {
+                const u8* from = (const u8*)(base + m.addresses[run] + start) + at;
+                if (start + at < m.bytes[run]) copy_async(slot_at(p, m, slot) + run * m.run_room + padded(m, at), from);
+            }
+        }
+        commit_copies();
+    }
+
+    DEVICE void await(const Sweep&, const SweepPart& m, int) const {
+        if (m.ahead == SWEEP_AHEAD) await_copies<SWEEP_AHEAD - 1>();
+        else await_copies<0>();
+    }
+#endif
+};
+
+// Multiplies the warp's columns of a row from each run.
+template <int KIND>
+DEVICE void multiply(u32 first_row, u32 second_row, const uint4 (&x)[STEPS][4], bool whole, float (&sums)[2][4]) {
+    UNROLL for (int step = 0; step < STEPS; step++) {
+        if (step == STEPS / 2 && !whole) break;
+        u32 w[2][16], group = 4 * step + quad_lane();
+        decode_halves<KIND>(first_row, group, w[0]), decode_halves<KIND>(second_row, group, w[1]);
+        UNROLL for (int i = 0; i < 8; i++) multiply_piece(sums[i % 2], w, i / 2, x[step][i / 2], i % 2);
+    }
+}
+
+// Adds up a tile's sums and writes them. A lane takes four rows of its quad's token or pair, unless that is negative.
+DEVICE void finish(const Sweep& p, const SweepPart& m, int stage, int tile, int token) {
+    float4 sum = zero4();
+    ROLLED for (int warp = tile; warp < m.tiles * m.splits; warp += m.tiles) sum =
+        sum + in_arena<float4>(sums_at(p, stage, warp, quad_id()) + 16 * quad_lane());
+    sum = sum * (gain_of(m.kind) * p.scale);
+    int run = quad_lane() / 2, row = 8 * tile + quad_lane() % 2 * 4;
+    if (p.mode == PRODUCT_UP) {
+        auto with_up = [](float gate) { return silu(gate) * __shfl_xor_sync(ALL_LANES, gate, 2); };
+        sum = {with_up(sum.x), with_up(sum.y), with_up(sum.z), with_up(sum.w)};
+        row += run ? m.rows : stage * 8 * m.tiles;
+    } else {
+        row += (2 * stage + run) * 8 * m.tiles;
+    }
+    if (token < 0 || row >= m.rows) return;
+    u8* output = p.output + (u64)token * p.output_bytes;
+    float* to = (float*)output + m.first_output + row;
+    if (p.mode != PRODUCT_DENSE) store((Half*)output + row, sum);
+    else if (!p.add) store(to, sum);
+    // Nothing else adds here: the atomics only save waiting for the old values.
+    else atomicAdd(to, sum.x), atomicAdd(to + 1, sum.y), atomicAdd(to + 2, sum.z), atomicAdd(to + 3, sum.w);
+}
+
+// What a block keeps from one bundle to the next.
+struct Progress {
+    Ring ring;
+    bool waited = false;
+
+    DEVICE void await(const Chain& chain) {
+        if (!waited) await_inputs(chain);
+        waited = true;
+    }
+};
+
+// Some stages of a bundle. Fetching the instructions takes as long as several stages do, so a block that has yet to
+// wait for its inputs may first rehearse one on whatever is in shared memory, writing nothing.
+DEVICE void sweep_bundle(const Sweep& p, const Chain& chain, Progress& progress, const SweepPart& m, Bundle bundle,
+                         int first, int end) {
+    u64 base = bundle.expert < 0 ? 0 : expert_address(p.experts, bundle.expert);
+    base = (u64)uniform(base >> 32) << 32 | uniform(base);
+    int row = bundle.first + max(min(quad_id(), bundle.count - 1), 0);
+    if (p.mode != PRODUCT_DENSE) row = __ldcg(p.bundles.pairs + row);
+    int warp = uniform(warp_id()), tile = warp % m.tiles, split = warp / m.tiles, cols = m.cols - split * SWEEP_COLS;
+    ROLLED for (int i = 0; i < m.ahead; i++) progress.ring.fill(p, m, base, first + i, end, i, warp == i);
+    u32 weights = Ring::padded(m, (8 * tile + quad_id()) * m.row_bytes) + split * m.split_bytes;
+    if (quad_id() >= bundle.count) row = -1;
+
+    // Each stage is finished while the next is multiplied, by a warp that changes from stage to stage.
+    uint4 x[STEPS][4] = {};
+    bool rehearses = !progress.waited && p.rehearses;
+    ROLLED for (int stage = first - rehearses, slot = 0, finisher = 0;; stage++) {
+        bool real = stage >= first, copier = warp == (finisher * m.tiles + SWEEP_WARPS - 1) % SWEEP_WARPS;
+        if (stage == first) {
+            if (first == end) break;
+            progress.await(chain);
+            const Half* input = (const Half*)p.input + (p.mode == PRODUCT_UP ? row / p.places : row) * p.input_stride;
+            const uint4* pieces = (const uint4*)(input + split * SWEEP_COLS) + 4 * quad_lane();
+            UNROLL for (int i = 0; i < 4 * STEPS; i++) {
+                if (row >= 0 && i / 8 * SPAN_COLS < cols) x[i / 4][i % 4] = pieces[i / 4 * 16 + i % 4];
+            }
+        }
+        if (real && stage < end) {
+            if (m.ahead == 0) __syncthreads(), progress.ring.fill(p, m, base, stage, end, 0, copier);
+            progress.ring.await(p, m, slot);
+        }
+        __syncthreads();
+        if (real && m.ahead > 0)
+            progress.ring.fill(p, m, base, stage + m.ahead, end, slot ? slot - 1 : m.ahead, copier);
+        if (stage != first && split == finisher) finish(p, m, stage - 1, tile, real ? row : -1);
+        if (stage == end) break;
+        if (cols > 0) {
+            float sums[2][4] = {};
+            u32 at = Ring::slot_at(p, m, slot) + weights;
+            with_type(m.kind, [&](auto type) {
+                if constexpr (Block<type.value>::LEN > 1)
+                    multiply<type.value>(at, at + m.run_room, x, cols >= SWEEP_COLS, sums);
+            });
+            UNROLL for (int i = 0; i < 4; i++) {
+                u32 place = sums_at(p, stage, warp, 2 * quad_lane() + i % 2) + 4 * (i / 2 * 8 + quad_id());
+                in_arena<float>(place) = sums[0][i] + sums[1][i];
+            }
+        }
+        if (real) slot = slot == m.ahead ? 0 : slot + 1, finisher = finisher + 1 == m.splits ? 0 : finisher + 1;
+    }
+}
+
+// Two blocks for each multiprocessor. Down reads the bundles early, so up must not be early. Up cannot, and first goes
+// through the motions with those of the layer before, taking no stage.
+KERNEL(THREADS, 2) sweep(ARGUMENTS(Sweep)) {
+    start(chain);
+    stage_book(p.book_start, p.book_end);
+    Progress progress = {Ring(p)};
+    ROLLED for (int real = p.mode != PRODUCT_UP || !p.rehearses; real < 2; real++) {
+        if (real && p.mode == PRODUCT_UP) progress.await(chain);
+        u32 routed = p.mode == PRODUCT_DENSE ? 0 : uniform(max(__ldcg(p.bundles.count) - p.parts[0].bundles, 0));
+        // The block's share of the whole cost, counted from the start of each part in turn.
+        u64 whole = p.fixed_cost + routed * p.parts[1].units * p.parts[1].cost;
+        int from = whole * blockIdx.x * p.share >> 32, to = whole * (blockIdx.x + 1) * p.share >> 32, earlier = 0;
+        ROLLED for (int part = 0; part < p.part_count && to > 0; part++) {
+            const SweepPart& m = p.parts[part];
+            int bundles = m.bundles + (part == 1 ? routed : 0), all = bundles * m.units;
+            u32 next = (u32)(max(from, 0) + m.cost - 1) / m.cost, stop = min((u32)(to + m.cost - 1) / m.cost, (u32)all);
+            ROLLED for (u32 number = next / m.units; next < stop; next = ++number * m.units) {
+                int token = number * NARROW_TOKENS, start = number * m.units;
+                int first = uniform((next - start) * m.unit_stages);
+                int end = uniform(min(((int)stop - start) * m.unit_stages, m.stages));
+                Bundle bundle = {-1, token, min(NARROW_TOKENS, p.tokens - token)};
+                if (p.mode != PRODUCT_DENSE) {
+                    const Bundle& listed = p.bundles.list[earlier + number];
+                    bundle = {real ? __ldcg(&listed.expert) : -1, __ldcg(&listed.first), __ldcg(&listed.count)};
+                }
+                sweep_bundle(p, chain, progress, m, bundle, first, real ? end : first);
+                if (!real) stop = to = 0;
+            }
+            from -= all * m.cost, to -= all * m.cost, earlier += bundles;
+        }
+    }
+    await_copies<0>(), progress.await(chain);
+}

@@ -1,0 +1,216 @@
+//! Cuts products into the stages of the sweep.
+
+use crate::abi::{
+    NARROW_TOKENS, PRODUCT_DENSE, PRODUCT_DOWN, PRODUCT_UP, SPAN_COLS, SWEEP_AHEAD, SWEEP_COLS, SWEEP_GATES_BYTES,
+    SWEEP_SUMS_BYTES, SWEEP_WARPS, Sweep, SweepPart, TILE_ROWS,
+};
+use crate::driver::Shape;
+use crate::geometry::{Geometry, SHARED_LIMIT, SLACK, books};
+use crate::weights::{Stored, columns};
+
+/// With this much, two blocks share a multiprocessor of the larger GPUs.
+const PAIRED_SHARED: usize = 113 << 10;
+/// Rows of a run in a tile.
+const RUN_ROWS: usize = TILE_ROWS / 2;
+
+/// A launch of the sweep, with the arguments that follow from the shapes alone.
+#[derive(Clone, Copy, Debug)]
+pub struct SweepCut {
+    pub sweep: Sweep,
+    pub shape: Shape,
+}
+
+/// One matrix, or a gate with its up, in stages that fit a ring of `ring` bytes.
+fn part(matrices: &[Stored], bundles: usize, ring: usize) -> Option<SweepPart> {
+    let Stored { address, kind, rows, cols } = matrices[0];
+    let (splits, row_bytes) = (cols.div_ceil(SWEEP_COLS), kind.bytes_for(cols));
+    let (tiles, bytes) = (SWEEP_WARPS / splits, rows * row_bytes);
+    // Rows whose length is an even multiple of 16 bytes come round to the same banks, and so are set apart there.
+    let run_bytes = RUN_ROWS * tiles * row_bytes;
+    let piece_bytes = match row_bytes.trailing_zeros() {
+        ..5 => run_bytes,
+        twos => row_bytes << 7u32.saturating_sub(twos),
+    };
+    let suits = kind.block_len() > 1 && cols.is_multiple_of(SPAN_COLS) && tiles > 0 && bytes < 1 << 30;
+    if !suits || matrices.iter().any(|matrix| matrix.kind != kind) {
+        return None;
+    }
+    let run_room = run_bytes + 16 * (run_bytes / piece_bytes);
+    let ahead = [SWEEP_AHEAD, 1, 0].into_iter().find(|ahead| (ahead + 1) * 2 * run_room <= ring)?;
+    let (second, second_bytes, stage_step) = match matrices.get(1) {
+        Some(up) => (up.address, bytes, run_bytes),
+        None => (address + run_bytes as u64, bytes.saturating_sub(run_bytes), 2 * run_bytes),
+    };
+    let stages = bytes.div_ceil(stage_step);
+    // Decoding takes about as long for any type, but the heavier wait for memory, and more so with no stage ahead.
+    let cost = 4 + kind.bytes_for(SPAN_COLS) / 64 + if ahead == 0 { 3 } else { 0 };
+    Some(SweepPart {
+        addresses: [address, second],
+        bytes: [bytes as i32, second_bytes as i32],
+        kind: kind as i32,
+        rows: rows as i32,
+        cols: cols as i32,
+        first_output: 0,
+        bundles: bundles as i32,
+        stages: stages as i32,
+        units: stages as i32,
+        unit_stages: 1,
+        cost: cost as i32,
+        tiles: tiles as i32,
+        splits: splits as i32,
+        stage_step: stage_step as i32,
+        run_bytes: run_bytes as i32,
+        piece_bytes: piece_bytes as i32,
+        row_bytes: row_bytes as i32,
+        split_bytes: kind.bytes_for(SWEEP_COLS) as i32,
+        pieces_in_bytes: (1u64 << 32).div_ceil(piece_bytes as u64) as u32,
+        run_room: run_room as i32,
+        ahead: ahead as i32,
+    })
+}
+
+/// Dense matrices, with neighbours of one type joined, each with the place of its outputs in a token's row.
+fn joined(matrices: &[Stored]) -> Vec<(Stored, usize)> {
+    let mut joined: Vec<(Stored, usize)> = Vec::new();
+    for (matrix, first_output) in matrices.iter().zip(columns(matrices)) {
+        let continues = |(last, first): &&mut (Stored, usize)| {
+            let end = last.address + (last.rows * last.kind.bytes_for(last.cols)) as u64;
+            (last.kind, end, first + last.rows) == (matrix.kind, matrix.address, first_output)
+        };
+        match joined.last_mut().filter(continues) {
+            Some((last, _)) => last.rows += matrix.rows,
+            None => joined.push((*matrix, first_output)),
+        }
+    }
+    joined
+}
+
+impl SweepCut {
+    /// Shares the cost among `blocks`.
+    fn among(mut self, blocks: usize) -> Self {
+        self.shape.grid[0] = blocks.max(2);
+        self.sweep.share = (1u64 << 32).div_ceil(self.shape.grid[0] as u64) as u32;
+        self.sweep.fixed_cost = self.sweep.parts.iter().map(|part| part.bundles * part.units * part.cost).sum();
+        self
+    }
+
+    /// Gives each block one unit, so that none has to start twice: the least with which `blocks` will do.
+    fn in_whole_units(mut self, blocks: usize) -> Self {
+        let parts = &mut self.sweep.parts[..self.sweep.part_count as usize];
+        let unit = |part: &SweepPart, budget: i32| (budget / part.cost).max(1);
+        let units = |part: &SweepPart, budget| (part.stages - 1) / unit(part, budget) + 1;
+        let needed = |budget| parts.iter().map(|part| part.bundles * units(part, budget)).sum::<i32>() as usize;
+        let costs = parts.iter().map(|part| part.stages * part.cost);
+        let most = costs.max().unwrap_or(1);
+        let budget = (1..most).find(|&budget| needed(budget) <= blocks).unwrap_or(most);
+        let blocks = needed(budget);
+        for part in parts {
+            (part.unit_stages, part.units, part.cost) = (unit(part, budget), units(part, budget), 1);
+        }
+        self.among(blocks)
+    }
+}
+
+impl Geometry {
+    /// Whether two blocks of the sweep fit a multiprocessor.
+    fn is_paired(&self) -> bool {
+        self.block_shared >= 2 * PAIRED_SHARED
+    }
+
+    fn sweep_blocks(&self) -> usize {
+        self.multiprocessors << usize::from(self.is_paired())
+    }
+
+    /// Each part is its matrices and its bundles. The grid is still to be chosen.
+    fn sweep(&self, mode: usize, parts: &[(&[Stored], usize)]) -> Option<SweepCut> {
+        let all: Vec<_> = parts.iter().flat_map(|part| part.0).copied().collect();
+        let (book_start, book_end) = books(&all);
+        let ring_at = book_end + 2 * SWEEP_WARPS * SWEEP_SUMS_BYTES + SWEEP_GATES_BYTES;
+        let shared = if self.is_paired() { PAIRED_SHARED } else { SHARED_LIMIT };
+        let mut sweep = Sweep {
+            part_count: parts.len() as i32,
+            scale: 1.0,
+            mode: mode as i32,
+            book_start: book_start as i32,
+            book_end: book_end as i32,
+            ring_at: ring_at as i32,
+            rehearses: (self.is_paired() && mode == PRODUCT_UP).into(),
+            ..Sweep::default()
+        };
+        for (&(matrices, bundles), place) in parts.iter().zip(&mut sweep.parts) {
+            *place = part(matrices, bundles, shared - ring_at - SLACK)?;
+        }
+        (!self.exact).then_some(SweepCut { sweep, shape: Shape::new([1; 3], 32 * SWEEP_WARPS).sharing(shared) })
+    }
+
+    /// Dense matrices for the sweep, if that is the fastest. The narrow kernel starts sooner, and the wide one does
+    /// not decode the weights again for each bundle.
+    pub fn sweep_dense(&self, matrices: &[Stored], tokens: usize) -> Option<SweepCut> {
+        let (bundles, joined) = (tokens.div_ceil(NARROW_TOKENS), joined(matrices));
+        let parts: Vec<_> = joined.iter().map(|(matrix, _)| (std::slice::from_ref(matrix), bundles)).collect();
+        let mut cut = self.sweep(PRODUCT_DENSE, &parts)?;
+        cut.sweep.tokens = tokens as i32;
+        for (part, &(_, first_output)) in cut.sweep.parts.iter_mut().zip(&joined) {
+            part.first_output = first_output as i32;
+        }
+        let stages = cut.sweep.parts.iter().map(|part| part.stages as usize).sum::<usize>() * bundles;
+        // Stages on each multiprocessor, as measured on an H100.
+        let fastest = match tokens {
+            ..=2 => 18..usize::MAX,
+            3..=NARROW_TOKENS => 4..usize::MAX,
+            _ => 1..18,
+        };
+        fastest.contains(&(stages / self.multiprocessors)).then(|| cut.in_whole_units(self.sweep_blocks()))
+    }
+
+    /// Gate and up, then down. Each list has the routed expert's, then the shared one's if there is one.
+    pub fn sweep_experts(&self, up: &[Stored], down: &[Stored], shared_tokens: usize) -> Option<[SweepCut; 2]> {
+        let cut = |mode, matrices: &[Stored], each: usize| {
+            // With no shared expert, its part has no bundles.
+            let shared = (&matrices[matrices.len() - each..], shared_tokens.div_ceil(NARROW_TOKENS));
+            Some(self.sweep(mode, &[shared, (&matrices[..each], 0)])?.among(self.sweep_blocks()))
+        };
+        Some([cut(PRODUCT_UP, up, 2)?, cut(PRODUCT_DOWN, down, 1)?])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use redlite_gguf::BlockType;
+
+    use super::*;
+    use crate::driver::Info;
+
+    fn geometry(multiprocessors: usize, block_shared: usize) -> Geometry {
+        Geometry::new(&Info { name: String::new(), multiprocessors, block_shared, free: 0 }, false)
+    }
+
+    #[test]
+    fn experts_of_every_block_type_fit_every_gpu() {
+        for &kind in BlockType::ALL {
+            let [up, down] = [(512, 2048), (2048, 512)].map(|(rows, cols)| Stored { address: 0, kind, rows, cols });
+            for block_shared in [SHARED_LIMIT, 227 << 10] {
+                let cuts = geometry(84, block_shared).sweep_experts(&[up; 4], &[down; 2], 9);
+                assert_eq!(cuts.is_some(), kind.block_len() > 1, "{kind}");
+                for SweepCut { sweep, shape } in cuts.into_iter().flatten() {
+                    let ring = (sweep.parts[1].ahead + 1) * 2 * sweep.parts[1].run_room;
+                    assert!((sweep.ring_at + ring) as usize + SLACK <= shape.shared && shape.shared <= block_shared);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn dense_matrices_are_joined_and_cut_into_one_wave_of_whole_units() {
+        let mut address = 0;
+        let matrices =
+            [(BlockType::IQ2_XXS, 8192), (BlockType::IQ2_XXS, 4096), (BlockType::Q8_0, 64)].map(|(kind, rows)| {
+                let matrix = Stored { address, kind, rows, cols: 2048 };
+                address += (rows * kind.bytes_for(2048)) as u64;
+                matrix
+            });
+        let SweepCut { sweep, shape } = geometry(132, 227 << 10).sweep_dense(&matrices, 32).unwrap();
+        let parts = sweep.parts.map(|part| (part.first_output, part.stages, part.units, part.unit_stages));
+        assert_eq!((&parts[..2], shape.grid[0]), (&[(0, 384, 64, 6), (12288, 2, 1, 2)][..], 260));
+    }
+}
