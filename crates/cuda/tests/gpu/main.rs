@@ -3,6 +3,8 @@
 
 mod batches;
 mod cache;
+#[cfg(all(feature = "cuda", target_os = "linux"))]
+mod faults;
 mod features;
 mod models;
 mod sampling;

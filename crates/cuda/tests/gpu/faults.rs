@@ -1,0 +1,105 @@
+//! Old and failing drivers. These tests need no GPU: each runs again in a process that finds `stub_driver.rs`.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs, thread};
+
+use redlite_backend::{Backend, Draw, Error, Result};
+use redlite_model::Model;
+use redlite_synth::{Size, Spec};
+
+use crate::sampling::GREEDY;
+use crate::{Conversation, WHOLE_GPU, load, options, run};
+
+const SETTINGS: &str = "STUB_SETTINGS";
+/// What the driver gives once a kernel has crashed.
+const LAUNCH_FAILED: i32 = 719;
+
+struct Stub(PathBuf);
+
+impl Stub {
+    /// Gives the stub if this process has it. If not, runs the calling test in one that has.
+    fn enter() -> Option<Self> {
+        if let Some(folder) = env::var_os(SETTINGS) {
+            return Some(Self(folder.into()));
+        }
+        let folder = tempfile::tempdir().unwrap();
+        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/gpu/stub_driver.rs");
+        let mut rustc = Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()));
+        rustc.args(["--edition=2024", "--crate-type=cdylib", "-o"]).arg(folder.path().join("libcuda.so"));
+        assert!(rustc.arg(source).status().unwrap().success());
+
+        let mut again = Command::new(env::current_exe().unwrap());
+        again.args(["--exact", thread::current().name().unwrap()]);
+        let output = again.env("LD_LIBRARY_PATH", folder.path()).env(SETTINGS, folder.path()).output().unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(output.status.success() && report.contains(" 1 passed"), "{report}");
+        None
+    }
+
+    /// What `action` gives while the stub has a setting.
+    fn with<T>(&self, name: &str, value: i32, action: impl FnOnce() -> T) -> T {
+        fs::write(self.0.join(name), value.to_string()).unwrap();
+        let outcome = action();
+        fs::remove_file(self.0.join(name)).unwrap();
+        outcome
+    }
+}
+
+fn model() -> Model {
+    Model::open(Spec { size: Size::MICRO, ..Spec::qwen3next() }.temp().path()).unwrap()
+}
+
+#[test]
+fn a_driver_that_cannot_serve_is_named_with_the_cure() {
+    let Some(stub) = Stub::enter() else { return };
+    let model = model();
+    let refusal = || redlite_cuda::load(&model, &options(false), &|_, _| ()).err();
+    assert!(refusal().is_none());
+    for (setting, value, line) in [
+        ("version", 11_080, "the NVIDIA driver is for CUDA 11.8; install version 525 or newer"),
+        ("major", 7, "Stub has compute capability 7.5, and the kernels need 8.0"),
+        ("cuInit", 100, "the NVIDIA driver finds no GPU"),
+        ("cuDevicePrimaryCtxRetain", 2, "the GPU's memory is full; close what is using it"),
+        (
+            "cuModuleLoadData",
+            222,
+            "the kernels do not load on Stub (a planted fault); update the driver, or build for this GPU",
+        ),
+    ] {
+        let error = stub.with(setting, value, refusal);
+        assert!(matches!(&error, Some(Error::Unavailable { reason, .. }) if reason == line), "{error:?}");
+    }
+    assert!(matches!(stub.with("cuMemAlloc_v2", 2, refusal), Some(Error::OutOfMemory { .. })));
+    assert!(matches!(stub.with("cuMemcpyHtoDAsync_v2", LAUNCH_FAILED, refusal), Some(Error::Device { .. })));
+}
+
+#[test]
+fn a_failed_kernel_or_copy_is_an_error_and_no_token() {
+    let Some(stub) = Stub::enter() else { return };
+    let model = model();
+    let mut backend = load(WHOLE_GPU, &model, &options(false));
+    let conversation = Conversation::new(&mut *backend, 1);
+    let step = |backend: &mut dyn Backend| run(backend, &model, &[conversation.span(&[7], 1, &[])]).map(drop);
+    let draw = |backend: &mut dyn Backend| backend.sample(&[Draw { temperature: 1.0, ..GREEDY }]).map(drop);
+    let copy = |backend: &mut dyn Backend| backend.copy_state(conversation.state, conversation.state);
+    let mut fails = |call: &str, action: &dyn Fn(&mut dyn Backend) -> Result<()>, doing: &str| {
+        let outcome = stub.with(call, LAUNCH_FAILED, || action(&mut *backend));
+        let line = format!("{doing}: a planted fault");
+        assert!(matches!(&outcome, Err(Error::Device { reason, .. }) if *reason == line), "{call}: {outcome:?}");
+        step(&mut *backend).unwrap();
+    };
+    // A step's kernels are launched one by one when it first comes, and from then on as a graph.
+    fails("cuLaunchKernelEx", &step, "embed");
+    fails("cuGraphLaunch", &step, "replaying a step");
+    fails("cuStreamSynchronize", &step, "running a step");
+    fails("cuMemcpyHtoDAsync_v2", &step, "copying to the GPU");
+    fails("cuMemcpyDtoHAsync_v2", &step, "copying from the GPU");
+    fails("cuMemcpyDtoDAsync_v2", &copy, "copying on the GPU");
+    fails("cuLaunchKernelEx", &draw, "sample");
+    fails("cuStreamSynchronize", &draw, "running a step");
+
+    // A kernel that crashes is heard of only when the host next waits.
+    backend.begin(&[conversation.span(&[7], 1, &[])]).and_then(|()| backend.head()).unwrap();
+    assert!(matches!(stub.with("cuStreamSynchronize", LAUNCH_FAILED, || backend.finish()), Err(Error::Device { .. })));
+}

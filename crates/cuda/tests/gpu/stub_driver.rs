@@ -1,0 +1,47 @@
+//! A stand-in for NVIDIA's driver, which `faults.rs` compiles as a library. It has no memory and runs no kernel.
+//!
+//! A call fails while the folder `STUB_SETTINGS` has a file of its name, which holds the code to give.
+
+#![allow(non_snake_case)]
+
+use std::ffi::c_char;
+use std::path::Path;
+
+fn setting(name: &str) -> Option<i32> {
+    std::fs::read_to_string(Path::new(&std::env::var_os("STUB_SETTINGS")?).join(name)).ok()?.parse().ok()
+}
+
+/// Each function names only its first arguments, which is all that the C convention needs.
+macro_rules! driver {
+    ($($name:ident($($argument:ident: $type:ty),*) $(=> $effect:expr)?;)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name($($argument: $type),*) -> i32 {
+            $($effect;)?
+            setting(stringify!($name)).unwrap_or(0)
+        }
+    )*};
+}
+
+const COMPUTE_CAPABILITY_MAJOR: i32 = 75;
+const SHARED_MEMORY_OF_A_BLOCK: i32 = 97;
+
+driver! {
+    cuDriverGetVersion(version: &mut i32) => *version = setting("version").unwrap_or(12_040);
+    cuGetErrorString(_code: i32, text: &mut *const c_char) => *text = c"a planted fault".as_ptr();
+    cuDeviceGetName(name: &mut [u8; 5]) => *name = *b"Stub\0";
+    cuDeviceGetAttribute(value: &mut i32, which: i32) => *value = match which {
+        COMPUTE_CAPABILITY_MAJOR => setting("major").unwrap_or(8),
+        SHARED_MEMORY_OF_A_BLOCK => 99 << 10,
+        _ => 5,
+    };
+    cuMemGetInfo_v2(free: &mut usize) => *free = 8 << 30;
+    cuMemAlloc_v2(address: &mut u64) => *address = 1 << 32;
+    cuInit(); cuDeviceGet(); cuDevicePrimaryCtxRetain(); cuDevicePrimaryCtxRelease_v2(); cuCtxSetCurrent();
+    cuStreamCreate(); cuStreamSynchronize(); cuStreamDestroy_v2();
+    cuMemFree_v2(); cuMemHostRegister_v2(); cuMemHostGetDevicePointer_v2(); cuMemHostUnregister();
+    cuMemcpyHtoDAsync_v2(); cuMemcpyDtoHAsync_v2(); cuMemcpyDtoDAsync_v2(); cuMemsetD8Async();
+    cuModuleLoadData(); cuModuleGetFunction(); cuModuleUnload();
+    cuFuncGetAttribute(); cuFuncSetAttribute(); cuLaunchKernelEx();
+    cuStreamBeginCapture_v2(); cuStreamEndCapture();
+    cuGraphInstantiateWithFlags(); cuGraphLaunch(); cuGraphDestroy(); cuGraphExecDestroy();
+}
