@@ -10,6 +10,7 @@ the targets, are those of one H100; see docs/cuda.md.
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -51,6 +52,13 @@ FROM_DISK = (
         (None, None),
     ),
 )
+DEEP = tuple(
+    Row(f"{title} at depth 131,072, {kv}", f"{work} --depth 131072 --kv {kv} --repeat 1", (None, None), (None, None))
+    for kv in ("f16", "q8")
+    for title, work in (("Prefill 4096", f"{PREFILL} 4096"), ("Decode", DECODE))
+)
+LEAST_SHARE_OF_DECODE = 0.9
+"""What `run` and `chat` must keep of it, with sampling and text."""
 
 
 def test_and_build() -> Path:
@@ -62,13 +70,13 @@ def test_and_build() -> Path:
     return ROOT / "target/release/redlite"
 
 
-def measure(redlite: Path, model: Path, row: Row, column: int, link: float) -> bool:
-    """Prints a row of the table, and says whether it reached its target."""
+def measure(redlite: Path, model: Path, row: Row, column: int, link: float) -> tuple[float, bool]:
+    """Prints a row of the table, and gives its rate and whether that reached its target."""
     command = [str(redlite), "bench", str(model), "--backend", "cuda", "--json", *row.options.split()]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         print(f"| {row.title} | failed: {done.stderr.strip().splitlines()[-1:]} |", flush=True)
-        return False
+        return 0, False
     result = json.loads(done.stdout)
     rate: float = result["decode_tokens_per_second"] or result["prefill_tokens_per_second"]
     peer, target = row.peer[column], row.target[column]
@@ -84,7 +92,20 @@ def measure(redlite: Path, model: Path, row: Row, column: int, link: float) -> b
     against = f"{peer:,.0f} | {rate / peer:.1f}" if peer else " | "
     verdict = f"{target:,.0f}{'' if reached else ' missed'}" if target else ""
     print(f"| {row.title} | {rate:,.0f} | {against} | {verdict} | {'; '.join(notes)} |", flush=True)
-    return reached
+    return rate, reached
+
+
+def answer(redlite: Path, model: Path, subcommand: str, decode: float) -> bool:
+    """Prints the row of a command that answers with default sampling, and says whether it kept up with `decode`."""
+    command = [str(redlite), subcommand, str(model), "--backend", "cuda", "--max-tokens", "512", "--seed", "1"]
+    done = subprocess.run(command, input=b"Why is the sky blue?\n", capture_output=True, check=False)
+    found = re.search(rb"wrote \d+ at ([\d.]+) a second", done.stderr)
+    rate, target = float(found[1]) if found else 0, LEAST_SHARE_OF_DECODE * decode
+    note = "" if found else f"failed: {done.stderr.strip().splitlines()[-1:]}"
+    print(
+        f"| `{subcommand}` | {rate:,.0f} | | | {target:,.0f}{'' if rate > target else ' missed'} | {note} |", flush=True
+    )
+    return rate > target
 
 
 def main() -> int:
@@ -96,10 +117,12 @@ def main() -> int:
     args = parser.parse_args()
     redlite = args.redlite.resolve() if args.redlite else test_and_build()
     reached = []
-    for column, (model, rows) in enumerate([(args.target, ROWS + FROM_DISK), (args.q4km, ROWS[:-2])]):
+    for column, (model, rows) in enumerate([(args.target, ROWS + DEEP + FROM_DISK), (args.q4km, ROWS[:-2])]):
         if model:
             print(f"\n| {model.name} | Tokens a second | llama.cpp | Ratio | Target | |\n|---|--:|--:|--:|--:|---|")
-            reached += [measure(redlite, model, row, column, args.link * 1e9) for row in rows]
+            results = [measure(redlite, model, row, column, args.link * 1e9) for row in rows]
+            reached += [met for _, met in results]
+            reached += [answer(redlite, model, subcommand, decode=results[0][0]) for subcommand in ("run", "chat")]
     return 0 if all(reached) else 1
 
 
