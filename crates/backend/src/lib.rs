@@ -27,7 +27,7 @@ pub use plan::{Bytes, Capacity, ExpertStats, MemoryPlan, Options, Plan, Progress
 pub use plan::{LEAST_CONTEXT, MOST_STEP_TOKENS, SPARE_STATES, USUAL_CONTEXT};
 pub use sampling::{Draw, Drawn};
 pub use state::{KvType, Memory, PAGE_TOKENS, PageId, StateId};
-pub use step::{Branches, Routing, Snapshot, Span};
+pub use step::{Branches, MOST_CHECKED_TOKENS, Routing, Snapshot, Span};
 
 /// Kernels for one device.
 ///

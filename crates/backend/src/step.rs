@@ -2,6 +2,9 @@
 
 use crate::{PageId, StateId};
 
+/// The longest span that checks drafted tokens, with the certain ones before them.
+pub const MOST_CHECKED_TOKENS: usize = 16;
+
 /// Consecutive tokens of one sequence. No two spans of a step share a state or write to the same page.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use redlite_backend::{PageId, Snapshot, StateId};
+use redlite_backend::{PAGE_TOKENS, PageId, Snapshot, StateId};
 
 /// What is kept of a [`redlite_backend::Span`].
 pub(crate) struct Span {
@@ -67,7 +67,8 @@ impl Step {
         self.spans.last().map_or(0, |span| span.rows.end)
     }
 
-    /// Cuts the step into chunks that take at most `room`, where each token of a span takes `cost(span)`.
+    /// Cuts the step into chunks that take at most `room`, where each token of a span takes `cost(span)`. Where
+    /// that is more than 1, no piece reaches over the end of a page.
     pub fn chunks(&self, room: usize, cost: impl Fn(&Span) -> usize) -> Vec<Chunk<'_>> {
         let (mut chunks, mut left) = (Vec::<Chunk>::new(), 0);
         for span in &self.spans {
@@ -78,7 +79,8 @@ impl Step {
                     chunks.push(Chunk { rows: row..row, pieces: Vec::new() });
                     left = room;
                 }
-                let (count, last) = ((span.rows.len() - done).min(left / cost), chunks.len() - 1);
+                let on_page = if cost > 1 { PAGE_TOKENS - (span.position + done) % PAGE_TOKENS } else { usize::MAX };
+                let (count, last) = ((span.rows.len() - done).min(left / cost).min(on_page), chunks.len() - 1);
                 let chunk = &mut chunks[last];
                 chunk.pieces.push(Piece { span, tokens: done..done + count, row: chunk.rows.len() });
                 chunk.rows.end += count;

@@ -7,7 +7,7 @@
 use std::time::Duration;
 
 /// The most guessed tokens in a step.
-pub const MAX_DRAFT: usize = 15;
+pub const MAX_DRAFT: usize = redlite_backend::MOST_CHECKED_TOKENS - 1;
 /// Shorter matches are wrong too often to be worth finding.
 const MIN_MATCH: usize = 3;
 /// Longer matches are no surer.

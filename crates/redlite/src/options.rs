@@ -123,7 +123,7 @@ pub struct AnswerOptions {
     /// Take this from a token's logit for each time that the answer has it
     #[arg(long, value_name = "X", value_parser = finite, allow_negative_numbers = true, default_value_t = 0.0)]
     frequency_penalty: f32,
-    /// Fixes the random numbers; with --speculate off, that fixes the answer [default: random]
+    /// The same seed gives the same answer; on a GPU, add --speculate off [default: random]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     /// End the answer before this text; repeat it for more

@@ -31,8 +31,9 @@ use widened::Widener;
 pub(crate) const ROW_STEP: usize = 2 * MAX_LANES;
 /// Tokens that share one decoding of the weights. Their inputs stay in the second-level cache.
 pub(crate) const TOKENS_AT_ONCE: usize = 256;
-/// From this many tokens on, weights of a float type are worth rearranging.
-const MANY_TOKENS: usize = 16;
+/// From this many tokens on, weights of a float type are worth rearranging. A draft is shorter, and so has the bits of
+/// decoding.
+const MANY_TOKENS: usize = redlite_backend::MOST_CHECKED_TOKENS + 1;
 /// Multiply-adds in a task: some microseconds, which dwarfs the cost of claiming it and still evens out the threads.
 const TASK_WORK: usize = 1 << 18;
 /// A small phase has smaller tasks, so that threads finish within about this fraction of one another.

@@ -2,13 +2,14 @@
 //!
 //! The query heads that share a KV head are the rows of one product, so each page is read once for all of them.
 //! A span of few tokens has too few rows to keep the threads busy, so its pages are split among tasks instead.
+//! How they are split follows from a token's position alone, so checking a draft gives the bits that decoding would.
 
 mod floats;
 mod shorts;
 
 use std::ops::Range;
 
-use redlite_backend::PAGE_TOKENS;
+use redlite_backend::{MOST_CHECKED_TOKENS, PAGE_TOKENS};
 use redlite_model::{AttentionShape, RopePairs};
 
 use super::pages::PageLayout;
@@ -22,8 +23,6 @@ use shorts::Shorts;
 
 /// Rows of queries in a task.
 const ROWS: usize = 64;
-/// The longest span whose pages are split.
-const FEW_TOKENS: usize = 4;
 /// A split has at least this many pages, and there are at most this many splits.
 const SPLIT_PAGES: usize = 2;
 const MOST_SPLITS: usize = 16;
@@ -34,9 +33,15 @@ pub(crate) fn partial_len(shape: &AttentionShape) -> usize {
     shape.head_dim + 16
 }
 
-fn splits(span: &Span) -> usize {
-    let pages = (span.position + span.rows.len()).div_ceil(PAGE_TOKENS);
-    if span.rows.len() > FEW_TOKENS { 1 } else { (pages / SPLIT_PAGES).clamp(1, MOST_SPLITS) }
+/// Whether a span is treated as decoding, rather than as a prompt.
+fn is_short(span: &Span) -> bool {
+    span.rows.len() <= MOST_CHECKED_TOKENS
+}
+
+/// Among how many tasks the pages are split for the last of a span's first `tokens` tokens.
+fn splits(span: &Span, tokens: usize) -> usize {
+    let pages = (span.position + tokens).div_ceil(PAGE_TOKENS);
+    if is_short(span) { (pages / SPLIT_PAGES).clamp(1, MOST_SPLITS) } else { 1 }
 }
 
 /// Some rows of one KV head over some pages. Row `r` of a piece is its token `r / group` and query head `r % group`.
@@ -64,7 +69,7 @@ impl Ops<'_> {
     pub fn attention<E: Element>(&mut self, number: usize, pages: &mut Slab) {
         let (layer, shape, isa) = (&self.weights.layers[number], self.model.shape.attention, self.machine.isa);
         let Mixer::Attention(weights) = &layer.mixer else { panic!("layer {number} has no attention") };
-        for chunk in self.step.chunks(self.chunk_room(), splits) {
+        for chunk in self.step.chunks(self.chunk_room(), |span| splits(span, span.rows.len())) {
             let stride = self.enter_mixer(&chunk.rows, &layer.mixer_norm, &weights.inputs);
             self.rotate(&chunk, weights, stride);
             let projected = &self.scratch.projected;
@@ -83,7 +88,7 @@ impl Ops<'_> {
 
             let (mut tokens, mut partials) = (Vec::new(), &self.scratch.results[..]);
             for piece in &chunk.pieces {
-                let (count, splits) = (piece.tokens.len(), splits(piece.span));
+                let (count, splits) = (piece.tokens.len(), splits(piece.span, piece.tokens.end));
                 let own =
                     partials.split_off(..splits * count * shape.heads * partial_len(&shape)).expect("it was written");
                 tokens.extend((0..count).map(|token| (own, token, count)));
@@ -140,7 +145,7 @@ impl Kernel<'_> {
         let mut tasks = Vec::new();
         for piece in &chunk.pieces {
             let pages = (piece.position() + piece.tokens.len()).div_ceil(PAGE_TOKENS);
-            let (splits, rows) = (splits(piece.span), piece.tokens.len() * self.group());
+            let (splits, rows) = (splits(piece.span, piece.tokens.end), piece.tokens.len() * self.group());
             for split in 0..splits {
                 for kv_head in 0..self.shape.kv_heads {
                     tasks.extend((0..rows).step_by(ROWS).map(|first_row| {
@@ -174,7 +179,7 @@ impl Kernel<'_> {
         }
         // Rounding a page to 16 bits pays only if many rows use it. Whether a row does is a matter of its position
         // alone, so that its bits do not depend on where a prompt was cut.
-        let rounds = S::DOTS_SHORTS && size_of::<E>() < size_of::<f32>() && task.piece.span.rows.len() > FEW_TOKENS;
+        let rounds = S::DOTS_SHORTS && size_of::<E>() < size_of::<f32>() && !is_short(task.piece.span);
         let mut shorts = if rounds { Some(Shorts::<S>::new(&queries[..count])) } else { None };
         let Scores(scores) = &mut Scores([[0.0; PAGE_TOKENS]; ROWS]);
         let Scores(spare) = &mut Scores([[0.0; PAGE_TOKENS]; ROWS]);
