@@ -220,7 +220,9 @@ impl Input {
     ) {
         let kinds: Vec<_> = kinds.into_iter().filter(|_| !machine.exact).collect();
         (self.cols, self.exact) = (cols, machine.exact);
-        self.paired = rows >= super::MANY_TOKENS && kinds.iter().copied().any(takes_pairs);
+        self.paired = rows >= super::MANY_TOKENS
+            && kinds.iter().copied().any(takes_pairs)
+            && with_simd!(machine.isa, S => S::DOTS_SHORTS);
         self.encodings = Encoding::distinct(kinds);
         let (stride, encodings, mut groups) = (self.stride(), &self.encodings, &mut self.groups[..]);
         let rows = self.floats[..rows * cols].chunks_mut(cols).enumerate();

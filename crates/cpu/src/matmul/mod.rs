@@ -1,7 +1,6 @@
 //! Products of weight matrices with tokens' inputs, spread over the threads.
 
 mod columns;
-
 mod float;
 mod input;
 mod integer;

@@ -3,7 +3,6 @@
 use redlite_gguf::BlockType;
 
 use super::columns::multiply_columns;
-
 use super::input::{Paired, RUN};
 use super::pairs::{round, unit_of};
 use super::{Task, Totals};
