@@ -8,7 +8,6 @@ use redlite_backend::{Backend, Draw, Error, Result};
 use redlite_model::Model;
 use redlite_synth::{Size, Spec};
 
-use crate::sampling::GREEDY;
 use crate::{Conversation, WHOLE_GPU, load, options, run};
 
 const SETTINGS: &str = "STUB_SETTINGS";
@@ -81,7 +80,7 @@ fn a_failed_kernel_or_copy_is_an_error_and_no_token() {
     let mut backend = load(WHOLE_GPU, &model, &options(false));
     let conversation = Conversation::new(&mut *backend, 1);
     let step = |backend: &mut dyn Backend| run(backend, &model, &[conversation.span(&[7], 1, &[])]).map(drop);
-    let draw = |backend: &mut dyn Backend| backend.sample(&[Draw { temperature: 1.0, ..GREEDY }]).map(drop);
+    let draw = |backend: &mut dyn Backend| backend.sample(&[Draw { temperature: 1.0, ..Draw::GREEDY }]).map(drop);
     let copy = |backend: &mut dyn Backend| backend.copy_state(conversation.state, conversation.state);
     let mut fails = |call: &str, action: &dyn Fn(&mut dyn Backend) -> Result<()>, doing: &str| {
         let outcome = stub.with(call, LAUNCH_FAILED, || action(&mut *backend));

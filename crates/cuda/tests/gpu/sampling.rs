@@ -7,18 +7,6 @@ use redlite_synth::{Random, Size, Spec};
 
 use crate::{WHOLE_GPU, load, logits, no_gpu, options};
 
-pub const GREEDY: Draw = Draw {
-    row: 0,
-    temperature: 0.0,
-    top_k: 0,
-    top_p: 1.0,
-    min_p: 0.0,
-    adjustments: &[],
-    allowed: None,
-    uniform: 0.0,
-    logprobs: None,
-};
-
 #[test]
 fn draws_equal_the_hosts() {
     if no_gpu() {
@@ -56,7 +44,7 @@ fn draws_equal_the_hosts() {
         assert!([0.0, -2e-6, 2e-6].map(near).contains(&found), "{draw:?} gave {found:?}, not {:?}", near(0.0));
     }
     for temperature in [0.0, 1.0] {
-        let nothing = Draw { allowed: Some(&[]), temperature, ..GREEDY };
+        let nothing = Draw { allowed: Some(&[]), temperature, ..Draw::GREEDY };
         assert!(matches!(backend.sample(&[nothing]), Err(Error::NoTokenAllowed)));
     }
 }
@@ -75,7 +63,7 @@ fn damaged_weights_give_an_error_and_no_token() {
     for count in [1, 20] {
         logits(&mut *backend, &model, &vec![7; count], count);
         for temperature in [0.0, 1.0] {
-            assert!(matches!(backend.sample(&[Draw { temperature, ..GREEDY }]), Err(Error::NotANumber)));
+            assert!(matches!(backend.sample(&[Draw { temperature, ..Draw::GREEDY }]), Err(Error::NotANumber)));
         }
     }
 }
