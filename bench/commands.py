@@ -12,7 +12,8 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
-REDLITE = Path(__file__).resolve().parent.parent / "target" / "release" / "redlite"
+from compare import REDLITE
+
 PROSE = "\n".join(topics.values())
 
 

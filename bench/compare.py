@@ -195,16 +195,18 @@ def main() -> None:
     names = " | ".join(name for name, _, _ in peers)
     print(f"| Tokens a second | Red Lite | {names} | Ratio |\n|---|{'--:|' * (len(peers) + 2)}", flush=True)
     for work in args.work:
-        rounds: list[list[list[float | None]]] = []
+        ours, theirs = [], []
         for _ in range(args.rounds):
-            theirs = [time_best(program.resolve(), flags(setup, work), setup, work) for _, program, flags in peers]
+            theirs.append(
+                [time_best(program.resolve(), flags(setup, work), setup, work) for _, program, flags in peers]
+            )
             try:
-                rounds.append([[*time_redlite(args.redlite.resolve(), setup, work)], *theirs])
+                ours.append(time_redlite(args.redlite.resolve(), setup, work))
             except RuntimeError as error:
                 sys.exit(f"Red Lite failed with {error}")
         for i, kind in enumerate(work.tokens):
-            ours, *rest = (median([run[i] for run in runs]) for runs in zip(*rounds, strict=True))
-            print(table_row(work, kind, ours or 0, rest), flush=True)
+            medians = [median([run[i] for run in runs]) for runs in zip(*theirs, strict=True)]
+            print(table_row(work, kind, statistics.median(run[i] for run in ours), medians), flush=True)
 
 
 if __name__ == "__main__":
