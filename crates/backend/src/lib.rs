@@ -16,6 +16,7 @@
 
 mod error;
 mod plan;
+mod q8;
 pub mod sampling;
 mod state;
 mod step;
@@ -25,6 +26,7 @@ use redlite_model::Matrix;
 pub use error::{Error, Result};
 pub use plan::{Bytes, Capacity, ExpertStats, MemoryPlan, Options, Plan, Progress};
 pub use plan::{LEAST_CONTEXT, MOST_STEP_TOKENS, SPARE_STATES, USUAL_CONTEXT};
+pub use q8::Q8Block;
 pub use sampling::{Draw, Drawn};
 pub use state::{KvType, Memory, PAGE_TOKENS, PageId, StateId};
 pub use step::{Branches, MOST_CHECKED_TOKENS, Routing, Snapshot, Span};

@@ -15,7 +15,7 @@ pub enum KvType {
     /// The default.
     F16,
     /// The numbers of Q8_0, in any order: each [`KvType::BLOCK`] dimensions of a token's key or value are signed bytes
-    /// times one F16 scale, `max |x| / 127`. A page that is read and written back therefore stays the same.
+    /// times one F16 scale, a [`Q8Block`](crate::Q8Block). A page that is read and written back stays the same.
     Q8,
 }
 

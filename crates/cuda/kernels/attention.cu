@@ -34,10 +34,12 @@ template <class Number> struct Held {
     DEVICE void write(int block, float value) const {
         Number* to = numbers + KV_BLOCK * block + lane_id();
         if constexpr (sizeof(Number) == 1) {
-            // By their bits a NaN is the largest of all, and so spoils the scale rather than being lost.
-            float scale = __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(fabsf(value)))) / 127;
-            *to = scale > 0 ? (int)rintf(value / scale) : 0;
-            if (lane_id() == 0) store(scales + block * PAGE_TOKENS, scale);
+            // As `Q8Block` rounds. By its bits, whatever is not finite is the largest, and so spoils the scale.
+            float largest = __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(fabsf(value))));
+            Half scale;
+            store(&scale, largest / 127 + (largest - largest));
+            *to = load(&scale) > 0 ? (int)rintf(fminf(fmaxf(value / load(&scale), -127), 127)) : 0;
+            if (lane_id() == 0) scales[block * PAGE_TOKENS] = scale;
         } else {
             store(to, value);
         }

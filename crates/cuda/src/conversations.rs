@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use redlite_backend::{Error, KvType, Memory, PAGE_TOKENS, PageId, Result, StateId};
+use redlite_backend::{Error, KvType, Memory, PAGE_TOKENS, PageId, Q8Block, Result, StateId};
 use redlite_model::{DeltaNetShape, Model};
 
 use crate::abi::{self, HISTORY, KV_BLOCK, MOST_PENDING, PENDING_LEN, Pending, Ptr};
@@ -240,11 +240,9 @@ impl Memory for Conversations {
         }
         let mut held = vec![0; kv.bytes_for(values.len())];
         for ((at, scale_at), block) in self.chunking.blocks().zip(values.chunks(KV_BLOCK)) {
-            let scale = block.iter().fold(0f32, |most, value| most.max(value.abs())) / 127.0;
-            held[scale_at..][..2].copy_from_slice(&f16::from_f32(scale).to_le_bytes());
-            for (byte, value) in held[at..].iter_mut().zip(block) {
-                *byte = ((value / scale).round_ties_even() as i8).cast_unsigned();
-            }
+            let Q8Block { scale, codes } = Q8Block::new(block);
+            held[scale_at..][..2].copy_from_slice(&scale.to_le_bytes());
+            held[at..][..KV_BLOCK].copy_from_slice(bytemuck::cast_slice(&codes));
         }
         self.gpu.write(to, &held)
     }

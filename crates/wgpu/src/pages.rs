@@ -1,7 +1,7 @@
 //! One layer of a page as `pages.wgsl` holds it, and its conversion to and from the layout of transfers.
 
 use half::f16;
-use redlite_backend::{KvType, PAGE_TOKENS};
+use redlite_backend::{KvType, PAGE_TOKENS, Q8Block};
 use redlite_model::{AttentionShape, Model};
 
 /// Dimensions that lie together.
@@ -62,18 +62,16 @@ impl Layout {
     pub fn encode(&self, numbers: &[f32]) -> Vec<u32> {
         let mut words = vec![0; self.words()];
         for (block, numbers) in self.blocks().zip(numbers.chunks(KvType::BLOCK)) {
-            let largest = numbers.iter().fold(0.0, |largest, number| number.abs().max(largest));
-            let scale = f16::from_f32(largest / 127.0).min(f16::MAX);
-            let places = block.units.into_iter().flat_map(|word| (0..UNIT).map(move |i| (word, i)));
-            for ((word, i), &number) in places.zip(numbers) {
-                match self.kv {
-                    KvType::F32 => words[word + i] = number.to_bits(),
-                    KvType::F16 => bytemuck::cast_slice_mut(&mut words)[2 * word + i] = f16::from_f32(number),
-                    KvType::Q8 => {
-                        let code = (number / scale.to_f32().max(f32::MIN_POSITIVE)).round().clamp(-127.0, 127.0);
-                        bytemuck::cast_slice_mut(&mut words)[4 * word + i] = code as i8;
-                        bytemuck::cast_slice_mut(&mut words)[block.scale] = scale;
+            let rounded = (self.kv == KvType::Q8).then(|| Q8Block::new(numbers));
+            for (at, &number) in numbers.iter().enumerate() {
+                let (word, i) = (block.units[at / UNIT], at % UNIT);
+                match &rounded {
+                    Some(Q8Block { scale, codes }) => {
+                        bytemuck::cast_slice_mut(&mut words)[4 * word + i] = codes[at];
+                        bytemuck::cast_slice_mut(&mut words)[block.scale] = *scale;
                     }
+                    None if self.kv == KvType::F32 => words[word + i] = number.to_bits(),
+                    None => bytemuck::cast_slice_mut(&mut words)[2 * word + i] = f16::from_f32(number),
                 }
             }
         }

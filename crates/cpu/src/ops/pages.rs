@@ -5,7 +5,7 @@
 //! In 8 bits the scales of the keys follow, then those of the values, each as `[dimension / 32][token]`.
 
 use half::f16;
-use redlite_backend::{KvType, PAGE_TOKENS};
+use redlite_backend::{KvType, PAGE_TOKENS, Q8Block};
 use redlite_model::AttentionShape;
 
 use crate::simd::{Element, F, MAX_LANES, Simd};
@@ -44,9 +44,8 @@ impl Element for i8 {
         F::load(&floats)
     }
 
-    #[inline(always)]
-    fn store<S: Simd>(vector: F<S>, into: &mut [Self]) {
-        S::store_bytes(vector.clamp(-127.0, 127.0).round().0, into);
+    fn store<S: Simd>(_: F<S>, _: &mut [Self]) {
+        unreachable!("codes are stored a block at a time, with their scale");
     }
 
     fn to_f32(self) -> f32 {
@@ -156,18 +155,13 @@ impl PageLayout {
 /// Stores one block of floats as elements. Gives their scale, if they have one.
 #[inline(always)]
 fn narrow<S: Simd, E: Element>(floats: &[f32], into: &mut [E]) -> f16 {
-    let (floats, mut scale) = (floats[..BLOCK].chunks_exact(S::LANES), f16::ONE);
     if is_scaled::<E>() {
-        // `damage` is zero unless something is not a number, which must surface in the logits.
-        let (mut largest, mut damage) = (F::<S>::splat(0.0), F::<S>::splat(0.0));
-        for floats in floats.clone() {
-            (largest, damage) = (largest.max(F::load(floats).abs()), damage + F::<S>::load(floats) * 0.0);
-        }
-        scale = f16::from_f32((largest.max_lane() / 127.0).min(f16::MAX.to_f32_const()) + damage.sum());
+        let Q8Block { scale, codes } = Q8Block::new(floats);
+        into[..BLOCK].copy_from_slice(bytemuck::cast_slice(&codes));
+        return scale;
     }
-    let factor = if is_scaled::<E>() { f32::from(scale).max(f32::MIN_POSITIVE).recip() } else { 1.0 };
-    for (floats, into) in floats.zip(into.chunks_exact_mut(S::LANES)) {
-        (F::<S>::load(floats) * factor).store(into);
+    for (floats, into) in floats[..BLOCK].chunks_exact(S::LANES).zip(into.chunks_exact_mut(S::LANES)) {
+        F::<S>::load(floats).store(into);
     }
-    scale
+    f16::ONE
 }
