@@ -51,8 +51,8 @@ pub trait Backend: Memory + Inspect + Send {
     /// Adds an attention layer's mixer to the residual stream, storing keys and values in each span's pages.
     fn attention(&mut self, layer: usize) -> Result<()>;
 
-    /// Says that the step has no further mixer, and that its residual stream will not be read. The backend may then
-    /// leave out of the rest every token that gets no logits and is not the last of its span.
+    /// Says that the step's next mixer is its last, and that its residual stream will not be read. Apart from state,
+    /// keys and values, the backend may then leave out every token that gets no logits and is not the last of its span.
     fn keep_outputs(&mut self) {}
 
     /// Norms the residual stream and chooses each token's experts. Of equal scores, the lower expert wins.

@@ -128,18 +128,16 @@ impl Backend for Cpu {
     }
 
     fn keep_outputs(&mut self) {
-        let (width, mut end) = (self.model.shape.hidden, 0);
-        for span in &mut self.step.spans {
-            let kept = span.outputs.max(1);
-            self.scratch.hidden.copy_within((span.rows.end - kept) * width..span.rows.end * width, end * width);
-            span.position += span.rows.len() - kept;
-            span.rows = end..end + kept;
-            end += kept;
-        }
+        self.step.ending = true;
     }
 
     fn route(&mut self, layer: usize) -> Result<()> {
-        let guesses = self.recent_misses > MISSES_WORTH_GUESSING && layer + 1 < self.model.depth();
+        if self.step.ending {
+            self.step.drop_unwanted(&mut self.scratch.hidden, self.model.shape.hidden);
+        }
+        // Few of a prompt's tokens reach the last layer's experts.
+        let guessed_layers = self.model.depth() - usize::from(ops!(self).is_prompt() && self.model.mtp.is_none());
+        let guesses = self.recent_misses > MISSES_WORTH_GUESSING && layer + 1 < guessed_layers;
         self.guessed = if guesses { ops!(self).guess_experts(layer + 1) } else { Vec::new() };
         ops!(self).route(layer, &mut self.routing)?;
         let (top_k, chosen) = (self.model.shape.top_k, &self.routing.experts);

@@ -3,6 +3,7 @@
 use bytemuck::Pod;
 use redlite_backend::{Error, Result};
 use redlite_experts::Buffer;
+use redlite_gguf::BlockType;
 use redlite_model::Model;
 
 use crate::matmul::{Input, ROW_STEP, TOKENS_AT_ONCE};
@@ -75,7 +76,11 @@ impl Sizes {
             results: (chunk * net.channels().max(attention.heads * partial_len(&attention))).max(tokens * shape.hidden),
             inner: (chunk * attention.query_width().max(net.value_width()).max(joined)).max(tokens * width),
             logits: outputs.next_power_of_two() * padded(shape.vocab),
-            encodings: encodings.chain([Input::room([model.head.kind])]).max().unwrap_or(0),
+            // A router may be kept as BF16, whatever the file has.
+            encodings: encodings
+                .chain([model.head.kind, BlockType::BF16].map(|kind| Input::room([kind])))
+                .max()
+                .unwrap_or(0),
         }
     }
 

@@ -44,10 +44,21 @@ impl<'a> Sheet<'a> {
         (0..self.cols).step_by(cols).map(move |first| (first, self.take_cols(cols.min(self.cols))))
     }
 
+    /// The same cells, for a while.
+    pub fn reborrow(&mut self) -> Sheet<'_> {
+        Sheet { ..*self }
+    }
+
+    /// Where a row starts.
+    #[inline(always)]
+    pub fn start(&mut self, row: usize) -> *mut f32 {
+        assert!(row < self.rows);
+        self.first.wrapping_add(row * self.stride)
+    }
+
     #[inline(always)]
     pub fn row(&mut self, row: usize) -> &mut [f32] {
-        assert!(row < self.rows);
         // SAFETY: the row lies inside the buffer, and no other sheet has its cells.
-        unsafe { std::slice::from_raw_parts_mut(self.first.add(row * self.stride), self.cols) }
+        unsafe { std::slice::from_raw_parts_mut(self.start(row), self.cols) }
     }
 }

@@ -15,11 +15,20 @@ pub(crate) struct Span {
     pub outputs: usize,
 }
 
+impl Span {
+    /// How many of its last tokens are wanted to the end of the step.
+    pub fn kept(&self) -> usize {
+        self.outputs.max(1)
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Step {
     pub spans: Vec<Span>,
     /// Whether it is a step of the MTP head.
     pub joined: bool,
+    /// Whether only [kept](Span::kept) rows are wanted after the next mixer.
+    pub ending: bool,
 }
 
 /// Consecutive tokens of one span, within a [`Chunk`].
@@ -60,11 +69,28 @@ impl Step {
                     outputs,
                 }
             });
-        Self { spans: spans.collect(), joined: false }
+        Self { spans: spans.collect(), joined: false, ending: false }
     }
 
     pub fn tokens(&self) -> usize {
         self.spans.last().map_or(0, |span| span.rows.end)
+    }
+
+    /// Whether anything will read what a mixer adds to a chunk's rows.
+    pub fn wants(&self, chunk: &Chunk) -> bool {
+        !self.ending || chunk.pieces.iter().any(|piece| piece.tokens.end + piece.span.kept() > piece.span.rows.len())
+    }
+
+    /// Leaves only the kept rows, in a residual stream of this width too.
+    pub fn drop_unwanted(&mut self, hidden: &mut [f32], width: usize) {
+        let mut end = 0;
+        for span in &mut self.spans {
+            let kept = span.kept();
+            hidden.copy_within((span.rows.end - kept) * width..span.rows.end * width, end * width);
+            span.position += span.rows.len() - kept;
+            span.rows = end..end + kept;
+            end += kept;
+        }
     }
 
     /// Cuts the step into chunks that take at most `room`, where each token of a span takes `cost(span)`. Where

@@ -27,9 +27,9 @@ pub(crate) struct Dense {
 }
 
 impl Dense {
-    /// Its type, unless its input needs no preparing.
-    pub fn input_kind(&self) -> Option<BlockType> {
-        (!(self.precise && self.kind.is_float())).then_some(self.kind)
+    /// The same matrix, for products that may round it when there are many tokens.
+    pub fn rough(self) -> Self {
+        Self { precise: false, ..self }
     }
 
     fn bytes(&self) -> usize {

@@ -48,13 +48,13 @@ impl Layout {
     ) -> Result<()> {
         backend.begin(spans)?;
         for (layer, &recurrent) in self.recurrent.iter().enumerate() {
+            if layer + 1 == self.recurrent.len() && !self.has_mtp {
+                backend.keep_outputs();
+            }
             if recurrent {
                 backend.delta_net(layer)?;
             } else {
                 backend.attention(layer)?;
-            }
-            if layer + 1 == self.recurrent.len() && !self.has_mtp {
-                backend.keep_outputs();
             }
             backend.route(layer)?;
             backend.experts(layer, Branches::Both)?;

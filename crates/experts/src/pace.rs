@@ -13,8 +13,11 @@ const MOST_CREDIT: f64 = 0.25;
 /// What the cache is being filled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filler {
-    /// A prompt, whose reads hide behind its arithmetic. What it drops for want of room, its answer must wait for.
+    /// A prompt that is bound by the disk, so that growth hides partly behind its reads. What it drops for want of
+    /// room, its answer must wait for.
     Prompt,
+    /// A prompt that is bound by arithmetic, which growth would only hold up.
+    LongPrompt,
     /// A few tokens, whose waits show what the cache lacks.
     Answer,
 }
@@ -24,7 +27,7 @@ impl Filler {
     fn share(self) -> f64 {
         match self {
             Self::Prompt => 0.25,
-            Self::Answer => 0.02,
+            Self::LongPrompt | Self::Answer => 0.02,
         }
     }
 }
@@ -73,7 +76,8 @@ mod tests {
 
         pace.grew_for(millis(200));
         assert!(!pace.may_grow(start + millis(2000), Filler::Answer));
-        assert!(pace.may_grow(start + millis(3000), Filler::Prompt));
+        assert!(!pace.may_grow(start + millis(3000), Filler::LongPrompt));
+        assert!(pace.may_grow(start + millis(4000), Filler::Prompt));
 
         assert!(pace.may_grow(start + millis(1_000_000), Filler::Answer));
         pace.grew_for(millis(300));

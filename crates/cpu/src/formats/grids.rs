@@ -1,13 +1,12 @@
-//! The IQ formats whose weights come from a grid, eight or four at a time. Blocks hold 256 weights.
+//! The IQ2 and IQ3 formats, whose weights come from a grid, eight or four at a time. Blocks hold 256 weights.
 #![allow(non_camel_case_types, clippy::upper_case_acronyms)]
 
 use redlite_gguf::BlockType;
 use redlite_gguf::codebook::{self, Grid};
 
-use super::{Block, Codes, Format, Order, Packable, Strip, biased, field};
+use super::{Block, Codes, Format, LongCodes, Order, Packable, Strip, biased, field};
 use crate::simd::{Book, F, Simd, U};
 
-static IQ1_BOOK: Book<2048> = Book::new(&codebook::IQ1);
 static IQ2_XXS_BOOK: Book<256> = Book::new(&codebook::IQ2_XXS);
 static IQ2_XS_BOOK: Book<512> = Book::new(&codebook::IQ2_XS);
 static IQ2_S_BOOK: Book<1024> = Book::new(&codebook::IQ2_S);
@@ -16,7 +15,7 @@ static IQ3_S_BOOK: Book<512> = Book::new(&codebook::IQ3_S);
 
 /// Looks up eight vectors of indexes. `index(i)` gives the low bytes and the high bytes of vector `i`.
 #[inline(always)]
-fn look_up<S: Simd, const N: usize>(
+pub(super) fn look_up<S: Simd, const N: usize>(
     book: &Book<N>,
     index: impl Fn(usize) -> (U<S>, U<S>),
     found: impl FnMut(usize, [S::Words; 2]),
@@ -68,19 +67,6 @@ fn odd<S: Simd>(scale: F<S>, factor: U<S>) -> F<S> {
     factor.to_float().mul_add(scale + scale, scale)
 }
 
-/// A strip of an IQ1 format. A weight is a level of -1, 0 or 1 moved by an eighth, and a code counts eighths.
-/// The move is down where a byte of `down`, one for each entry, has the bit `bit`.
-#[inline(always)]
-fn iq1<S: Simd>(scales: [F<S>; 2], entries: [S::Words; 2], down: U<S>, bit: usize) -> Strip<S> {
-    let moves = (down >> (bit - 1) ^ 0x0202_0202) & 0x0202_0202;
-    let moves = [moves.pick([0, 0, 1, 1]), moves.pick([2, 2, 3, 3])];
-    Strip::new(
-        scales,
-        #[inline(always)]
-        |i| U(entries[i / 4]).byte_fields(i % 4 * 2, 2) << 3 | moves[i / 4],
-    )
-}
-
 const IQ2_BIAS: u8 = 43;
 
 /// A strip of an IQ2 format, with a byte of signs for each of its four entries.
@@ -108,64 +94,6 @@ fn iq3<S: Simd>(scale: F<S>, entries: [[S::Words; 2]; 2], signs: U<S>, codes: [u
     )
 }
 
-/// Scale, the indexes' low bytes, and for each strip 16 bits: the indexes' high 3 bits, a factor, the move.
-pub(crate) struct IQ1_S;
-
-impl Format for IQ1_S {
-    const KIND: BlockType = BlockType::IQ1_S;
-    const BIAS: u8 = 9;
-    const ORDER: Order = Order::EveryFourth;
-    type Class = Codes<32, 32>;
-
-    #[inline(always)]
-    fn decode<S: Simd>(block: Block<S, Self>, mut emit: impl FnMut(Strip<S>)) {
-        let (scale, low, rest) = (block.scale() * 0.125, block.words::<8>(2), block.tail());
-        look_up(
-            &IQ1_BOOK,
-            #[inline(always)]
-            |i| (low[i], field(&rest, 16, i).spread(3)),
-            #[inline(always)]
-            |s, entries| {
-                let rest = field(&rest, 16, s);
-                emit(iq1([odd(scale, rest.field(12, 3)); 2], entries, rest.pick([1; 4]), 7));
-            },
-        );
-    }
-}
-
-/// The indexes' low bytes, a nibble for each with its high 3 bits and its move, then four times 16 bits that
-/// hold four factors and a quarter of the scale.
-pub(crate) struct IQ1_M;
-
-impl Format for IQ1_M {
-    const KIND: BlockType = BlockType::IQ1_M;
-    const BIAS: u8 = 9;
-    const ORDER: Order = Order::EveryFourth;
-    type Class = Codes<32, 16>;
-
-    #[inline(always)]
-    fn decode<S: Simd>(block: Block<S, Self>, mut emit: impl FnMut(Strip<S>)) {
-        let (low, [_, _, nibbles @ .., a, b]) = (block.words::<8>(0), block.words::<8>(24));
-        let scale = (a >> 12 & 0x000f | a >> 24 & 0x00f0 | b >> 4 & 0x0f00 | b >> 16 & 0xf000).half(0) * 0.125;
-        let mut high = low;
-        for (s, high) in high.iter_mut().enumerate() {
-            let first = s as u8 % 2 * 2;
-            let doubled = nibbles[s / 2].pick([first, first, first + 1, first + 1]);
-            *high = doubled.blend(doubled >> 4, 0x00ff_00ff);
-        }
-        look_up(
-            &IQ1_BOOK,
-            #[inline(always)]
-            |i| (low[i], high[i].byte_fields(0, 3)),
-            #[inline(always)]
-            |s, entries| {
-                let factors = [a, b][s / 4] >> (s / 2 % 2 * 16 + s % 2 * 6);
-                emit(iq1([odd(scale, factors.field(0, 3)), odd(scale, factors.field(3, 3))], entries, high[s], 3));
-            },
-        );
-    }
-}
-
 /// Scale, and for each strip four indexes, then four times seven signs and a factor.
 pub(crate) struct IQ2_XXS;
 
@@ -173,7 +101,7 @@ impl Format for IQ2_XXS {
     const KIND: BlockType = BlockType::IQ2_XXS;
     const BIAS: u8 = IQ2_BIAS;
     const ORDER: Order = Order::EveryFourth;
-    type Class = Codes<86, 32>;
+    type Class = LongCodes<86, 32>;
 
     #[inline(always)]
     fn decode<S: Simd>(block: Block<S, Self>, mut emit: impl FnMut(Strip<S>)) {
@@ -198,7 +126,7 @@ impl Format for IQ2_XS {
     const KIND: BlockType = BlockType::IQ2_XS;
     const BIAS: u8 = IQ2_BIAS;
     const ORDER: Order = Order::EveryFourth;
-    type Class = Codes<86, 16>;
+    type Class = LongCodes<86, 16>;
 
     #[inline(always)]
     fn decode<S: Simd>(block: Block<S, Self>, mut emit: impl FnMut(Strip<S>)) {
@@ -234,7 +162,7 @@ impl Format for IQ2_S {
     const KIND: BlockType = BlockType::IQ2_S;
     const BIAS: u8 = IQ2_BIAS;
     const ORDER: Order = Order::EveryFourth;
-    type Class = Codes<86, 16>;
+    type Class = LongCodes<86, 16>;
 
     #[inline(always)]
     fn decode<S: Simd>(block: Block<S, Self>, mut emit: impl FnMut(Strip<S>)) {
@@ -318,7 +246,7 @@ macro_rules! packable {
 }
 
 packable! {
-    IQ1_S IQ1_M: [0, 2, 8, 10, 16, 18, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+
     IQ2_XXS IQ2_XS IQ2_S: signed_codes(&codebook::IQ2_XXS, IQ2_BIAS);
     IQ3_XXS: signed_codes(&codebook::IQ3_XXS, Self::BIAS);
     IQ3_S: signed_codes(&codebook::IQ3_S, Self::BIAS);

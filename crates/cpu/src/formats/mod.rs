@@ -8,19 +8,22 @@ mod grids;
 mod k_quants;
 mod packed;
 mod small_blocks;
+mod ternary;
 
 use std::marker::PhantomData;
 
 use redlite_gguf::BlockType;
 
-pub(crate) use {grids::*, k_quants::*, packed::*, small_blocks::*};
+pub(crate) use {grids::*, k_quants::*, packed::*, small_blocks::*, ternary::*};
 
 use crate::simd::{F, Simd, U};
 
-/// Weights in a [`Strip`], and inputs that share a scale.
+/// Weights in a [`Strip`].
 pub(crate) const STRIP: usize = 32;
+/// Strips in a block of the formats whose [`Scaling`] is not short.
+pub(crate) const LONG_BLOCK: usize = 8;
 
-/// 32 consecutive weights of `LANES` rows. A weight is `(code − bias) × scale + offset`.
+/// 32 consecutive weights of `LANES` rows. A weight is `(code − bias) × scale × common + offset`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct Strip<S: Simd> {
@@ -30,13 +33,16 @@ pub(crate) struct Strip<S: Simd> {
     pub scales: [F<S>; 2],
     /// For each half.
     pub offsets: [F<S>; 2],
+    /// The same throughout a block, and 1 unless the [`Scaling`] is whole or folded.
+    pub common: F<S>,
 }
 
 impl<S: Simd> Strip<S> {
     /// A strip with no offsets, whose vector `i` of codes is `codes(i)`.
     #[inline(always)]
     fn new(scales: [F<S>; 2], codes: impl Fn(usize) -> U<S>) -> Self {
-        let mut strip = Self { codes: [[S::splat_word(0); 4]; 2], scales, offsets: [F::splat(0.0); 2] };
+        let mut strip =
+            Self { codes: [[S::splat_word(0); 4]; 2], scales, offsets: [F::splat(0.0); 2], common: F::splat(1.0) };
         for i in 0..8 {
             strip.codes[i / 4][i % 4] = codes(i).0;
         }
@@ -72,14 +78,38 @@ impl Order {
     }
 }
 
+/// How scales enter a product. Multiplying by one takes the place of a dot product in the processor, and each of these
+/// needs fewer than the one before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Scaling {
+    /// Inputs have a scale for each strip, which keeps an outlier from costing many others their precision.
+    Short,
+    /// Inputs have one for each block. It is for weights so coarse that they dwarf the inputs' rounding.
+    Long,
+    /// The same, and strips' scales are small whole numbers, so that a block's sum is exact.
+    Whole,
+    /// The same, with those numbers multiplied into the codes. See [`Folded`].
+    Folded,
+}
+
+impl Scaling {
+    /// Where [sums are in 16 bits](Simd::SUMS_IN_SHORTS), one that might overflow would coarsen all of a long block's
+    /// inputs, and scales are a smaller share of the work. Whole scales go with codes too small for that.
+    #[inline(always)]
+    pub const fn on<S: Simd>(self) -> Self {
+        if S::SUMS_IN_SHORTS && matches!(self, Self::Long) { Self::Short } else { self }
+    }
+}
+
 /// What a product needs to know of a format. Formats of one class share their kernels for many tokens.
 pub(crate) trait Class: 'static {
     /// Whether the halves of a strip have scales of their own.
     const HALVES: bool;
     /// Whether strips have offsets. If so, the bias is 0.
     const OFFSETS: bool;
-    /// No code is larger. Above 127, the bias is 128.
+    /// No code is larger. Above 127, the bias is 128 unless the codes are folded.
     const MAX: u8;
+    const SCALING: Scaling;
 
     /// [`Simd::dots`] with this class's largest code.
     fn dots<S: Simd, const P: usize, const T: usize>(
@@ -90,12 +120,17 @@ pub(crate) trait Class: 'static {
 }
 
 /// The [`Class`] with these constants.
-pub(crate) struct Codes<const MAX: u8, const RUN: usize, const OFFSETS: bool = false>;
+pub(crate) struct Codes<const MAX: u8, const RUN: usize, const OFFSETS: bool = false, const SCALING: u8 = 0>;
 
-impl<const MAX: u8, const RUN: usize, const OFFSETS: bool> Class for Codes<MAX, RUN, OFFSETS> {
+type LongCodes<const MAX: u8, const RUN: usize> = Codes<MAX, RUN, false, { Scaling::Long as u8 }>;
+
+impl<const MAX: u8, const RUN: usize, const OFFSETS: bool, const SCALING: u8> Class
+    for Codes<MAX, RUN, OFFSETS, SCALING>
+{
     const HALVES: bool = RUN == 16;
     const OFFSETS: bool = OFFSETS;
     const MAX: u8 = MAX;
+    const SCALING: Scaling = [Scaling::Short, Scaling::Long, Scaling::Whole, Scaling::Folded][SCALING as usize];
 
     #[inline(always)]
     fn dots<S: Simd, const P: usize, const T: usize>(

@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 
 use redlite_gguf::BlockType;
 
-use super::{Block, Class, Format, Order, Strip};
+use super::{Block, Class, Format, Order, Scaling, Strip};
 use crate::simd::{Simd, U};
 
 /// A format with at most 16 codes, which differ in their highest four bits.
@@ -17,10 +17,13 @@ pub(crate) trait Packable: Format {
     const CODES: [u8; 16];
 }
 
-/// One strip of a panel to a block: four vectors of nibbles, then a vector for each scale.
+/// One strip of a panel to a block: four vectors of nibbles, then a vector for each scale, the common one last.
 pub(crate) struct Packed<Q>(PhantomData<Q>);
 
 impl<Q: Packable> Packed<Q> {
+    const SCALES: usize = if Q::Class::HALVES { 2 } else { 1 };
+    const HAS_COMMON: bool = matches!(Q::Class::SCALING, Scaling::Whole);
+
     /// The low bits that a code can do without, and the code that each nibble stands for.
     const NIBBLES: (usize, [u8; 16]) = {
         let (mut all, mut i) = (0, 0);
@@ -44,8 +47,10 @@ impl<Q: Packable> Packed<Q> {
             if i < 4 {
                 let (first, second) = (U::<S>(strip.codes[0][i]), U::<S>(strip.codes[1][i]));
                 (first.byte_fields(Self::NIBBLES.0, 4) | second.byte_fields(Self::NIBBLES.0, 4) << 4).cast().store(out);
-            } else {
+            } else if i < 4 + Self::SCALES {
                 strip.scales[i - 4].store(out);
+            } else {
+                strip.common.store(out);
             }
         }
     }
@@ -54,7 +59,7 @@ impl<Q: Packable> Packed<Q> {
 impl<Q: Packable> Format for Packed<Q> {
     const KIND: BlockType = Q::KIND;
     const STRIPS: usize = 1;
-    const BYTES: usize = if Q::Class::HALVES { 24 } else { 20 };
+    const BYTES: usize = 4 * (4 + Self::SCALES + Self::HAS_COMMON as usize);
     const INTERLEAVED: bool = true;
     const BIAS: u8 = Q::BIAS;
     const ORDER: Order = Q::ORDER;
@@ -62,12 +67,13 @@ impl<Q: Packable> Format for Packed<Q> {
 
     #[inline(always)]
     fn decode<S: Simd>(block: Block<S, Self>, mut emit: impl FnMut(Strip<S>)) {
-        let scales = [block.vector(4).cast(), block.vector(Self::BYTES / 4 - 1).cast()];
-        emit(Strip::new(
+        let scales = [block.vector(4).cast(), block.vector(3 + Self::SCALES).cast()];
+        let strip = Strip::new(
             scales,
             #[inline(always)]
             |i| block.vector(i % 4).byte_fields(i / 4 * 4, 4).translate(Self::NIBBLES.1),
-        ));
+        );
+        emit(if Self::HAS_COMMON { Strip { common: block.vector(4 + Self::SCALES).cast(), ..strip } } else { strip });
     }
 }
 

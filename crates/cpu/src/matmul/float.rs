@@ -3,7 +3,7 @@
 use redlite_gguf::BlockType;
 
 use super::panel::Ahead;
-use super::{Output, Task};
+use super::{Task, Weights};
 use crate::simd::{F, Simd, U};
 
 /// A vector of weights of a float type.
@@ -35,7 +35,7 @@ pub(super) fn multiply<S: Simd>(task: &mut Task) {
 }
 
 /// Rows of float weights taken at a time.
-const ROWS: usize = 4;
+pub(crate) const ROWS: usize = 4;
 /// Tokens whose inputs stay in the first-level cache while a task's rows pass.
 const TOKENS: usize = 4;
 
@@ -64,23 +64,58 @@ fn dot_rows<S: Simd, const T: usize>(
     kind: BlockType,
     task: &mut Task,
     (row, token): (usize, usize),
-    mut ahead: Option<&mut Ahead>,
+    ahead: Option<&mut Ahead>,
 ) -> usize {
-    let (steps, step_bytes) = (task.weights.cols / S::LANES, kind.bytes_for(S::LANES));
     let (mut rows, mut inputs) = ([&[][..]; ROWS], [&[][..]; T]);
     for r in 0..ROWS {
-        rows[r] = &task.panel().skip(row + r).rows[..steps * step_bytes];
+        rows[r] = task.panel().skip(row + r).rows;
     }
     for t in 0..T {
-        inputs[t] = &task.input.floats(task.tokens[token + t] as usize)[..steps * S::LANES];
+        inputs[t] = task.input.floats(task.tokens[token + t] as usize);
     }
+    for (t, sums) in dots::<S, T>(kind, rows, inputs, ahead).iter().enumerate() {
+        let ((place, factor), adds) = (task.output.place(token + t), task.output.adds());
+        for (&sum, out) in sums.iter().zip(&mut task.out.row(place)[row..][..ROWS]) {
+            *out = if adds { S::mul_add_one(sum, factor, *out) } else { sum * factor };
+        }
+    }
+    T
+}
+
+/// Some rows of a float matrix times one input, with the bits of a [precise](Weights::precise) product.
+#[inline(always)]
+pub(crate) fn multiply_chosen<S: Simd>(weights: Weights, chosen: &[u32; ROWS], input: &[f32]) -> [f32; ROWS] {
+    let mut rows = [&[][..]; ROWS];
+    for r in 0..ROWS {
+        rows[r] = &weights.data[chosen[r] as usize * weights.row_bytes()..];
+    }
+    // Each arm has its type as a constant.
+    let [sums] = match weights.kind {
+        BlockType::F32 => dots::<S, 1>(BlockType::F32, rows, [input], None),
+        BlockType::BF16 => dots::<S, 1>(BlockType::BF16, rows, [input], None),
+        _ => dots::<S, 1>(BlockType::F16, rows, [input], None),
+    };
+    sums
+}
+
+/// The product of each input with the start of each row.
+#[inline(always)]
+fn dots<S: Simd, const T: usize>(
+    kind: BlockType,
+    rows: [&[u8]; ROWS],
+    inputs: [&[f32]; T],
+    mut ahead: Option<&mut Ahead>,
+) -> [[f32; ROWS]; T] {
+    let (steps, step_bytes) = (inputs[0].len() / S::LANES, kind.bytes_for(S::LANES));
+    assert!(rows.iter().all(|row| row.len() >= steps * step_bytes));
+    assert!(inputs.iter().all(|input| input.len() == steps * S::LANES));
     let mut sums = [[F::<S>::splat(0.0); ROWS]; T];
     for step in 0..steps {
         if let Some(ahead) = &mut ahead {
             ahead.advance(ROWS * step_bytes);
         }
         for r in 0..ROWS {
-            // SAFETY: the rows were cut to `steps` steps. Checks here would take as long as the arithmetic.
+            // SAFETY: the rows have `steps` steps. Checks here would take as long as the arithmetic.
             let weights =
                 load_weights::<S>(kind, unsafe { rows[r].get_unchecked(step * step_bytes..(step + 1) * step_bytes) });
             for t in 0..T {
@@ -90,13 +125,11 @@ fn dot_rows<S: Simd, const T: usize>(
             }
         }
     }
+    let mut dots = [[0.0; ROWS]; T];
     for t in 0..T {
-        for (sum, out) in sums[t].into_iter().zip(&mut task.out.row(token + t)[row..][..ROWS]) {
-            *out = match task.output {
-                Output::Scaled(factor) => sum.sum() * factor,
-                Output::Added(factor) => sum.sum() * factor + *out,
-            };
+        for r in 0..ROWS {
+            dots[t][r] = sums[t][r].sum();
         }
     }
-    T
+    dots
 }

@@ -1,58 +1,86 @@
-//! Products of quantized weights with quantized inputs.
+//! The arithmetic of quantized weights with quantized inputs, and their product for one token.
 
-use std::mem::MaybeUninit;
+use super::Task;
+use super::groups::Group;
+use super::input::Quantized;
+use crate::formats::{Class, Format, LONG_BLOCK, STRIP, Scaling, Strip};
+use crate::simd::{F, Simd, U};
 
-use super::input::{Group, Quantized};
-use super::panel::Unpack;
-use super::{Task, Totals};
-use crate::formats::{Class, Format, STRIP, Strip};
-use crate::simd::{F, Simd, U, prefetch};
-
-/// Strips unpacked at a time: two panels of them stay in the first-level cache while every token passes.
-const STRIPS: usize = 16;
-
-/// Adds the products of `P` strips with `T` groups to `totals`, which is `[token][panel]`.
-/// Every product is summed here, so its bits do not depend on how many tokens go with it.
+/// Adds the products of `P` strips with `T` groups to `totals`, which is `[token][panel]`. Unless the scaling is short,
+/// those are a block's own, and go on to [`end_block`].
+///
+/// A product's bits do not depend on how many tokens go with it: it is summed here, or [folded](crate::formats::Folded) where
+/// both sums are exact.
 #[inline(always)]
-fn add_products<S: Simd, C: Class, const P: usize, const T: usize>(
+pub(super) fn add_products<S: Simd, C: Class, const P: usize, const T: usize>(
     strips: [&Strip<S>; P],
     groups: [&Group; T],
     totals: &mut [[F<S>; P]; T],
 ) {
-    let biased = !C::OFFSETS && !S::signed_codes(C::MAX);
+    let (short, biased) = (C::SCALING.on::<S>() == Scaling::Short, !C::OFFSETS && !S::signed_codes(C::MAX));
     // With one token, two short chains of dot products hide more of their latency than one long one.
     let two_chains = T == 1 && !C::HALVES;
     let (mut dots, mut sums) = ([[S::splat_word(0); P]; T], [[F::<S>::splat(0.0); P]; T]);
-    for half in 0..2 {
-        let (run, first_chain) = (if C::HALVES { half } else { 0 }, dots);
-        let (mut codes, mut inputs) = ([&strips[0].codes[half]; P], [&groups[0].codes[half]; T]);
-        for p in 0..P {
-            codes[p] = &strips[p].codes[half];
-        }
-        for t in 0..T {
-            inputs[t] = &groups[t].codes[half];
-            if run == half || two_chains {
-                dots[t] = [S::splat_word(if biased && run == half { groups[t].sums[run] } else { 0 }); P];
-            }
-        }
-        C::dots::<S, P, T>(&mut dots, codes, inputs);
-        if half == 0 && !C::HALVES {
-            continue;
-        }
-        for t in 0..T {
-            for p in 0..P {
-                let dot = if two_chains { U::<S>(dots[t][p]) + U(first_chain[t][p]) } else { U(dots[t][p]) };
-                let (sum, scale) = (&mut sums[t][p], strips[p].scales[run]);
-                *sum = if run == 0 { dot.to_float() * scale } else { dot.to_float().mul_add(scale, *sum) };
-                if C::OFFSETS {
-                    *sum = F::splat(f32::from_bits(groups[t].sums[run])).mul_add(strips[p].offsets[run], *sum);
-                }
-                if half == 1 {
-                    totals[t][p] = sum.mul_add(F::splat(groups[t].scale), totals[t][p]);
+    each_half(
+        #[inline(always)]
+        |half| {
+            let (run, first_chain) = (if C::HALVES { half } else { 0 }, dots);
+            for t in 0..T {
+                if run == half || two_chains {
+                    dots[t] = [S::splat_word(if biased && run == half { groups[t].sums[run] } else { 0 }); P];
                 }
             }
-        }
+            add_dots::<S, C, P, T>(strips, groups, half, &mut dots);
+            if half == 0 && !C::HALVES {
+                return;
+            }
+            for t in 0..T {
+                for p in 0..P {
+                    let dot = if two_chains { U::<S>(dots[t][p]) + U(first_chain[t][p]) } else { U(dots[t][p]) };
+                    let (sum, scale) = (if short { &mut sums[t][p] } else { &mut totals[t][p] }, strips[p].scales[run]);
+                    *sum = if short && run == 0 { dot.to_float() * scale } else { dot.to_float().mul_add(scale, *sum) };
+                    if C::OFFSETS {
+                        *sum = F::splat(f32::from_bits(groups[t].sums[run])).mul_add(strips[p].offsets[run], *sum);
+                    }
+                    if short && half == 1 {
+                        totals[t][p] = sums[t][p].mul_add(F::splat(groups[t].scale), totals[t][p]);
+                    }
+                }
+            }
+        },
+    );
+}
+
+/// A loop that is always unrolled.
+#[inline(always)]
+pub(super) fn each_half(mut each: impl FnMut(usize)) {
+    each(0);
+    each(1);
+}
+
+/// Adds the dot products of one half of each strip with that half of each group.
+#[inline(always)]
+pub(super) fn add_dots<S: Simd, C: Class, const P: usize, const T: usize>(
+    strips: [&Strip<S>; P],
+    groups: [&Group; T],
+    half: usize,
+    dots: &mut [[S::Words; P]; T],
+) {
+    let (mut codes, mut inputs) = ([&strips[0].codes[half]; P], [&groups[0].codes[half]; T]);
+    for p in 0..P {
+        codes[p] = &strips[p].codes[half];
     }
+    for t in 0..T {
+        inputs[t] = &groups[t].codes[half];
+    }
+    C::dots::<S, P, T>(dots, codes, inputs);
+}
+
+/// Adds the sum of a long block to a total.
+#[inline(always)]
+pub(super) fn end_block<S: Simd, C: Class>(sum: F<S>, common: F<S>, block: &[Group], total: F<S>) -> F<S> {
+    let sum = if C::SCALING == Scaling::Long { sum } else { sum * common };
+    sum.mul_add(F::splat(block[0].scale), total)
 }
 
 /// One token: each strip is used as it is decoded.
@@ -60,106 +88,29 @@ pub(super) fn multiply_one<S: Simd, Q: Format>(task: &mut Task, input: Quantized
     S::enable(
         #[inline(always)]
         || {
-            let (cols, panel) = (task.weights.cols, task.panel());
+            let (cols, panel, short) = (task.weights.cols, task.panel(), Q::Class::SCALING.on::<S>() == Scaling::Short);
             let (groups, mut ahead) = (input.groups(task.tokens[0], 0, cols / STRIP), task.ahead(S::LANES));
+            let run = if short { Q::STRIPS } else { LONG_BLOCK };
             for row in (0..task.out.cols()).step_by(S::LANES) {
-                let mut total = [[F::splat(0.0)]];
-                let panel = panel.skip(row);
-                for (block, groups) in groups.chunks_exact(Q::STRIPS).enumerate() {
-                    panel.decode::<S, Q>(
-                        block,
-                        &mut ahead,
-                        #[inline(always)]
-                        |s, strip| {
-                            add_products::<S, Q::Class, 1, 1>([&strip], [&groups[s]], &mut total);
-                        },
-                    );
+                let (panel, mut total) = (panel.skip(row), F::splat(0.0));
+                for (i, groups) in groups.chunks_exact(run).enumerate() {
+                    let (mut sum, mut common) = ([[if short { total } else { F::splat(0.0) }]], total);
+                    for (j, groups) in groups.chunks_exact(Q::STRIPS).enumerate() {
+                        panel.decode::<S, Q>(
+                            i * (run / Q::STRIPS) + j,
+                            &mut ahead,
+                            #[inline(always)]
+                            |s, strip| {
+                                add_products::<S, Q::Class, 1, 1>([&strip], [&groups[s]], &mut sum);
+                                common = strip.common;
+                            },
+                        );
+                    }
+                    total = if short { sum[0][0] } else { end_block::<S, Q::Class>(sum[0][0], common, groups, total) };
                 }
                 ahead.turn_at_end();
-                task.write(0, row, &total[0]);
+                task.write(0, row, &[total]);
             }
         },
     );
-}
-
-/// Some columns of two panels, unpacked, and the inputs to multiply them by.
-pub(super) struct Tile<'a, S: Simd> {
-    strips: [&'a [Strip<S>]; 2],
-    /// The number of the first strip, and of the first row.
-    first: usize,
-    row: usize,
-    input: Quantized<'a>,
-}
-
-impl<S: Simd> Tile<'_, S> {
-    /// Adds the products with `T` tokens from `done` on to their totals, and after a row's last tile puts those out.
-    /// Tokens' rows of output lie far apart, so writing a few at a time lets the misses pass behind the arithmetic.
-    #[inline(always)]
-    fn add_tokens<C: Class, const T: usize>(&self, task: &mut Task, done: usize, totals: &mut [[F<S>; 2]]) -> usize {
-        let (count, tokens) = (self.strips[0].len(), task.tokens);
-        let is_last = (self.first + count) * STRIP == task.weights.cols;
-        let (mut rows, mut next) = ([&[][..]; T], [std::ptr::null::<Group>(); T]);
-        for t in 0..T {
-            rows[t] = self.input.groups(tokens[done + t], self.first, count);
-            next[t] = self.input.address(tokens[(done + T + t).min(tokens.len() - 1)], self.first);
-            if is_last {
-                task.expect_write::<S>(done + t, self.row);
-            }
-        }
-        let totals = totals[done..].first_chunk_mut::<T>().expect("there is a total for each token");
-        let mut sums = if self.first == 0 { [[F::splat(0.0); 2]; T] } else { *totals };
-        for (s, (upper, lower)) in self.strips[0].iter().zip(&self.strips[1][..count]).enumerate() {
-            let mut groups = [&rows[0][s]; T];
-            for t in 0..T {
-                groups[t] = &rows[t][s];
-                prefetch(next[t].wrapping_add(s).cast());
-            }
-            add_products::<S, C, 2, T>([upper, lower], groups, &mut sums);
-        }
-        if is_last {
-            for (t, sums) in sums.iter().enumerate() {
-                task.write(done + t, self.row, sums);
-            }
-        } else {
-            *totals = sums;
-        }
-        T
-    }
-}
-
-/// [`add_tile`] for one class.
-pub(super) type AddTile<S> = fn(&Tile<S>, &mut Task, &mut [[F<S>; 2]]);
-
-/// Multiplies a tile by every token of a task.
-pub(super) fn add_tile<S: Simd, C: Class>(tile: &Tile<S>, task: &mut Task, totals: &mut [[F<S>; 2]]) {
-    S::enable(
-        #[inline(always)]
-        || {
-            let mut done = 0;
-            while done < totals.len() {
-                done += match totals.len() - done {
-                    6.. if S::REGISTERS >= 32 && !C::HALVES => tile.add_tokens::<C, 6>(task, done, totals),
-                    4.. if S::REGISTERS >= 32 => tile.add_tokens::<C, 4>(task, done, totals),
-                    2.. => tile.add_tokens::<C, 2>(task, done, totals),
-                    _ => tile.add_tokens::<C, 1>(task, done, totals),
-                };
-            }
-        },
-    );
-}
-
-/// Several tokens: each strip is decoded once for all of them.
-#[inline(always)]
-pub(super) fn multiply_many<S: Simd>(task: &mut Task, input: Quantized, unpack: Unpack<S>, add_tile: AddTile<S>) {
-    let [upper, lower] = &mut [[const { MaybeUninit::uninit() }; STRIPS]; 2];
-    let (cols, mut totals, mut ahead) = (task.weights.cols, Totals::<S>::new(), task.ahead(2 * S::LANES));
-    let totals = totals.zeroed(task.tokens.len());
-    for row in (0..task.out.cols()).step_by(2 * S::LANES) {
-        let panel = task.panel().skip(row);
-        for first in (0..cols).step_by(STRIPS * STRIP) {
-            let (some, ahead) = (first..cols.min(first + STRIPS * STRIP), &mut ahead);
-            let strips = [unpack(panel, some.clone(), ahead, upper), unpack(panel.skip(S::LANES), some, ahead, lower)];
-            add_tile(&Tile { strips, first: first / STRIP, row, input }, task, totals);
-        }
-    }
 }

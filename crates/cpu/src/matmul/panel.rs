@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::formats::{Block, Format, STRIP, Strip};
 use crate::simd::{Simd, prefetch};
 
-const CACHE_LINE: usize = 64;
+pub(super) const CACHE_LINE: usize = 64;
 
 /// Fetches a matrix from memory in address order, at the pace at which it is used.
 ///

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 
 use super::columns::multiply_floats;
-use super::input::Encoding;
+use super::groups::Encoding;
 use super::panel::{Ahead, Panel, Unpack};
 use super::{Task, Totals};
 use crate::formats::STRIP;
@@ -33,8 +33,8 @@ impl<S: Simd> Widener<S> {
             for half in 0..2 {
                 for place in 0..16 {
                     let code = U::<S>(strip.codes[half][place / 4]).field(place % 4 * 8, 8).to_float();
-                    let weight =
-                        (code - f32::from(self.encoding.bias)).mul_add(strip.scales[half], strip.offsets[half]);
+                    let weight = (code - f32::from(self.encoding.bias))
+                        .mul_add(strip.scales[half] * strip.common, strip.offsets[half]);
                     weight.store(
                         &mut tile[(s * STRIP + 16 * half + self.encoding.order.weight_at(place)) * 2 * S::LANES..],
                     );

@@ -264,16 +264,17 @@ fn recur<S: Simd>(
         let (mut recalled, mut answered) = ([F::<S>::splat(0.0); 2], [F::<S>::splat(0.0); 2]);
         let upcoming = block.as_ptr_range().end;
         for (i, row) in block.iter_mut().enumerate() {
+            let (last_key, key, query) = (F::splat(last_key[i]), F::splat(key[i]), F::splat(query[i]));
             for v in 0..2 {
                 let cells = &mut row[col + v * S::LANES..];
                 let mut cell = F::<S>::load(cells);
                 if t > 0 {
-                    cell = F::splat(last_key[i]).mul_add(change[v], cell * decay);
+                    cell = last_key.mul_add(change[v], cell * decay);
                     cell.store(cells);
                 }
                 if t < gates.len() {
-                    recalled[v] = cell.mul_add(F::splat(key[i]), recalled[v]);
-                    answered[v] = cell.mul_add(F::splat(query[i]), answered[v]);
+                    recalled[v] = cell.mul_add(key, recalled[v]);
+                    answered[v] = cell.mul_add(query, answered[v]);
                 }
             }
             if t == 0 || t == gates.len() {

@@ -11,7 +11,7 @@ use redlite_experts::{Fetch, Filler, Store};
 use redlite_model::RoutedExperts;
 
 use super::{Ops, rows};
-use crate::matmul::{Output, Product, Weights, multiply, multiply_beside};
+use crate::matmul::{Output, Product, Term, Weights, add_terms, can_add_terms, multiply, multiply_beside};
 use crate::scratch::Scratch;
 use crate::sheet::Sheet;
 use crate::simd::with_simd;
@@ -21,6 +21,8 @@ const WAVE_EXPERTS: usize = 16;
 const WAVES_AHEAD: usize = 3;
 /// Steps up to this long are taken for decoding, with its drafts and streams, or for prompts too short to matter.
 const MOST_ANSWER_TOKENS: usize = 32;
+/// Beyond this many tokens a step reads hardly more experts, and its arithmetic takes far longer than its reads.
+const MOST_DISK_BOUND_TOKENS: usize = 1024;
 /// Results added to the residual stream in one task.
 const SUM_WORK: usize = 1 << 15;
 
@@ -29,7 +31,8 @@ struct Job<'a> {
     /// `None` for the shared expert.
     expert: Option<u32>,
     tokens: &'a [u32],
-    weights: &'a [f32],
+    /// What each token's result is multiplied by.
+    factors: &'a [f32],
 }
 
 /// A job of a wave, by its index, with its gate, up and down matrices.
@@ -57,27 +60,32 @@ impl Ops<'_> {
         store: &Store,
         guessed: &[u32],
     ) -> Result<()> {
-        let (top_k, weights) = (self.model.shape.top_k, self.weights);
+        let (top_k, residual, weights) = (self.model.shape.top_k, self.model.shape.scales.residual, self.weights);
         let mut choices: Vec<_> = (0..routing.experts.len()).collect();
         choices.sort_by_key(|&choice| routing.experts[choice]);
         let tokens: Vec<_> = choices.iter().map(|&choice| (choice / top_k) as u32).collect();
-        let factors: Vec<_> = choices.iter().map(|&choice| routing.weights[choice]).collect();
+        let factors: Vec<_> = choices.iter().map(|&choice| routing.weights[choice] * residual).collect();
+        let shared_factors: Vec<_> = routing.shared_gates.iter().map(|gate| gate * residual).collect();
         let every_token: Vec<_> = (0..self.step.tokens() as u32).collect();
 
         let mut jobs = Vec::new();
         let shared = weights.layers[number].shared.as_ref().filter(|_| branches != Branches::Routed);
-        jobs.extend(shared.map(|_| Job { expert: None, tokens: &every_token, weights: &routing.shared_gates }));
+        jobs.extend(shared.map(|_| Job { expert: None, tokens: &every_token, factors: &shared_factors }));
         if branches != Branches::Shared {
             store.record(number, &routing.experts, top_k);
             let mut end = 0;
             jobs.extend(choices.chunk_by(|&a, &b| routing.experts[a] == routing.experts[b]).map(|run| {
                 let range = end..end + run.len();
                 end = range.end;
-                Job { expert: Some(routing.experts[run[0]]), tokens: &tokens[range.clone()], weights: &factors[range] }
+                Job { expert: Some(routing.experts[run[0]]), tokens: &tokens[range.clone()], factors: &factors[range] }
             }));
         }
         let shared = shared.map(|shared| shared.matrices.map(|matrix| weights.arena.get(matrix)));
-        let filler = if self.step.tokens() > MOST_ANSWER_TOKENS { Filler::Prompt } else { Filler::Answer };
+        let filler = match self.step.tokens() {
+            _ if !self.is_prompt() => Filler::Answer,
+            ..=MOST_DISK_BOUND_TOKENS => Filler::Prompt,
+            _ => Filler::LongPrompt,
+        };
         for layer in number..=number + usize::from(!guessed.is_empty()) {
             let pool = &self.machine.pool;
             store.grow(layer, jobs.len() + guessed.len(), filler, |pages, provide| {
@@ -91,6 +99,10 @@ impl Ops<'_> {
         )
     }
 
+    pub fn is_prompt(&self) -> bool {
+        self.step.tokens() > MOST_ANSWER_TOKENS
+    }
+
     fn run_waves(&mut self, mut waves: Waves, shared: Option<[Weights; 3]>) -> Result<()> {
         let routed = &self.model.layers[waves.layer].moe.routed;
         while let Some((wave, fetch)) = waves.next() {
@@ -98,22 +110,29 @@ impl Ops<'_> {
             let early: Vec<_> =
                 shared.into_iter().chain(fetch.arrived().map(|found| runnable(wave, routed, found))).collect();
             let done: Vec<_> = early.iter().map(|&(index, _)| wave[index].expert).collect();
+            // A prompt's results are too many for the processor's caches, so they go straight to the residual stream
+            // where that keeps their order.
+            let direct =
+                early.len() == wave.len() && self.is_prompt() && can_add_terms(self.machine, self.model.shape.hidden);
             // Handing reads to the system takes a twentieth of the time, which the other threads need not wait for.
-            self.compute(wave, early, &mut || waves.read_ahead());
+            self.compute(wave, early, direct, &mut || waves.read_ahead());
             waves.read_ahead();
             let ready = fetch.wait()?;
             let late = ready.experts().filter(|&(expert, _)| !done.contains(&Some(expert)));
-            self.compute(wave, late.map(|found| runnable(wave, routed, found)).collect(), &mut || ());
-            self.add_results(wave);
+            self.compute(wave, late.map(|found| runnable(wave, routed, found)).collect(), false, &mut || ());
+            if !direct {
+                self.add_results(wave);
+            }
         }
         Ok(())
     }
 
-    /// Puts some jobs' results at their rows of `results`. The calling thread may run the errand meanwhile.
-    fn compute(&mut self, wave: &[Job], mut jobs: Vec<Runnable>, errand: &mut dyn FnMut()) {
+    /// Puts some jobs' results at their rows of `results`, or if `direct` adds them to the residual stream. The calling
+    /// thread may run the errand meanwhile.
+    fn compute(&mut self, wave: &[Job], mut jobs: Vec<Runnable>, direct: bool, errand: &mut dyn FnMut()) {
         jobs.sort_by_key(|&(index, _)| index);
-        let (machine, hidden) = (self.machine, self.model.shape.hidden);
-        let Scratch { normed, projected, inner, results, counting, .. } = &mut *self.scratch;
+        let (machine, cols) = (self.machine, self.model.shape.hidden);
+        let Scratch { hidden, normed, projected, inner, results, counting, .. } = &mut *self.scratch;
         for jobs in jobs.chunk_by(|a, b| a.1[2].cols == b.1[2].cols) {
             let (width, tokens) = (jobs[0].1[2].cols, |index: usize| wave[index].tokens);
             let count = jobs.iter().map(|&(index, _)| tokens(index).len()).sum();
@@ -136,13 +155,23 @@ impl Ops<'_> {
                 with_simd!(machine.isa, S => rows::gate_by_silu::<S>(inner, gate));
             });
 
-            let mut sheet = Sheet::new(results, counting.len(), hidden);
-            let mut outs: Vec<_> = wave.iter().map(|job| Some(sheet.take_rows(job.tokens.len()))).collect();
             let mut rows = &counting[..];
-            let products = jobs.iter().map(|&(index, [.., weights])| Product {
+            let terms = jobs.iter().map(|&(index, [.., weights])| Term {
+                weights,
+                tokens: rows.split_off(..tokens(index).len()).expect("a wave fits the scratch"),
+                rows: tokens(index),
+                factors: wave[index].factors,
+            });
+            if direct {
+                add_terms(machine, inner, &terms.collect::<Vec<_>>(), Sheet::new(hidden, self.step.tokens(), cols));
+                continue;
+            }
+            let mut sheet = Sheet::new(results, counting.len(), cols);
+            let mut outs: Vec<_> = wave.iter().map(|job| Some(sheet.take_rows(job.tokens.len()))).collect();
+            let products = terms.zip(jobs).map(|(Term { weights, tokens, .. }, &(index, _))| Product {
                 weights,
                 input: inner,
-                tokens: rows.split_off(..tokens(index).len()).expect("a wave fits the scratch"),
+                tokens,
                 out: outs[index].take().expect("a job runs once"),
             });
             multiply(machine, products, Output::Scaled(1.0));
@@ -156,10 +185,9 @@ impl Ops<'_> {
         let results = &self.scratch.results;
         let hidden = Sheet::new(&mut self.scratch.hidden, self.step.tokens(), shape.hidden);
         self.machine.pool.for_each(hidden.into_columns(cols), |(first, hidden)| {
-            let rows = wave.iter().flat_map(|job| job.tokens.iter().zip(job.weights)).zip(results.chunks(shape.hidden));
-            for ((&token, weight), result) in rows {
-                let (row, factor) = (hidden.row(token as usize), weight * shape.scales.residual);
-                with_simd!(isa, S => rows::add_scaled::<S>(row, factor, &result[*first..]));
+            let rows = wave.iter().flat_map(|job| job.tokens.iter().zip(job.factors)).zip(results.chunks(shape.hidden));
+            for ((&token, &factor), result) in rows {
+                with_simd!(isa, S => rows::add_scaled::<S>(hidden.row(token as usize), factor, &result[*first..]));
             }
         });
     }

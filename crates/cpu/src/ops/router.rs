@@ -1,55 +1,76 @@
 //! Chooses each token's experts.
 
-use std::ops::Range;
-
 use redlite_backend::sampling::best;
 use redlite_backend::{Error, Result, Routing};
+use redlite_gguf::BlockType;
 
 use super::{Ops, rows};
-use crate::simd::with_simd;
+use crate::matmul::{CHOSEN_ROWS, Weights, multiply_chosen};
+use crate::simd::{Simd, with_simd};
 use crate::weights::Layer;
+
+/// From this many tokens on, it pays to score every expert in 16 bits, and then only a short list exactly.
+const LISTING_TOKENS: usize = 48;
+/// Places on that list beyond the experts to be chosen. Rounding moves a score by some 1e-4 of the scores' spread, and
+/// the list loses an expert only if this many more lie as close as that.
+const SPARE_PLACES: usize = 4;
+/// The list is worth making if it is at most this share of the experts.
+const LISTED_SHARE: usize = 8;
+
+/// What one token chose.
+struct Choice {
+    /// The best first, with their scores.
+    experts: Vec<(u32, f32)>,
+    shared_gate: Option<f32>,
+}
 
 impl Ops<'_> {
     /// Leaves the normed residual stream ready for the layer's experts.
     pub fn route(&mut self, number: usize, routing: &mut Routing) -> Result<()> {
         let (layer, routed) = (&self.weights.layers[number], &self.model.layers[number].moe.routed);
         let (tokens, top_k) = (self.step.tokens(), self.model.shape.top_k);
-        let shared = layer.shared.iter().flat_map(|shared| &shared.matrices[..2]).map(|matrix| matrix.kind);
-        self.norm(
-            tokens,
-            |i| i,
-            &layer.moe_norm,
-            [routed.gate.kind, routed.up.kind].into_iter().chain(layer.router.input_kind()).chain(shared),
-        );
-
         routing.experts.clear();
         routing.weights.clear();
+        routing.shared_gates.clear();
         for first in (0..tokens).step_by(self.chunk_room()) {
-            for chosen in self.choose(layer, first..tokens.min(first + self.chunk_room())) {
-                if chosen.len() < top_k {
+            for Choice { experts, shared_gate } in
+                self.choose(layer, self.chunk_room().min(tokens - first), |i| first + i)
+            {
+                if experts.len() < top_k {
                     return Err(Error::NotANumber);
                 }
-                let odds = chosen.iter().map(|&(_, score)| (score - chosen[0].1).exp());
+                let odds = experts.iter().map(|&(_, score)| (score - experts[0].1).exp());
                 let total: f32 = odds.clone().sum();
-                routing.experts.extend(chosen.iter().map(|&(expert, _)| expert));
+                routing.experts.extend(experts.iter().map(|&(expert, _)| expert));
                 routing.weights.extend(odds.map(|odds| odds / total));
+                routing.shared_gates.extend(shared_gate);
             }
         }
-        let (normed, isa) = (&self.scratch.normed, self.machine.isa);
-        routing.shared_gates = layer.shared.as_ref().map_or_else(Vec::new, |shared| {
-            let score = |token| with_simd!(isa, S => rows::dot::<S>(normed.floats(token), &shared.scalar_gate));
-            self.machine.pool.map(0..tokens, |token| rows::sigmoid(score(token)))
-        });
+        let shared = layer.shared.iter().flat_map(|shared| &shared.matrices[..2]).map(|matrix| matrix.kind);
+        self.norm(tokens, |i| i, &layer.moe_norm, [routed.gate.kind, routed.up.kind].into_iter().chain(shared));
         Ok(())
     }
 
-    /// The best experts and their scores for some rows of `normed`, at most a chunk.
-    fn choose(&mut self, layer: &Layer, rows: Range<usize>) -> Vec<Vec<(u32, f32)>> {
-        let (shape, count) = (self.model.shape, rows.len());
-        let width = self.project(rows, &[layer.router]);
-        self.machine
-            .pool
-            .map(self.scratch.projected.chunks(width).take(count), |scores| best(&scores[..shape.experts], shape.top_k))
+    /// Routes `count` rows of the residual stream, at most a chunk.
+    fn choose(&mut self, layer: &Layer, count: usize, row: impl Fn(usize) -> usize + Sync) -> Vec<Choice> {
+        let (shape, isa, router) = (self.model.shape, self.machine.isa, layer.router);
+        let places = (shape.top_k + SPARE_PLACES).next_multiple_of(CHOSEN_ROWS);
+        let lists = count >= LISTING_TOKENS && router.kind.is_float() && places * LISTED_SHARE <= shape.experts;
+        // Exact scores and the shared expert's gate take the floats as they are.
+        let rounded_for = (lists || !router.kind.is_float()).then_some(router.kind);
+        self.norm(count, row, &layer.moe_norm, rounded_for.into_iter().chain([BlockType::F32]));
+        let width = self.project(0..count, &[if lists { router.rough() } else { router }]);
+        let (normed, weights) = (&self.scratch.normed, self.weights.arena.get(router));
+        self.machine.pool.map(self.scratch.projected.chunks(width).take(count).enumerate(), |(i, scores)| {
+            let (scores, input) = (&scores[..shape.experts], normed.floats(i));
+            let experts = match lists {
+                true => with_simd!(isa, S => best_of::<S>(&short_list(scores, places), weights, input, shape.top_k)),
+                false => best(scores, shape.top_k),
+            };
+            let gate =
+                layer.shared.as_ref().map(|shared| with_simd!(isa, S => rows::dot::<S>(input, &shared.scalar_gate)));
+            Choice { experts, shared_gate: gate.map(rows::sigmoid) }
+        })
     }
 
     /// Guesses a layer's experts before those of the layer below have run, by routing the residual stream as it is now.
@@ -58,13 +79,63 @@ impl Ops<'_> {
         let (layer, tokens) = (&self.weights.layers[number], self.step.tokens());
         // An even sample of a long prompt finds the popular experts, which are all that there is time to read.
         let sample = tokens.min(64);
-        self.norm(sample, |i| i * tokens / sample, &layer.moe_norm, layer.router.input_kind());
-        let chosen = self.choose(layer, 0..sample);
+        let chosen = self.choose(layer, sample, |i| i * tokens / sample);
         let mut votes = vec![0.0; self.model.shape.experts];
-        for (rank, &(expert, _)) in chosen.iter().flat_map(|chosen| chosen.iter().enumerate()) {
+        for (rank, &(expert, _)) in chosen.iter().flat_map(|chosen| chosen.experts.iter().enumerate()) {
             votes[expert as usize] += 1.0 / (1 + rank) as f32;
         }
         let count = votes.iter().filter(|&&votes| votes > 0.0).count();
         best(&votes, count).into_iter().map(|(expert, _)| expert).collect()
+    }
+}
+
+/// The experts with about the highest scores, in the order of their numbers. It has no branches to mispredict.
+#[inline(always)]
+fn short_list(scores: &[f32], places: usize) -> Vec<u32> {
+    // A key orders as its score does, but for its last bits, which make the lower of two equal experts win.
+    let last_bits = scores.len().next_power_of_two() as u32 - 1;
+    let mut keys = vec![0; scores.len()];
+    for (expert, (key, score)) in keys.iter_mut().zip(scores).enumerate() {
+        let bits = score.to_bits();
+        *key = ((bits ^ ((bits as i32 >> 31) as u32 | 1 << 31)) | last_bits) - expert as u32;
+    }
+    let (mut list, mut ceiling) = (vec![0; places], u32::MAX);
+    for place in &mut list {
+        let mut gap = u32::MAX;
+        for &key in &keys {
+            gap = gap.min(ceiling.wrapping_sub(key));
+        }
+        let key = ceiling.wrapping_sub(gap);
+        (*place, ceiling) = (!key & last_bits, key.wrapping_sub(1));
+    }
+    list.sort_unstable();
+    list
+}
+
+/// [`best`] of the exact scores of some experts.
+#[inline(always)]
+fn best_of<S: Simd>(list: &[u32], router: Weights, input: &[f32], count: usize) -> Vec<(u32, f32)> {
+    let mut scores = Vec::with_capacity(list.len());
+    for some in list.as_chunks().0 {
+        scores.extend(multiply_chosen::<S>(router, some, input));
+    }
+    best(&scores, count).into_iter().map(|(place, score)| (list[place as usize], score)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use redlite_synth::Random;
+
+    use super::*;
+
+    #[test]
+    fn the_short_list_has_the_highest_scores_and_the_lower_of_equals() {
+        for experts in [16, 100, 512] {
+            // Many are equal, and the others are far apart.
+            let scores: Vec<_> = Random::new(1).floats(experts, 40.0).iter().map(|x| x.round() - 30.5).collect();
+            let mut truth: Vec<_> = best(&scores, 16).into_iter().map(|(expert, _)| expert).collect();
+            truth.sort_unstable();
+            assert_eq!(short_list(&scores, 16), truth);
+        }
     }
 }

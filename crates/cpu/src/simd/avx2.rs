@@ -41,6 +41,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const REGISTERS: usize = 16;
     const SUMS_IN_SHORTS: bool = !VNNI;
     const DOTS_SHORTS: bool = true;
+    const FOLDS: bool = VNNI;
     type Words = __m256i;
     type Floats = __m256;
 
@@ -70,6 +71,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             let halves = narrow(a, true);
             _mm_storeu_si64(into[..8].as_mut_ptr().cast(), _mm_packs_epi16(halves, halves));
         };
+        fn multiply_shorts(a: __m256i, b: __m256i) -> __m256i = _mm256_mullo_epi16(a, b);
         fn dot_shorts(sum: __m256i, a: __m256i, b: __m256i) -> __m256i =
             if VNNI { _mm256_dpwssd_avx_epi32(sum, a, b) } else { _mm256_add_epi32(sum, _mm256_madd_epi16(a, b)) };
         fn int_to_float(a: __m256i) -> __m256 = _mm256_cvtepi32_ps(a);

@@ -43,6 +43,7 @@ impl Simd for Avx512 {
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
     const DOTS_SHORTS: bool = true;
+    const FOLDS: bool = true;
     const LOOKS_UP_IN_REGISTERS: bool = true;
     type Words = __m512i;
     type Floats = __m512;
@@ -72,6 +73,7 @@ impl Simd for Avx512 {
         // A matrix over bits, whose first seven rows copy and whose last adds.
         fn with_parity(a: __m512i) -> __m512i = _mm512_gf2p8affine_epi64_epi8::<0>(a, _mm512_set1_epi64(0x0102_0408_1020_407f));
         fn store_bytes(a: __m512i, into: &mut [i8]) = _mm_storeu_epi8(into[..16].as_mut_ptr(), _mm512_cvtepi32_epi8(a));
+        fn multiply_shorts(a: __m512i, b: __m512i) -> __m512i = _mm512_mullo_epi16(a, b);
         fn dot_shorts(sum: __m512i, a: __m512i, b: __m512i) -> __m512i = _mm512_dpwssd_epi32(sum, a, b);
         fn int_to_float(a: __m512i) -> __m512 = _mm512_cvtepi32_ps(a);
         fn float_to_int(a: __m512) -> __m512i = _mm512_cvtps_epi32(a);
@@ -140,6 +142,22 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn dots<const MAX: u8, const P: usize, const T: usize>(
+        sums: &mut [[__m512i; P]; T],
+        codes: [&[__m512i; 4]; P],
+        inputs: [&[u32; 4]; T],
+    ) {
+        for i in 0..4 {
+            for t in 0..T {
+                for p in 0..P {
+                    // SAFETY: the instructions exist; see the parent module.
+                    sums[t][p] = unsafe { dot_in_turn::<T>(sums[t][p], codes[p][i], Self::splat_word(inputs[t][i])) };
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
     fn signed_codes(_: u8) -> bool {
         false
     }
@@ -196,6 +214,22 @@ impl Simd for Avx512 {
 }
         calls!(0 1 2 3 4 5 6 7);
     }
+}
+
+/// With several tokens, dot products are done in the order written. Left to itself the compiler puts those of one sum
+/// together, and they wait for one another.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn dot_in_turn<const T: usize>(mut sum: __m512i, codes: __m512i, inputs: __m512i) -> __m512i {
+    if T == 1 {
+        return _mm512_dpbusd_epi32(sum, codes, inputs);
+    }
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        asm!("vpdpbusd {}, {}, {}", inout(zmm_reg) sum, in(zmm_reg) codes, in(zmm_reg) inputs,
+            options(nomem, nostack, preserves_flags));
+    }
+    sum
 }
 
 /// Transposes the four words of four vectors, within each 128 bits.

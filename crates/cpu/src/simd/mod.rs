@@ -50,6 +50,8 @@ pub(crate) trait Simd: Copy + 'static {
     const SUMS_IN_SHORTS: bool = false;
     /// Whether it has [`Simd::dot_shorts`], at twice the rate of floats.
     const DOTS_SHORTS: bool = false;
+    /// Whether [`Simd::dot`] takes any unsigned codes at its full rate, and it has [`Simd::multiply_shorts`].
+    const FOLDS: bool = false;
     /// Whether [`Simd::look_up`] permutes registers, rather than loading each entry.
     const LOOKS_UP_IN_REGISTERS: bool = false;
     type Words: Copy;
@@ -116,6 +118,11 @@ pub(crate) trait Simd: Copy + 'static {
         unreachable!("it is called only under DOTS_SHORTS")
     }
 
+    /// The low 16 bits of the product of each 16 bits.
+    fn multiply_shorts(_a: Self::Words, _b: Self::Words) -> Self::Words {
+        unreachable!("it is called only under FOLDS")
+    }
+
     /// Whether [`Simd::dot`] subtracts 128 from codes this large, which its instructions cannot take unsigned.
     #[inline(always)]
     fn signed_codes(max: u8) -> bool {
@@ -180,6 +187,11 @@ pub(crate) trait Simd: Copy + 'static {
     /// The smaller, or `b` if that is not a number.
     fn min(a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn mul_add(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// [`Simd::mul_add`] of one lane, with the same rounding.
+    #[inline(always)]
+    fn mul_add_one(a: f32, b: f32, c: f32) -> f32 {
+        a.mul_add(b, c)
+    }
     fn sum_lanes(a: Self::Floats) -> f32;
     fn max_lane(a: Self::Floats) -> f32;
 }
@@ -272,6 +284,20 @@ fn align_stack() {
     #[repr(align(64))]
     struct Line;
     std::hint::black_box(&std::mem::MaybeUninit::<(Line, u8)>::uninit());
+}
+
+/// In one instruction, which the compiler does not find.
+#[inline(always)]
+pub(crate) fn sum_bytes(bytes: [i8; 16]) -> i32 {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE2.
+    unsafe {
+        use std::arch::x86_64::*;
+        let sums = _mm_sad_epu8(_mm_xor_si128(bytemuck::cast(bytes), _mm_set1_epi8(i8::MIN)), _mm_setzero_si128());
+        _mm_cvtsi128_si32(_mm_add_epi32(sums, _mm_unpackhi_epi64(sums, sums))) - 16 * 128
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    bytes.into_iter().map(i32::from).sum()
 }
 
 /// Asks for the cache line at any address, valid or not.

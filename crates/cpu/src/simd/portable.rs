@@ -56,6 +56,7 @@ impl Simd for Portable {
         fn max(a: Floats, b: Floats) -> Floats = from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] });
         fn min(a: Floats, b: Floats) -> Floats = from_fn(|i| if a[i] < b[i] { a[i] } else { b[i] });
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats = from_fn(|i| a[i] * b[i] + c[i]);
+        fn mul_add_one(a: f32, b: f32, c: f32) -> f32 = a * b + c;
         fn sum_lanes(a: Floats) -> f32 = a.iter().sum();
         fn max_lane(a: Floats) -> f32 = a.into_iter().fold(f32::NEG_INFINITY, f32::max);
     }

@@ -105,6 +105,12 @@ impl<S: Simd> U<S> {
         Self(S::add_where(self.0, flags.0, S::splat_word(bits), amount))
     }
 
+    /// Multiplies each 16 bits. See [`Simd::FOLDS`].
+    #[inline(always)]
+    pub fn multiply_shorts(self, other: Self) -> Self {
+        Self(S::multiply_shorts(self.0, other.0))
+    }
+
     /// Converts signed integers.
     #[inline(always)]
     pub fn to_float(self) -> F<S> {

@@ -26,26 +26,30 @@ fn spans_of_one_step_give_the_bits_that_they_give_alone() {
 }
 
 #[test]
-fn tokens_without_logits_can_skip_the_last_experts() {
+fn tokens_without_logits_leave_their_keys_and_values_and_skip_the_rest_of_the_last_layer() {
     let (_file, model, mut backend) = small();
-    let prompts = [9, 20, 1, 7].map(|len| Random::new(len as u64).tokens(len, model.shape.vocab));
+    // The long prompts have chunks with no output, and the outputs of the second start in a chunk before its last.
+    let prompts = [9, 600, 1, 700].map(|len| Random::new(len as u64).tokens(len, model.shape.vocab));
     let [whole, kept] = [false, true].map(|keeps| {
         let sequences = prompts.each_ref().map(|tokens| Sequence::new(&mut *backend, tokens.len()));
-        let spans = [(0, 0), (1, 3), (2, 1), (3, 0)]
+        let spans = [(0, 0), (1, 98), (2, 1), (3, 0)]
             .map(|(i, outputs)| Span { outputs, ..sequences[i].span(&prompts[i], &[]) });
         backend.begin(&spans).unwrap();
-        backend.attention(1).unwrap();
         if keeps {
             backend.keep_outputs();
         }
+        backend.attention(1).unwrap();
         backend.route(1).unwrap();
         let routed = backend.read_routing().unwrap().experts.len() / model.shape.top_k;
         backend.experts(1, Branches::Both).unwrap();
         backend.head().unwrap();
-        (routed, [0, 1, 2, 3].map(|row| backend.logits(row).unwrap().to_vec()), backend.last_experts().unwrap())
+        let logits: Vec<_> = (0..99).map(|row| backend.logits(row).unwrap().to_vec()).collect();
+        let pages: Vec<_> =
+            sequences.iter().flat_map(|s| &s.pages).map(|&page| backend.read_page(page).unwrap()).collect();
+        (routed, (logits, pages, backend.last_experts().unwrap()))
     });
-    assert_eq!((whole.0, kept.0), (37, 6));
-    assert_eq!((whole.1, whole.2), (kept.1, kept.2));
+    assert_eq!((whole.0, kept.0), (1310, 101));
+    assert!(whole.1 == kept.1);
 }
 
 #[test]

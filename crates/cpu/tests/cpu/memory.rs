@@ -2,6 +2,7 @@
 
 use redlite_backend::Error;
 use redlite_experts::Layout;
+use redlite_gguf::BlockType;
 use redlite_synth::{Mix, Random, Size, Spec, TempModel};
 
 use crate::*;
@@ -37,6 +38,24 @@ fn neither_the_cache_nor_the_threads_change_a_bit() {
                 assert!(backend.expert_stats().evictions > 0 || options.cache.is_none());
             }
         }
+    }
+}
+
+#[test]
+fn a_prompt_has_the_same_bits_whether_its_experts_add_to_the_stream_themselves_or_not() {
+    for mix in [Mix::Target, Mix::Every, Mix::All(BlockType::F32), Mix::All(BlockType::F16)] {
+        let size = Size { layers: 1, attention_every: 1, experts: 4, top_k: 3, ..Size::TINY };
+        let file = Spec { size, mix, ..Spec::qwen3next() }.temp();
+        let model = Model::open(file.path()).unwrap();
+        // Each expert gets more tokens than go through a kernel at once.
+        let tokens = Random::new(4).tokens(400, model.shape.vocab);
+        // The stream is too narrow to share among three threads.
+        let [direct, apart] = [2, 3].map(|threads| {
+            let mut backend = load(fastest(), &model, &Options { threads, ..options(false) });
+            while backend.warm().unwrap() {}
+            logits(&mut *backend, &model, &tokens, tokens.len())
+        });
+        assert!(direct == apart, "{mix:?}");
     }
 }
 

@@ -75,6 +75,35 @@ fn a_draft_has_the_bits_of_decoding_and_a_prompt_the_same_bits_wherever_it_is_cu
 }
 
 #[test]
+fn many_tokens_among_many_experts_are_routed_as_each_is_alone() {
+    for (router, narrows) in [(BlockType::F32, false), (BlockType::F32, true), (BlockType::F16, false)] {
+        let size = Size { layers: 1, experts: 200, top_k: 10, ..Size::MICRO };
+        let types = vec![("ffn_gate_inp", router)];
+        let mut draft = Spec { size, mix: Mix::All(BlockType::Q8_0), types, ..Spec::qwen3next() }.draft();
+        if narrows {
+            draft.tensor("blk.0.ffn_gate_inp.weight").data.chunks_mut(4).for_each(|weight| weight[..2].fill(0));
+        }
+        let file = draft.temp();
+        let model = Model::open(file.path()).unwrap();
+        assert_eq!(model.layers[0].moe.router.kind, router);
+        let tokens = Random::new(1).tokens(120, model.shape.vocab);
+        for isa in Isa::available() {
+            let mut backend = load(isa, &model, &options(false));
+            let sequence = Sequence::new(&mut *backend, tokens.len());
+            let [alone, together] = [1, tokens.len()].map(|chunk| {
+                let routed = tokens.chunks(chunk).map(|tokens| {
+                    backend.begin(&[Span { outputs: 0, ..sequence.span(tokens, &[]) }]).unwrap();
+                    backend.route(0).unwrap();
+                    backend.read_routing().unwrap()
+                });
+                routed.flat_map(|routing| routing.experts.into_iter().zip(routing.weights)).collect::<Vec<_>>()
+            });
+            assert!(alone == together, "{router} on {}", isa.name());
+        }
+    }
+}
+
+#[test]
 fn half_precision_weights_stay_near_the_oracle_in_a_prompt() {
     for kind in [BlockType::F16, BlockType::BF16] {
         let file = Spec { size: Size::MICRO, mix: Mix::All(kind), ..Spec::qwen3next() }.temp();

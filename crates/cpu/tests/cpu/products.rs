@@ -64,6 +64,38 @@ fn every_type_matches_the_oracle_for_one_token_and_for_many() {
 }
 
 #[test]
+fn a_product_has_the_same_bits_for_any_number_of_tokens() {
+    for kind in [BlockType::IQ1_S, BlockType::IQ1_M, BlockType::IQ2_XXS, BlockType::IQ2_XS, BlockType::Q4_K] {
+        let file = with_head(kind).temp();
+        let model = Model::open(file.path()).unwrap();
+        let input = Random::new(1).floats(15 * 768, 1.0);
+        for isa in Isa::available() {
+            let mut backend = load(isa, &model, &options(false));
+            let all = backend.multiply(&model.head, &input).unwrap();
+            for tokens in 1..15 {
+                let some = backend.multiply(&model.head, &input[..tokens * 768]).unwrap();
+                assert!(some == all[..some.len()], "{kind} on {}, {tokens} tokens", isa.name());
+            }
+        }
+    }
+}
+
+#[test]
+fn an_input_that_is_not_a_number_is_not_rounded_away() {
+    for kind in [BlockType::IQ1_M, BlockType::IQ2_XXS, BlockType::Q4_K, BlockType::Q8_0] {
+        let file = with_head(kind).temp();
+        let model = Model::open(file.path()).unwrap();
+        let mut input = Random::new(1).floats(4 * 768, 1.0);
+        input[3] = f32::NAN;
+        for isa in Isa::available() {
+            let found = load(isa, &model, &options(false)).multiply(&model.head, &input).unwrap();
+            let (first, rest) = found.split_at(267);
+            assert!(first.iter().all(|x| x.is_nan()) && rest.iter().all(|x| x.is_finite()), "{kind} on {}", isa.name());
+        }
+    }
+}
+
+#[test]
 fn a_subnormal_q6_k_scale_keeps_its_value() {
     let mut draft = with_head(BlockType::Q6_K).draft();
     let weight = draft.tensor("output.weight").fill_with_subnormal_q6_k();

@@ -9,6 +9,7 @@ mod shorts;
 
 use std::ops::Range;
 
+use bytemuck::{Pod, Zeroable};
 use redlite_backend::{MOST_CHECKED_TOKENS, PAGE_TOKENS};
 use redlite_model::{AttentionShape, RopePairs};
 
@@ -21,8 +22,11 @@ use crate::step::{Chunk, Piece, Span};
 use crate::weights::{Attention, Mixer};
 use shorts::Shorts;
 
-/// Rows of queries in a task.
-const ROWS: usize = 64;
+/// Rows of queries in a task, where a piece has that many. The more there are, the more share each page's rounding.
+const LEAST_ROWS: usize = 64;
+const ROWS: usize = 256;
+/// Tasks have more than the least rows only while each thread still gets this many.
+const TASKS_PER_THREAD: usize = 8;
 /// A split has at least this many pages, and there are at most this many splits.
 const SPLIT_PAGES: usize = 2;
 const MOST_SPLITS: usize = 16;
@@ -70,20 +74,28 @@ impl Ops<'_> {
         let (layer, shape, isa) = (&self.weights.layers[number], self.model.shape.attention, self.machine.isa);
         let Mixer::Attention(weights) = &layer.mixer else { panic!("layer {number} has no attention") };
         for chunk in self.step.chunks(self.chunk_room(), |span| splits(span, span.rows.len())) {
-            let stride = self.enter_mixer(&chunk.rows, &layer.mixer_norm, &weights.inputs);
-            self.rotate(&chunk, weights, stride);
+            let (inputs, queries) = match self.step.wants(&chunk) {
+                true => (&weights.inputs[..], shape.query_width()),
+                false => (&weights.inputs[1..3], 0),
+            };
+            let stride = self.enter_mixer(&chunk.rows, &layer.mixer_norm, inputs);
+            self.rotate(&chunk, weights, stride, queries);
             let projected = &self.scratch.projected;
             for piece in &chunk.pieces {
                 for (row, position) in (piece.row..).zip(piece.position()..).take(piece.tokens.len()) {
                     let page = pages.get_mut(piece.span.pages[position / PAGE_TOKENS].0);
-                    let keys = &projected[row * stride + shape.query_width()..];
+                    let keys = &projected[row * stride + queries..];
                     let (token, row) = (position % PAGE_TOKENS, [keys, &keys[shape.kv_width()..]]);
                     with_simd!(isa, S => PageLayout(shape).store::<S, E>(page, layer.mixer_index, token, row));
                 }
             }
 
+            if queries == 0 {
+                continue;
+            }
+
             let kernel = Kernel { shape, index: layer.mixer_index, pages, projected, stride };
-            let tasks = kernel.tasks(&chunk, &mut self.scratch.results);
+            let tasks = kernel.tasks(&chunk, self.machine.pool.threads(), &mut self.scratch.results);
             self.machine.pool.for_each(tasks, |task| with_simd!(isa, S => kernel.attend::<S, E>(task)));
 
             let (mut tokens, mut partials) = (Vec::new(), &self.scratch.results[..]);
@@ -102,14 +114,14 @@ impl Ops<'_> {
         }
     }
 
-    /// Norms and rotates the queries and keys in place, and scales the queries.
-    fn rotate(&mut self, chunk: &Chunk, weights: &Attention, stride: usize) {
+    /// Norms and rotates the queries and keys in place, and scales the queries, of which a token has `queries` floats.
+    fn rotate(&mut self, chunk: &Chunk, weights: &Attention, stride: usize, queries: usize) {
         let (shape, epsilon, isa) = (self.model.shape.attention, self.model.shape.epsilon, self.machine.isa);
         let turns = self.scratch.turns.chunks(shape.rope.dims).skip(chunk.rows.start).take(chunk.rows.len());
         self.machine.pool.for_each(turns.zip(self.scratch.projected.chunks_mut(stride)), |(turns, token)| {
-            let heads = token[..shape.query_width() + shape.kv_width()].chunks_exact_mut(shape.head_dim);
+            let heads = token[..queries + shape.kv_width()].chunks_exact_mut(shape.head_dim);
             for (number, head) in heads.enumerate() {
-                let is_query = number < shape.heads;
+                let is_query = number * shape.head_dim < queries;
                 if let Some(norm) = if is_query { &weights.query_norm } else { &weights.key_norm } {
                     with_simd!(isa, S => rows::rms_norm::<S>(head, norm, epsilon));
                 }
@@ -128,8 +140,9 @@ impl Ops<'_> {
     }
 }
 
-#[repr(align(64))]
-struct Scores([PageRow; ROWS]);
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct AlignedRow(PageRow);
 
 /// A number for each token of a page.
 type PageRow = [f32; PAGE_TOKENS];
@@ -141,15 +154,17 @@ impl Kernel<'_> {
     }
 
     /// Lays the results out as `[piece][split][KV head][row]`.
-    fn tasks<'a>(&self, chunk: &'a Chunk, mut results: &'a mut [f32]) -> Vec<Task<'a>> {
+    fn tasks<'a>(&self, chunk: &'a Chunk, threads: usize, mut results: &'a mut [f32]) -> Vec<Task<'a>> {
+        let share = (chunk.rows.len() * self.shape.heads / (TASKS_PER_THREAD * threads) / LEAST_ROWS * LEAST_ROWS)
+            .clamp(LEAST_ROWS, ROWS);
         let mut tasks = Vec::new();
         for piece in &chunk.pieces {
             let pages = (piece.position() + piece.tokens.len()).div_ceil(PAGE_TOKENS);
             let (splits, rows) = (splits(piece.span, piece.tokens.end), piece.tokens.len() * self.group());
             for split in 0..splits {
                 for kv_head in 0..self.shape.kv_heads {
-                    tasks.extend((0..rows).step_by(ROWS).map(|first_row| {
-                        let len = ROWS.min(rows - first_row) * partial_len(&self.shape);
+                    tasks.extend((0..rows).step_by(share).map(|first_row| {
+                        let len = share.min(rows - first_row) * partial_len(&self.shape);
                         let partials = results.split_off_mut(..len).expect("the chunk was cut to fit");
                         Task {
                             piece,
@@ -181,8 +196,8 @@ impl Kernel<'_> {
         // alone, so that its bits do not depend on where a prompt was cut.
         let rounds = S::DOTS_SHORTS && size_of::<E>() < size_of::<f32>() && !is_short(task.piece.span);
         let mut shorts = if rounds { Some(Shorts::<S>::new(&queries[..count])) } else { None };
-        let Scores(scores) = &mut Scores([[0.0; PAGE_TOKENS]; ROWS]);
-        let Scores(spare) = &mut Scores([[0.0; PAGE_TOKENS]; ROWS]);
+        let mut room = vec![AlignedRow::zeroed(); 2 * count];
+        let (scores, spare) = bytemuck::cast_slice_mut::<_, PageRow>(&mut room).split_at_mut(count);
         for page in task.pages.start..task.pages.end.min(positions[count - 1] / PAGE_TOKENS + 1) {
             let stored = self.pages.get(task.piece.span.pages[page].0);
             let [keys, values] = PageLayout(self.shape).head::<E>(stored, self.index, task.kv_head);
@@ -194,7 +209,7 @@ impl Kernel<'_> {
                 floats::score::<S, E>(&queries[..past], keys, used, scores);
             }
             if let Some(shorts) = &mut shorts {
-                shorts.score(past, keys, &mut scores[past..count]);
+                shorts.score(past, keys, &mut scores[past..]);
             }
             for (r, partial) in task.partials.chunks_exact_mut(len).enumerate() {
                 let visible = (positions[r] + 1).saturating_sub(page * PAGE_TOKENS);
@@ -205,7 +220,7 @@ impl Kernel<'_> {
                 floats::blend::<S, E>(&scores[..past], values, used, spare, near);
             }
             if let Some(shorts) = shorts {
-                shorts.blend(&scores[past..count], values, spare, far);
+                shorts.blend(&scores[past..], values, spare, far);
             }
         }
     }
