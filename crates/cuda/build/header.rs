@@ -20,7 +20,10 @@ template <class T, int N> using Array = T[N];
 pub fn text() -> String {
     let types = BlockType::ALL.iter();
     let types = types.map(|&kind| format!(" X({kind}, {}, {}, {})", kind as u32, kind.block_len(), kind.block_bytes()));
-    let book: String = book().as_chunks().0.iter().map(|&word| format!("{}u,", u32::from_le_bytes(word))).collect();
+    // Each IQ1 level has 1 added, and two bits. As halves, even weights are in the low half of a word.
+    let books = [book(|at| abi::IQ1_FIRST_BIT + at % 2 * 16 + at / 2 * 2), book(|at| at % 4 * 8 + at / 4 * 2)];
+    let book: String =
+        books.concat().as_chunks().0.iter().map(|&word| format!("{}u,", u32::from_le_bytes(word))).collect();
     [
         PRELUDE.to_owned(),
         abi::declarations(),
@@ -42,7 +45,8 @@ fn levels(name: &str, levels: &[i8]) -> String {
 }
 
 /// The grids, most with each level's index in a nibble, which is what the byte-permute instruction takes.
-fn book() -> Vec<u8> {
+/// `iq1_bit` gives the place of each level of an IQ1 entry.
+fn book(iq1_bit: fn(usize) -> usize) -> Vec<u8> {
     assert!([codebook::IQ2_XS, codebook::IQ2_S].iter().all(|grid| grid.levels == codebook::IQ2_XXS.levels));
     let nibbles = |grid: &Grid| -> Vec<u8> {
         let bits = 16 / grid.width;
@@ -55,11 +59,8 @@ fn book() -> Vec<u8> {
         let eight = seven | (seven.count_ones() % 2) << 7;
         (0..8).map(|bit| (eight >> bit & 1) << (4 * bit + 2)).sum::<u32>().to_le_bytes()
     });
-    // Each level with 1 added, in two bits; even weights in the low half of a word.
     let ternary = (0..codebook::IQ1.entries.len()).flat_map(|entry| {
-        let bits = |at: usize| {
-            ((codebook::IQ1.weight(entry, at) + 1) as u32) << (abi::IQ1_FIRST_BIT + at % 2 * 16 + at / 2 * 2)
-        };
+        let bits = |at: usize| ((codebook::IQ1.weight(entry, at) + 1) as u32) << iq1_bit(at);
         (0..8).map(bits).sum::<u32>().to_le_bytes()
     });
     let mut book = Vec::new();

@@ -14,7 +14,7 @@ use std::sync::Mutex;
 use std::{env, fs, thread};
 
 /// The slowest to compile first.
-const UNITS: [&str; 8] = ["sweep", "narrow", "wide", "attention", "delta", "rows", "routing", "sample"];
+const UNITS: [&str; 9] = ["narrow", "lone", "sweep", "wide", "attention", "delta", "rows", "routing", "sample"];
 /// Code for sm_80 also runs on sm_86 and sm_89. Any later GPU that is not listed compiles the PTX.
 const ARCHS: [u32; 3] = [80, 90, 120];
 

@@ -2,7 +2,6 @@
 #include "common.cuh"
 
 constexpr int MAX_DIM = 256;
-constexpr float LOG2_E = 1.4426950408889634f;
 // The highest score before any key is seen. It is finite, so that subtracting it gives no NaN.
 constexpr float NO_SCORE = -1e30f;
 
@@ -181,7 +180,11 @@ template <int DIM, class Number> struct Stages {
 
     // Gives the place of the halves. The whole block calls it, once the keys have arrived.
     static DEVICE u32 open(int from, int keys) {
-        if (!BYTES) return from / FLASH_KEYS % 2 * HALVES;
+        if (BYTES) widen(from, keys);
+        return BYTES ? 0 : from / FLASH_KEYS % 2 * HALVES;
+    }
+
+    static DEVICE void widen(int from, int keys) {
         UNROLL_BY(2) for (u32 i = threadIdx.x; i < FLASH_KEYS * DIM / 8; i += blockDim.x) {
             u32 key = i / (DIM / 8), col = i % (DIM / 8) * 8;
             UNROLL for (int part = 0; part < 2; part++) {
@@ -199,7 +202,6 @@ template <int DIM, class Number> struct Stages {
             }
         }
         __syncthreads();
-        return 0;
     }
 };
 

@@ -17,9 +17,16 @@ struct Choice {
     // The top_k-th best of the lanes' bests is a floor that few experts reach, and only those are ranked.
     DEVICE void make(const float* row, int all, int top_k) {
         u64* keys = (u64*)((u8*)this + CHOICE_BYTES);  // the higher score first, then the lower expert
+        // A thread takes two experts at a time. The row is padded.
+        auto for_experts = [&](auto body) {
+            ROLLED for (u32 expert = 2 * threadIdx.x; expert < all; expert += 2 * blockDim.x) {
+                float2 two = as<float2>(row + expert);
+                body(expert, order_of(two.x));
+                if (expert + 1 < all) body(expert + 1, order_of(two.y));
+            }
+        };
         u32 best = 0;
-        UNROLL_BY(2)
-        for (int expert = threadIdx.x; expert < all; expert += blockDim.x) best = max(best, order_of(row[expert]));
+        for_experts([&](u32, u32 order) { best = max(best, order); });
         atomicMax(&bests[lane_id()], best);
         __syncthreads();
         int better = 0;
@@ -29,10 +36,9 @@ struct Choice {
             better += (others.x > best) + (others.y > best) + (others.z > best) + (others.w > best);
         }
         u32 floor = top_k > 32 ? 0 : __reduce_min_sync(ALL_LANES, better < top_k ? best : ~0u);
-        ROLLED for (u32 expert = threadIdx.x; expert < all; expert += blockDim.x) {
-            u32 order = order_of(row[expert]);
+        for_experts([&](u32 expert, u32 order) {
             if (order >= floor) keys[atomicAdd(&count, 1)] = (u64)order << 32 | ~expert;
-        }
+        });
         __syncthreads();
         ROLLED for (int i = warp_id(); i < count; i += warp_count()) {
             u64 key = keys[i];

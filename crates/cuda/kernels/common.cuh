@@ -13,6 +13,7 @@
     KERNEL(__VA_ARGS__) name(ARGUMENTS(Type)) { name##_body<Half>(p, chain); } \
     KERNEL(__VA_ARGS__) name##_exact(ARGUMENTS(Type)) { name##_body<float>(p, chain); }
 
+constexpr float LOG2_E = 1.4426950408889634f;
 constexpr u32 ALL_LANES = 0xffffffffu;
 #define MINUS_INFINITY __uint_as_float(0xff800000u)
 
@@ -58,6 +59,9 @@ struct Half {
 
 DEVICE float load(const float* from) { return *from; }
 DEVICE float load(const Half* from) { return half_value(from->bits); }
+DEVICE float4 four_halves(u32 first, u32 second) {
+    return make_float4(half_value(first), half_value(first >> 16), half_value(second), half_value(second >> 16));
+}
 DEVICE void store(float* to, float value) { *to = value; }
 DEVICE void store(Half* to, float value) { to->bits = (u16)pack_halves(value, 0); }
 DEVICE void store(float* to, float4 v) { as<float4>(to) = v; }
@@ -69,7 +73,7 @@ DEVICE float4 operator+(float4 a, float4 b) { return make_float4(a.x + b.x, a.y 
 DEVICE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
 DEVICE float4 zero4() { return make_float4(0, 0, 0, 0); }
 
-DEVICE float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
+DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-LOG2_E * x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
 
 // Over each aligned run of LANES lanes.

@@ -53,11 +53,11 @@ template <class A, int DIM> DEVICE void step(const Delta& p, const Chain& chain)
     int head = blockIdx.x, token = blockIdx.y;
     float* history = history_of(p, p.batch.sequences[token].state, head);
 
-    // Each thread holds four columns of every sixteenth row.
+    // Each thread holds four columns of every sixteenth row. Like weights, they only pass through the L2 cache.
     int slice = threadIdx.x / (DIM / 4), quad = threadIdx.x % (DIM / 4) * 4;
     float* matrix = matrix_after(p, history) + slice * DIM + quad;
     float4 state[ROWS];
-    UNROLL for (int i = 0; i < ROWS; i++) state[i] = as<float4>(matrix + i * SLICES * DIM);
+    UNROLL for (int i = 0; i < ROWS; i++) state[i] = __ldcs((const float4*)(matrix + i * SLICES * DIM));
     Notes* noted = (Notes*)pending_after(p, history);
     if (threadIdx.x < sizeof notes / 16) ((float4*)&notes)[threadIdx.x] = ((float4*)noted)[threadIdx.x];
     auto advance = [&](float decay, const float* key, const float* change) {

@@ -25,21 +25,43 @@ template <class Body> DEVICE void with_type(int kind, Body body) {
     }
 }
 
-__device__ __align__(16) const u32 BOOK[BOOK_BYTES / 4] = {BOOK_WORDS};
+DEVICE u32 bytes_for(const Weights& m, int cols) { return (u32)cols * m.span / SPAN_COLS; }
+
+// The second has the IQ1 grid as products in whole numbers take it.
+__device__ __align__(16) const u32 BOOKS[2][BOOK_BYTES / 4] = {BOOK_WORDS};
 
 // Starts to copy part of the code books to the start of shared memory, as one group of copies.
-DEVICE void stage_book(int start, int end) {
+DEVICE void stage_book(int start, int end, bool whole_numbers = false) {
     ROLLED for (int at = start + 16 * threadIdx.x; at < end; at += 16 * blockDim.x)
-        copy_async(at, (const u8*)BOOK + at);
+        copy_async(at, (const u8*)BOOKS[whole_numbers] + at);
     commit_copies();
+}
+
+// The same for IQ2_XXS's grid and the signs, with each word in all 32 banks so that no two lanes meet in one.
+DEVICE void spread_book() {
+    ROLLED for (u32 word = threadIdx.x; word < SPREAD_BOOK_BYTES / 128; word += blockDim.x) {
+        u32 entry = BOOKS[0][word];
+        UNROLL for (u32 i = 0; i < 8; i++)
+            in_arena<uint4>(128 * word + (word + i) % 8 * 16) = {entry, entry, entry, entry};
+    }
 }
 
 DEVICE u32 both_halves(float value) { return round_halves(value, value); }
 
+DEVICE constexpr bool is_quantized(int kind) { return kind != F32 && kind != F16 && kind != BF16; }
 DEVICE constexpr bool is_ternary(int kind) { return kind == IQ1_S || kind == IQ1_M; }
 
+// Whether the halves of a group can differ in scale, and whether it can have an offset.
+DEVICE constexpr bool has_two_scales(int kind) {
+    return kind == Q2_K || kind == Q3_K || kind == Q6_K || kind == IQ1_M || kind == IQ2_XS || kind == IQ2_S;
+}
+DEVICE constexpr bool has_offsets(int kind) {
+    return kind == Q4_1 || kind == Q5_1 || kind == Q2_K || kind == Q4_K || kind == Q5_K;
+}
+
 // These formats become halves that are GAIN times too small, so that a level's bits can serve as a subnormal half.
-// That keeps weights up to 16 in range, and adds an error of 5e-6 to each, which is far below that of their few bits.
+// That adds an error of 5e-6 to each, which is far below that of their few bits. It keeps weights up to 16 in range;
+// a factor beyond that is infinite, and makes every weight that has it a NaN.
 DEVICE constexpr bool is_shrunk(int kind) {
     return is_ternary(kind) || kind == IQ2_XXS || kind == IQ2_XS || kind == IQ2_S || kind == IQ3_XXS;
 }
@@ -185,8 +207,16 @@ DEVICE u32 iq3_bytes(int grid, u64 levels, u32 index, u32 signs) {
     return pick_bytes(pick_levels(levels, choice), pick_levels(negated(levels), choice), signs | 0x3210);
 }
 
-// Group g of the block at offset b.
-template <int KIND> DEVICE Group decode(u32 b, int g) {
+// The offset of entry i of a group of IQ1_S.
+DEVICE u32 iq1_s_entry(u32 low, u32 high, int i) { return byte_times(low, i, 4, (high >> 3 * i & 7) << 10); }
+
+// A block of IQ1_M ends in four words of 16 bits, each with a nibble of its scale on top.
+DEVICE u32 iq1_m_scale(uint2 words) {
+    return pick_bytes((pick_bytes(words.x, words.y, 0x7531) & 0xf0f0f0f0) * 17, 0, 0x3131);
+}
+
+// Group g of the block at offset b. SPREAD is for the books of `spread_book`.
+template <int KIND, bool SPREAD = false> DEVICE Group decode(u32 b, int g) {
     Group out;
     if constexpr (KIND == Q4_0) {
         take_nibbles<2>(out, b + 2);
@@ -242,8 +272,7 @@ template <int KIND> DEVICE Group decode(u32 b, int g) {
         out.scale_by(32, d * (signed char)scales, d * (scales >> 8));
     } else if constexpr (KIND == IQ1_S) {
         u32 low = read_word<2>(b + 2 + 4 * g), high = in_arena<u16>(b + 34 + 2 * g);
-        UNROLL for (int i = 0; i < 4; i++) out.q[i] =
-            in_arena<u32>(BOOK_IQ1 + byte_times(low, i, 4, (high >> 3 * i & 7) << 10));
+        UNROLL for (int i = 0; i < 4; i++) out.q[i] = in_arena<u32>(BOOK_IQ1 + iq1_s_entry(low, high, i));
         out.q[4] = out.q[5] = high * 0x10001;
         out.scale_by_odd<KIND>(read_short(b), 1, (high >> 12) * 0x10001, 3, 0);
     } else if constexpr (KIND == IQ1_M) {
@@ -254,15 +283,20 @@ template <int KIND> DEVICE Group decode(u32 b, int g) {
             out.q[i] = in_arena<u32>(BOOK_IQ1 + 4 * pick_bytes(low, tops, 0xcc40 + i + (i / 2 + i % 2 * 2) * 0x10));
         }
         out.q[5] = pick_bytes(high, 0, 0x1100), out.q[4] = out.q[5] << 4;
-        uint2 words = in_arena<uint2>(b + 48);  // four of 16 bits, each with a nibble of the block's scale on top
-        u32 d = pick_bytes((pick_bytes(words.x, words.y, 0x7531) & 0xf0f0f0f0) * 17, 0, 0x3131);
+        uint2 words = in_arena<uint2>(b + 48);
         u32 scales = pick_bytes(g < 4 ? words.x : words.y, 0, g & 2 ? 0x3232 : 0x1010) >> 6 * (g % 2);
-        out.scale_by_odd<KIND>(d, 1, scales, 3, 3);
+        out.scale_by_odd<KIND>(iq1_m_scale(words), 1, scales, 3, 3);
     } else if constexpr (KIND == IQ2_XXS) {
         u32 w[2];
         read_words<2>(b + 2 + 8 * g, w);
         UNROLL for (int i = 0; i < 4; i++) {
-            take_iq2(out, i, BOOK_IQ2_XXS + byte_times(w[0], i, 4), seven_signs(w[1] >> 7 * i));
+            if constexpr (SPREAD) {
+                u32 own = 4 * lane_id(), signs = mask_and_set(i ? w[1] >> 7 * (i - 1) : w[1] << 7, 127 << 7, own);
+                take_iq2(out, i, 32 * BOOK_IQ2_XXS + byte_times(w[0], i, 128, own),
+                         in_arena<u32>(32 * BOOK_SIGNS + signs));
+            } else {
+                take_iq2(out, i, BOOK_IQ2_XXS + byte_times(w[0], i, 4), seven_signs(w[1] >> 7 * i));
+            }
         }
         out.scale_by_odd<KIND>(read_short(b), 0.125f, (w[1] >> 28) * 0x10001, 4, 0);
     } else if constexpr (KIND == IQ2_XS || KIND == IQ2_S) {

@@ -10,6 +10,13 @@ extern __shared__ __align__(128) u8 arena[];
 
 DEVICE u32 arena_address(u32 at) { return (u32)__cvta_generic_to_shared(arena) + at; }
 
+// The word at such an address, in a table that was complete before the address was worked out.
+DEVICE u32 shared_word(u32 address) {
+    u32 word;
+    asm("ld.shared.u32 %0, [%1];" : "=r"(word) : "r"(address));
+    return word;
+}
+
 // Two halves are kept in a word, the first in the low bits. Numbers beyond their range become the largest half.
 DEVICE u32 pack_halves(float low, float high) {
     u32 pair;
@@ -69,6 +76,24 @@ DEVICE u32 pick_bytes(u32 low, u32 high, u32 choice) {
     return bytes;
 }
 
+// The same value, but nothing that follows from it is worked out before this point. Otherwise the compiler lifts the
+// offsets of every format out of the loops around `with_type`, and runs out of registers.
+DEVICE u32 from_here(u32 value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+
+// Unlike `fmaxf`, it keeps a NaN.
+DEVICE float max_or_nan(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+
+DEVICE float fast_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 DEVICE float fast_exp2(float x) {
     float result;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -80,6 +105,13 @@ DEVICE float fast_exp2(float x) {
 DEVICE void mma(float (&sum)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// The same for 32 inner indexes, with unsigned bytes in `a` and signed ones in `b`.
+DEVICE void mma(int (&sum)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
         : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
@@ -105,7 +137,20 @@ DEVICE void copy_async(u32 at, const void* source) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(arena_address(at)), "l"(source) : "memory");
 }
 
-// The same, but writes zeros unless `wanted`.
+// Weights are read once in a step. Unless they leave the L2 cache first, they push out the kernels' instructions.
+DEVICE u64 passing_through() {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    return policy;
+}
+
+DEVICE void copy_weights(u32 at, const void* source) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(arena_address(at)),
+                 "l"(source), "l"(passing_through())
+                 : "memory");
+}
+
+// The same as `copy_async`, but writes zeros unless `wanted`.
 DEVICE void copy_async_or_zero(u32 at, const void* source, bool wanted) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(arena_address(at)), "l"(source),
                  "r"(wanted ? 16 : 0)
@@ -132,12 +177,13 @@ DEVICE void expect_bytes(u32 gate, u32 bytes) {
                  : "memory");
 }
 
-// Has the copy engine bring a multiple of 16 bytes into shared memory, through a gate.
+// Has the copy engine bring a multiple of 16 bytes of weights into shared memory, through a gate.
 DEVICE void copy_bulk(u32 at, const void* source, u32 bytes, u32 gate) {
-    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                     arena_address(at)),
-                 "l"(source), "r"(bytes), "r"(arena_address(gate))
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+            "r"(arena_address(at)),
+        "l"(source), "r"(bytes), "r"(arena_address(gate)), "l"(passing_through())
+        : "memory");
 }
 
 // `parity` is that of the times that it has opened before.

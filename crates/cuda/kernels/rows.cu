@@ -7,7 +7,7 @@ constexpr int THREADS = 256;
 KERNEL(THREADS) embed(ARGUMENTS(Embed)) {
     start_and_await(chain);
     const Weights& m = p.table;
-    u32 bytes = (u32)m.cols * m.span / SPAN_COLS;
+    u32 bytes = bytes_for(m, m.cols);
     u64 source = m.address + (u64)p.batch.tokens[blockIdx.x].id * bytes, skew = source % 16;
     for (u32 at = 16 * threadIdx.x; at < skew + bytes; at += 16 * THREADS)
         copy_async(BOOK_BYTES + at, (const u8*)(source - skew + at));
@@ -76,8 +76,7 @@ KERNEL(COMBINE_THREADS) combine(ARGUMENTS(Combine)) {
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
             int place = min(first + i, p.routes.end_place - 1);
             uint2 h = as<uint2>((const Half*)p.pairs + first_pair * width + (place * width + col));
-            float4 four = {half_value(h.x), half_value(h.x >> 16), half_value(h.y), half_value(h.y >> 16)};
-            sum = sum + four * (p.routes.weights[first_pair + place] * (place == first + i));
+            sum = sum + four_halves(h.x, h.y) * (p.routes.weights[first_pair + place] * (place == first + i));
         }
     }
     float4 x = own < width ? old + sum * (p.scale * PAIR_HEADROOM) : zero4();

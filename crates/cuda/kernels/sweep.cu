@@ -2,9 +2,9 @@
 //
 // A warp keeps SWEEP_COLS columns of a bundle's inputs in registers, and the weights stream past it a stage at a
 // time: two runs of rows, which lie together in memory. All of a launch's stages are divided evenly among its blocks.
-#include "tile.cuh"
+#include "fixed.cuh"
 
-constexpr int THREADS = 32 * SWEEP_WARPS, STEPS = SWEEP_COLS / STEP_COLS;
+constexpr int THREADS = 32 * SWEEP_WARPS, STEPS = SWEEP_COLS / STEP_COLS, SPANS = SWEEP_COLS / SPAN_COLS;
 
 // Shared memory for a warp's sums of a stage, by token and then row. The padding keeps lanes in different banks.
 DEVICE u32 sums_at(const Sweep& p, int stage, int warp, int token) {
@@ -61,7 +61,8 @@ struct Ring {
         ROLLED for (int at = 16 * threadIdx.x; stage < end && at < m.run_bytes; at += 16 * THREADS) {
             UNROLL for (int run = 0; run < 2; run++) {
                 const u8* from = (const u8*)(base + m.addresses[run] + start) + at;
-                if (start + at < m.bytes[run]) copy_async(slot_at(p, m, slot) + run * m.run_room + padded(m, at), from);
+                if (start + at < m.bytes[run])
+                    copy_weights(slot_at(p, m, slot) + run * m.run_room + padded(m, at), from);
             }
         }
         commit_copies();
@@ -74,14 +75,100 @@ struct Ring {
 #endif
 };
 
-// Multiplies the warp's columns of a row from each run.
-template <int KIND>
-DEVICE void multiply(u32 first_row, u32 second_row, const uint4 (&x)[STEPS][4], bool whole, float (&sums)[2][4]) {
-    UNROLL for (int step = 0; step < STEPS; step++) {
-        if (step == STEPS / 2 && !whole) break;
-        u32 w[2][16], group = 4 * step + quad_lane();
-        decode_halves<KIND>(first_row, group, w[0]), decode_halves<KIND>(second_row, group, w[1]);
-        UNROLL for (int i = 0; i < 8; i++) multiply_piece(sums[i % 2], w, i / 2, x[step][i / 2], i % 2);
+// A warp's columns of a bundle's inputs, in global memory.
+struct Source {
+    const Half* row;  // of the token of the lane's quad
+    int tokens;
+    int cols;         // from the warp's first to the matrix's last
+    int peer, peers;  // the warp's place among the neighbours that have the same columns
+};
+
+// The same in registers, as halves. `multiply` takes a row from each run.
+struct HalfInputs {
+    uint4 x[STEPS][4] = {};
+
+    DEVICE void read(const Sweep&, const Source& from) {
+        const uint4* pieces = (const uint4*)from.row + 4 * quad_lane();
+        UNROLL for (int i = 0; i < 4 * STEPS; i++) {
+            if (quad_id() < from.tokens && i / 8 * SPAN_COLS < from.cols) x[i / 4][i % 4] = pieces[i / 4 * 16 + i % 4];
+        }
+    }
+
+    DEVICE void multiply(int kind, u32 first_row, u32 second_row, int cols, float (&sum)[4]) const {
+        float sums[2][4] = {};
+        with_type(kind, [&](auto type) {
+            if constexpr (is_quantized(type.value) && !is_ternary(type.value)) {
+                UNROLL for (int step = 0; step < STEPS; step++) {
+                    if (step == STEPS / 2 && cols < SWEEP_COLS) break;
+                    u32 w[2][16], group = 4 * step + quad_lane();
+                    decode_halves<type.value>(first_row, group, w[0]),
+                        decode_halves<type.value>(second_row, group, w[1]);
+                    UNROLL for (int i = 0; i < 8; i++) multiply_piece(sums[i % 2], w, i / 2, x[step][i / 2], i % 2);
+                }
+            }
+        });
+        UNROLL for (int i = 0; i < 4; i++) sum[i] = (sums[0][i] + sums[1][i]) * gain_of(kind);
+    }
+};
+
+// The same as whole numbers, for IQ1.
+struct FixedInputs {
+    u32 x[SPANS][2][Ternary::WORDS] = {};
+    float scales[SPANS][2] = {};  // of the two tokens whose sums the lane gets
+
+    // The whole block calls it. Each of the peers rounds a token, and then all take those tokens from shared memory.
+    DEVICE void read(const Sweep& p, const Source& from) {
+        constexpr int ROOM = SPANS * FIXED_SPAN_BYTES;
+        u32 rooms = p.book_end + 2 * SWEEP_WARPS * SWEEP_SUMS_BYTES + (warp_id() - from.peer) * ROOM;
+        float4 next[SPANS][2], eights[SPANS][2];
+        auto request = [&](int token) {
+            const Half* row = (const Half*)__shfl_sync(ALL_LANES, (u64)from.row, 4 * token);
+            UNROLL for (int span = 0; span < SPANS; span++)
+                read_span(next[span], row, span, token < from.tokens ? from.cols : 0);
+        };
+        request(from.peer);
+        ROLLED for (int first = 0; first < from.tokens; first += from.peers) {
+            UNROLL for (int span = 0; span < SPANS; span++) widen<Half>(eights[span], next[span]);
+            request(first + from.peers + from.peer);
+            if (first > 0) __syncthreads();
+            if (first + from.peer < from.tokens) {
+                UNROLL for (int span = 0; span < SPANS; span++)
+                    fix_span(rooms + from.peer * ROOM + span * FIXED_SPAN_BYTES, eights[span], true);
+            }
+            __syncthreads();
+            u32 count = from.cols > 0 ? min(from.peers, from.tokens - first) : 0;
+            UNROLL for (int i = 0; i < 2 * SPANS; i++) {
+                u32 at = rooms + i / 2 * FIXED_SPAN_BYTES, own = quad_id() - first,
+                    summed = 2 * quad_lane() + i % 2 - first;
+                if (own < count) Ternary::read_inputs(at + own * ROOM + fixed_row(i % 2, quad_lane()), x[i / 2][i % 2]);
+                if (summed < count) scales[i / 2][i % 2] = in_arena<float>(at + summed * ROOM + FIXED_SCALE_AT);
+            }
+        }
+    }
+
+    template <int KIND> DEVICE void multiply(u32 first_row, u32 second_row, int cols, float (&sum)[4]) const {
+        UNROLL for (int span = 0; span < SPANS; span++) {
+            if (span > 0 && cols < SWEEP_COLS) break;
+            u32 block = span * Block<KIND>::BYTES;
+            Ternary w[2] = {Ternary::decode<KIND>(first_row + block, quad_lane()),
+                            Ternary::decode<KIND>(second_row + block, quad_lane())};
+            int planes[2][4] = {};
+            UNROLL for (int i = 0; i < Ternary::WORDS; i++)
+                multiply_words(planes[i % 2], w[0].q, w[1].q, x[span][i % 2], i / 2 * 2);
+            UNROLL for (int i = 0; i < 4; i++) sum[i] +=
+                w[i / 2].d * scales[span][i % 2] * join_planes(planes[0][i], planes[1][i]);
+        }
+    }
+
+    DEVICE void multiply(int kind, u32 first_row, u32 second_row, int cols, float (&sum)[4]) const {
+        if (kind == IQ1_M) multiply<IQ1_M>(first_row, second_row, cols, sum);
+        else multiply<IQ1_S>(first_row, second_row, cols, sum);
+    }
+};
+
+DEVICE void leave_sums(const Sweep& p, int stage, int warp, const float (&sum)[4]) {
+    UNROLL for (int i = 0; i < 4; i++) {
+        in_arena<float>(sums_at(p, stage, warp, 2 * quad_lane() + i % 2) + 4 * (i / 2 * 8 + quad_id())) = sum[i];
     }
 }
 
@@ -90,7 +177,7 @@ DEVICE void finish(const Sweep& p, const SweepPart& m, int stage, int tile, int 
     float4 sum = zero4();
     ROLLED for (int warp = tile; warp < m.tiles * m.splits; warp += m.tiles) sum =
         sum + in_arena<float4>(sums_at(p, stage, warp, quad_id()) + 16 * quad_lane());
-    sum = sum * (gain_of(m.kind) * p.scale);
+    sum = sum * p.scale;
     int run = quad_lane() / 2, row = 8 * tile + quad_lane() % 2 * 4;
     if (p.mode == PRODUCT_UP) {
         auto with_up = [](float gate) { return silu(gate) * __shfl_xor_sync(ALL_LANES, gate, 2); };
@@ -119,88 +206,71 @@ struct Progress {
     }
 };
 
-// Some stages of a bundle. Fetching the instructions takes as long as several stages do, so a block that has yet to
-// wait for its inputs may first rehearse one on whatever is in shared memory, writing nothing.
-DEVICE void sweep_bundle(const Sweep& p, const Chain& chain, Progress& progress, const SweepPart& m, Bundle bundle,
-                         int first, int end) {
+// Some stages of a bundle.
+template <class Inputs> DEVICE void sweep_bundle(const Sweep& p, const Chain& chain, Progress& progress,
+                                                 const SweepPart& m, Bundle bundle, int first, int end) {
     u64 base = bundle.expert < 0 ? 0 : expert_address(p.experts, bundle.expert);
     base = (u64)uniform(base >> 32) << 32 | uniform(base);
-    int row = bundle.first + max(min(quad_id(), bundle.count - 1), 0);
+    int row = bundle.first + min(quad_id(), bundle.count - 1);
     if (p.mode != PRODUCT_DENSE) row = __ldcg(p.bundles.pairs + row);
     int warp = uniform(warp_id()), tile = warp % m.tiles, split = warp / m.tiles, cols = m.cols - split * SWEEP_COLS;
     ROLLED for (int i = 0; i < m.ahead; i++) progress.ring.fill(p, m, base, first + i, end, i, warp == i);
     u32 weights = Ring::padded(m, (8 * tile + quad_id()) * m.row_bytes) + split * m.split_bytes;
+
+    progress.await(chain);
+    Inputs inputs;
+    const Half* input = (const Half*)p.input + (p.mode == PRODUCT_UP ? row / p.places : row) * p.input_stride;
+    inputs.read(p, {input + split * SWEEP_COLS, bundle.count, cols, tile, m.tiles});
     if (quad_id() >= bundle.count) row = -1;
 
     // Each stage is finished while the next is multiplied, by a warp that changes from stage to stage.
-    uint4 x[STEPS][4] = {};
-    bool rehearses = !progress.waited && p.rehearses;
-    ROLLED for (int stage = first - rehearses, slot = 0, finisher = 0;; stage++) {
-        bool real = stage >= first, copier = warp == (finisher * m.tiles + SWEEP_WARPS - 1) % SWEEP_WARPS;
-        if (stage == first) {
-            if (first == end) break;
-            progress.await(chain);
-            const Half* input = (const Half*)p.input + (p.mode == PRODUCT_UP ? row / p.places : row) * p.input_stride;
-            const uint4* pieces = (const uint4*)(input + split * SWEEP_COLS) + 4 * quad_lane();
-            UNROLL for (int i = 0; i < 4 * STEPS; i++) {
-                if (row >= 0 && i / 8 * SPAN_COLS < cols) x[i / 4][i % 4] = pieces[i / 4 * 16 + i % 4];
-            }
-        }
-        if (real && stage < end) {
+    ROLLED for (int stage = first, slot = 0, finisher = 0;; stage++) {
+        bool copier = warp == (finisher * m.tiles + SWEEP_WARPS - 1) % SWEEP_WARPS;
+        if (stage < end) {
             if (m.ahead == 0) __syncthreads(), progress.ring.fill(p, m, base, stage, end, 0, copier);
             progress.ring.await(p, m, slot);
         }
         __syncthreads();
-        if (real && m.ahead > 0)
-            progress.ring.fill(p, m, base, stage + m.ahead, end, slot ? slot - 1 : m.ahead, copier);
-        if (stage != first && split == finisher) finish(p, m, stage - 1, tile, real ? row : -1);
+        if (m.ahead > 0) progress.ring.fill(p, m, base, stage + m.ahead, end, slot ? slot - 1 : m.ahead, copier);
+        if (stage > first && split == finisher) finish(p, m, stage - 1, tile, row);
         if (stage == end) break;
         if (cols > 0) {
-            float sums[2][4] = {};
+            float sum[4] = {};
             u32 at = Ring::slot_at(p, m, slot) + weights;
-            with_type(m.kind, [&](auto type) {
-                if constexpr (Block<type.value>::LEN > 1)
-                    multiply<type.value>(at, at + m.run_room, x, cols >= SWEEP_COLS, sums);
-            });
-            UNROLL for (int i = 0; i < 4; i++) {
-                u32 place = sums_at(p, stage, warp, 2 * quad_lane() + i % 2) + 4 * (i / 2 * 8 + quad_id());
-                in_arena<float>(place) = sums[0][i] + sums[1][i];
-            }
+            inputs.multiply(m.kind, at, at + m.run_room, cols, sum);
+            leave_sums(p, stage, warp, sum);
         }
-        if (real) slot = slot == m.ahead ? 0 : slot + 1, finisher = finisher + 1 == m.splits ? 0 : finisher + 1;
+        slot = slot == m.ahead ? 0 : slot + 1, finisher = finisher + 1 == m.splits ? 0 : finisher + 1;
     }
 }
 
-// Two blocks for each multiprocessor. Down reads the bundles early, so up must not be early. Up cannot, and first goes
-// through the motions with those of the layer before, taking no stage.
+// Two blocks for each multiprocessor. Down reads the bundles early, so up must not be early.
 KERNEL(THREADS, 2) sweep(ARGUMENTS(Sweep)) {
     start(chain);
-    stage_book(p.book_start, p.book_end);
+    stage_book(p.book_start, p.book_end, true);
     Progress progress = {Ring(p)};
-    ROLLED for (int real = p.mode != PRODUCT_UP || !p.rehearses; real < 2; real++) {
-        if (real && p.mode == PRODUCT_UP) progress.await(chain);
-        u32 routed = p.mode == PRODUCT_DENSE ? 0 : uniform(max(__ldcg(p.bundles.count) - p.parts[0].bundles, 0));
-        // The block's share of the whole cost, counted from the start of each part in turn.
-        u64 whole = p.fixed_cost + routed * p.parts[1].units * p.parts[1].cost;
-        int from = whole * blockIdx.x * p.share >> 32, to = whole * (blockIdx.x + 1) * p.share >> 32, earlier = 0;
-        ROLLED for (int part = 0; part < p.part_count && to > 0; part++) {
-            const SweepPart& m = p.parts[part];
-            int bundles = m.bundles + (part == 1 ? routed : 0), all = bundles * m.units;
-            u32 next = (u32)(max(from, 0) + m.cost - 1) / m.cost, stop = min((u32)(to + m.cost - 1) / m.cost, (u32)all);
-            ROLLED for (u32 number = next / m.units; next < stop; next = ++number * m.units) {
-                int token = number * NARROW_TOKENS, start = number * m.units;
-                int first = uniform((next - start) * m.unit_stages);
-                int end = uniform(min(((int)stop - start) * m.unit_stages, m.stages));
-                Bundle bundle = {-1, token, min(NARROW_TOKENS, p.tokens - token)};
-                if (p.mode != PRODUCT_DENSE) {
-                    const Bundle& listed = p.bundles.list[earlier + number];
-                    bundle = {real ? __ldcg(&listed.expert) : -1, __ldcg(&listed.first), __ldcg(&listed.count)};
-                }
-                sweep_bundle(p, chain, progress, m, bundle, first, real ? end : first);
-                if (!real) stop = to = 0;
+    if (p.mode == PRODUCT_UP) progress.await(chain);
+    u32 routed = p.mode == PRODUCT_DENSE ? 0 : uniform(__ldcg(p.bundles.count) - p.parts[0].bundles);
+    // The block's share of the whole cost, counted from the start of each part in turn.
+    u64 whole = p.fixed_cost + routed * p.parts[1].units * p.parts[1].cost;
+    int from = whole * blockIdx.x * p.share >> 32, to = whole * (blockIdx.x + 1) * p.share >> 32, earlier = 0;
+    ROLLED for (int part = 0; part < p.part_count && to > 0; part++) {
+        const SweepPart& m = p.parts[part];
+        int bundles = m.bundles + (part == 1 ? routed : 0), all = bundles * m.units;
+        u32 next = (u32)(max(from, 0) + m.cost - 1) / m.cost, stop = min((u32)(to + m.cost - 1) / m.cost, (u32)all);
+        ROLLED for (u32 number = next / m.units; next < stop; next = ++number * m.units) {
+            int token = number * NARROW_TOKENS, start = number * m.units;
+            int first = uniform((next - start) * m.unit_stages);
+            int end = uniform(min(((int)stop - start) * m.unit_stages, m.stages));
+            Bundle bundle = {-1, token, min(NARROW_TOKENS, p.tokens - token)};
+            if (p.mode != PRODUCT_DENSE) {
+                const Bundle& listed = p.bundles.list[earlier + number];
+                bundle = {__ldcg(&listed.expert), __ldcg(&listed.first), __ldcg(&listed.count)};
             }
-            from -= all * m.cost, to -= all * m.cost, earlier += bundles;
+            if (is_ternary(m.kind)) sweep_bundle<FixedInputs>(p, chain, progress, m, bundle, first, end);
+            else sweep_bundle<HalfInputs>(p, chain, progress, m, bundle, first, end);
         }
+        from -= all * m.cost, to -= all * m.cost, earlier += bundles;
     }
     await_copies<0>(), progress.await(chain);
 }

@@ -1,6 +1,6 @@
 // A warp's tile of 16 rows of weights, on its way from global memory through shared memory to the tensor cores.
 //
-// The four lanes of quad g copy and decode rows 2g and 2g + 1, each lane a group of its own in every step. The
+// The four lanes of quad g decode rows 2g and 2g + 1, each lane a group of its own in every step. The
 // tensor cores add over columns in any order, so a lane simply meets its 32 weights with the same 32 inputs.
 #pragma once
 #include "formats.cuh"
@@ -11,47 +11,67 @@ DEVICE int quad_lane() { return threadIdx.x % 4; }
 // A value that is the same in all lanes. The compiler then knows so, and keeps what follows from it in fewer registers.
 DEVICE u32 uniform(u32 value) { return __reduce_max_sync(ALL_LANES, value); }
 
-DEVICE u32 bytes_for(const Weights& m, int cols) { return (u32)cols * m.span / SPAN_COLS; }
+// A lane's part in copying some columns of a tile. Eight lanes take a row, since they then write all banks at once.
+struct Copy {
+    u32 from[4], ends[4];  // in each of its rows: the multiple of 16 bytes at which it starts, and the bytes from there
+    u32 to, stride, bytes;
+
+    DEVICE void begin(u64 tile) const {
+        ROLLED for (u32 at = lane_id() % 8 * 16; at < bytes + 15; at += 128) {
+            UNROLL for (int i = 0; i < 4; i++) {
+                if (at < ends[i]) copy_weights(to + i * stride + at, (const u8*)tile + (from[i] + at));
+            }
+        }
+    }
+};
 
 struct Tile {
-    const u8* source[2];  // the quad's rows
-    u32 buffer;           // where its first row goes in shared memory; its second goes eight rows on
-    u32 row[2];           // where the staged columns begin, since a copy starts at a multiple of 16 bytes
+    u64 source;  // for a routed expert, until `move_to`, the offset within it
+    u32 last;    // rows past the matrix's end repeat this one
+    u32 buffer;  // in shared memory, which has the even rows and then the odd ones
+    u32 row[2];  // where the quad's staged columns begin, since a copy starts at a multiple of 16 bytes
 
-    // Rows past the matrix's end repeat its last one. `base` is a routed expert's address, or 0.
-    DEVICE void open(const Weights& m, u64 base, int tile, u32 at) {
-        UNROLL for (int h = 0; h < 2; h++) {
-            int number = min(tile * TILE_ROWS + 2 * quad_id() + h, m.rows - 1);
-            source[h] = (const u8*)(base + m.address + (u64)number * bytes_for(m, m.cols));
-        }
-        buffer = at + quad_id() * m.row_stride;
+    // Sixteen rows are a multiple of 16 bytes.
+    DEVICE void open(const Weights& m, int tile, u32 at) {
+        int first = min(tile * TILE_ROWS, (m.rows - 1) & -TILE_ROWS);
+        buffer = at;
+        source = m.address + (u64)first * bytes_for(m, m.cols), last = m.rows - 1 - first;
     }
 
-    // Starts to copy the columns from `begin` to `end`.
-    DEVICE void stage(const Weights& m, int begin, int end) {
-        u32 offset = bytes_for(m, begin), bytes = bytes_for(m, end - begin);
-        UNROLL for (int h = 0; h < 2; h++) {
-            u32 skew = (u32)(u64)(source[h] + offset) % 16, to = buffer + h * 8 * m.row_stride;
-            const u8* from = source[h] + offset - skew;
-            ROLLED for (u32 at = 16 * quad_lane(); at < skew + bytes; at += 320) {
-                UNROLL for (u32 more = 0; more < 320; more += 64) if (at + more < skew + bytes)
-                    copy_async(to + at + more, from + at + more);
-            }
-            row[h] = to + skew;
-        }
+    DEVICE void move_to(u64 expert) { source += expert; }
+
+    DEVICE u32 offset_of(const Weights& m, u32 number, int col) const {
+        return min(number, last) * bytes_for(m, m.cols) + bytes_for(m, col);
     }
+
+    // Makes the columns from `begin` to `end` the staged ones, and gives the copy that brings them.
+    DEVICE Copy plan(const Weights& m, int begin, int end) {
+        u32 own = lane_id() / 8;
+        Copy copy;
+        copy.to = buffer + (own / 2 + own % 2 * 8) * m.row_stride, copy.stride = 2 * m.row_stride;
+        copy.bytes = bytes_for(m, end - begin);
+        UNROLL for (int i = 0; i < 4; i++) {
+            u32 offset = offset_of(m, 4 * i + own, begin);
+            copy.from[i] = offset & ~15u, copy.ends[i] = offset % 16 + copy.bytes;
+        }
+        UNROLL for (int h = 0; h < 2; h++) {
+            row[h] = buffer + (8 * h + quad_id()) * m.row_stride + offset_of(m, 2 * quad_id() + h, begin) % 16;
+        }
+        return copy;
+    }
+
+    DEVICE void stage(const Weights& m, int begin, int end) { plan(m, begin, end).begin(source); }
 
     // Asks for columns that will be staged later.
     DEVICE void request(const Weights& m, int begin, int end) {
-        u32 last = bytes_for(m, end);
-        ROLLED for (u32 at = bytes_for(m, begin) + 64 * quad_lane(); at < last; at += 256) {
-            prefetch(source[0] + at), prefetch(source[1] + at);
+        ROLLED for (u32 at = lane_id() % 2 * 64; at < bytes_for(m, end - begin); at += 128) {
+            prefetch((const u8*)source + offset_of(m, lane_id() / 2, begin) + at);
         }
     }
 
     // The lane's group in the step that starts `done` columns into a slab of `cols`. Past the slab's end it is the
     // last group, which then meets inputs of zero.
-    static DEVICE u32 group_in(int done, int cols) { return min((u32)done / 32 + quad_lane(), (u32)cols / 32 - 1); }
+    static DEVICE u32 group_in(int done, int cols, u32 lane) { return min((u32)done / 32 + lane, (u32)cols / 32 - 1); }
 
     template <int KIND> DEVICE void decode(u32 group, u32 (&pairs)[2][16]) const {
         UNROLL for (int h = 0; h < 2; h++) decode_halves<KIND>(row[h], group, pairs[h]);

@@ -61,8 +61,9 @@ KERNEL(THREADS, 3) wide(ARGUMENTS(Product)) {
         bundle = p.bundles.list[blockIdx.y];
         if (blockIdx.y >= bundles) return;
     }
-    stage_book(p.book_start, p.book_end);
-    u32 inputs = p.book_end, output_rows = inputs + 2 * STAGE_BYTES, input_rows = output_rows + 4 * WIDE_TOKENS;
+    const Weights& layout = p.matrices[0];
+    stage_book(layout.book_start, layout.book_end);
+    u32 inputs = layout.book_end, output_rows = inputs + 2 * STAGE_BYTES, input_rows = output_rows + 4 * WIDE_TOKENS;
     if (threadIdx.x < WIDE_TOKENS) {
         int row = bundle.first + min((int)threadIdx.x, bundle.count - 1);
         if (!dense) row = p.bundles.pairs[row];
@@ -87,7 +88,8 @@ KERNEL(THREADS, 3) wide(ARGUMENTS(Product)) {
         int tile = p.mode == PRODUCT_UP ? warp : 2 * warp + t;
         matrix[t] = uniform(dense ? matrix_of(tile) : p.mode == PRODUCT_UP ? 2 * shared + t : shared);
         const Weights& m = p.matrices[matrix[t]];
-        tiles[t].open(m, base, tile - m.first_tile, p.weights_at + (2 * warp_id() + t) * p.warp_bytes);
+        tiles[t].open(m, tile - m.first_tile, layout.weights_at + (2 * warp_id() + t) * layout.tile_bytes);
+        tiles[t].move_to(base);
         tiles[t].stage(m, begin, min(begin + min(m.slab, m.share), m.cols));
     }
     if (dense) await_inputs(chain);
@@ -121,7 +123,7 @@ KERNEL(THREADS, 3) wide(ARGUMENTS(Product)) {
         if (next < end) stage_inputs(next);
         u32 w[2][2][16];
         UNROLL for (int t = 0; t < 2; t++) {
-            u32 group = Tile::group_in(from - staged[t], end - staged[t]);
+            u32 group = Tile::group_in(from - staged[t], end - staged[t], quad_lane());
             with_type(kinds[t], [&](auto type) { tiles[t].decode<type.value>(group, w[t]); });
         }
         UNROLL for (int t = 0; t < 2; t++) {

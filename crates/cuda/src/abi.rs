@@ -69,7 +69,9 @@ shared_with_kernels! {
     const STEP_COLS = 128;
     /// Columns in the largest block of any format.
     const SPAN_COLS = 256;
-    /// Most tokens in a block of the narrow kernels.
+    /// Shared memory of a span of inputs as whole numbers.
+    const FIXED_SPAN_BYTES = 640;
+    /// Tokens that the tensor cores take at a time.
     const NARROW_TOKENS = 8;
     /// With this many, two blocks fit a multiprocessor and no decoder is short of registers.
     const NARROW_WARPS = 12;
@@ -106,6 +108,8 @@ shared_with_kernels! {
     const BOOK_IQ1 = BOOK_IQ3_S + 512 * 2;
     const BOOK_IQ2_S = BOOK_IQ1 + 2048 * 4;
     const BOOK_BYTES = BOOK_IQ2_S + 1024 * 4;
+    /// The first two books, with each word in every bank.
+    const SPREAD_BOOK_BYTES = 32 * BOOK_IQ2_XS;
     /// An entry of the IQ1 grid has its levels from this bit on, the highest at which a half is still linear in them.
     const IQ1_FIRST_BIT = 4;
 
@@ -204,9 +208,12 @@ shared_with_kernels! {
         share: i32,
         /// Bytes from one row to the next in shared memory.
         row_stride: i32,
-        /// The part of the code books that it reads.
+        /// A block's shared memory has the part of the code books that it reads, then inputs, then tiles of weights.
+        /// The books end at [`SPREAD_BOOK_BYTES`] if they are spread.
         book_start: i32,
         book_end: i32,
+        weights_at: i32,
+        tile_bytes: i32,
     }
 
     /// An RMS norm of rows of the residual stream, giving activations.
@@ -296,12 +303,8 @@ shared_with_kernels! {
         mode: i32,
         /// Whether there is a multiprocessor for every block.
         one_wave: i32,
-        /// Shared memory: the part of the code books in use, then inputs, then each warp's rows of weights.
-        book_start: i32,
-        book_end: i32,
-        weights_at: i32,
-        /// Of one tile's weights.
-        warp_bytes: i32,
+        /// Of one row of a narrow block's inputs.
+        input_bytes: i32,
     }
 
     /// A matrix of a sweep, or a gate with its up. Each stage has a run of rows from each of two addresses.
@@ -361,12 +364,11 @@ shared_with_kernels! {
         scale: f32,
         add: i32,
         mode: i32,
-        /// Shared memory: the part of the code books in use, then sums, gates and the ring of stages.
+        /// Shared memory: the part of the code books in use, then sums, each warp's room for rounding inputs if
+        /// any part is IQ1, gates and the ring of stages.
         book_start: i32,
         book_end: i32,
         ring_at: i32,
-        /// Whether its blocks start long before their inputs come, with nothing to copy meanwhile.
-        rehearses: i32,
     }
 
     struct Embed {

@@ -370,6 +370,7 @@ impl Inspect for Cuda {
             add: false,
             release: Release::Late,
             alone: false,
+            keeps_input: false,
         })?;
         Ok(gpu.read(output, tokens * stride)?.chunks(stride).flat_map(|row| &row[..matrix.rows]).copied().collect())
     }

@@ -1,10 +1,11 @@
-//! Cuts matrix products into blocks and warps, and divides their shared memory.
+//! Cuts matrix products into blocks and warps.
 
 use crate::abi::{
-    CHOICE_BYTES, NARROW_TOKENS, NARROW_WARPS, PRODUCT_DENSE, PRODUCT_DOWN, PRODUCT_UP, Product, SPAN_COLS, STEP_COLS,
-    TILE_ROWS, WIDE_INPUT_BYTES, WIDE_TOKENS, WIDE_WARPS, Weights, book_range,
+    FIXED_SPAN_BYTES, NARROW_TOKENS, NARROW_WARPS, PRODUCT_DENSE, PRODUCT_DOWN, PRODUCT_UP, Product, SPAN_COLS,
+    STEP_COLS, TILE_ROWS, WIDE_INPUT_BYTES, WIDE_TOKENS, WIDE_WARPS, Weights,
 };
 use crate::driver::{Info, Shape};
+use crate::room::{Room, SLACK, choice_bytes, in_slabs, share};
 use crate::weights::Stored;
 
 /// The most shared memory that a block may have on every supported GPU.
@@ -15,12 +16,8 @@ const ALONE_SHARED: usize = 124 << 10;
 const WIDE_SHARED: usize = 75 << 10;
 /// Most wide blocks that share their columns with others: three on each multiprocessor of the larger GPUs.
 pub const MOST_SPLIT_BLOCKS: usize = 400;
-/// A warp's sums replace its weights, which takes rows this long.
-const LEAST_ROW_STRIDE: usize = NARROW_TOKENS * size_of::<f32>();
 /// Between a narrow block's inputs and its weights, for sums over the block.
 const SUMS_BYTES: usize = 128;
-/// A decoder may read a word past its row.
-pub const SLACK: usize = 16;
 
 /// A matrix with at most this fraction of a launch's tiles is a small one.
 const MINOR: usize = 8;
@@ -32,84 +29,14 @@ pub struct Cut {
     pub shape: Shape,
 }
 
-/// The fewest columns that can be staged at a time.
-fn unit(matrix: &Stored) -> usize {
-    matrix.kind.block_len().max(STEP_COLS)
-}
-
-/// The distance between rows in shared memory that holds `cols` columns. Copies start at a multiple of 16 bytes,
-/// and an odd multiple puts eight rows in different banks.
-fn row_stride(matrix: &Stored, cols: usize) -> usize {
-    let aligned = [unit(matrix), matrix.cols].iter().all(|&cols| matrix.kind.bytes_for(cols).is_multiple_of(16));
-    let bytes = matrix.kind.bytes_for(cols) + if aligned { 0 } else { 15 };
-    16 * (bytes.max(LEAST_ROW_STRIDE).div_ceil(16) | 1)
-}
-
-pub fn describe(matrix: &Stored) -> Weights {
-    let Stored { address, kind, rows, cols } = *matrix;
-    let (book_start, book_end) = books(&[*matrix]);
-    let [rows, cols, span, book_start, book_end] =
-        [rows, cols, kind.bytes_for(SPAN_COLS), book_start, book_end].map(|n| n as i32);
-    Weights { address, kind: kind as i32, rows, cols, span, book_start, book_end, ..Weights::default() }
-}
-
-/// Bytes of shared memory that the router's choice takes.
-pub fn choice_bytes(experts: usize) -> usize {
-    (CHOICE_BYTES + 8 * experts).next_multiple_of(128)
-}
-
-/// The columns of each of `splits` warps.
-fn share(matrix: &Stored, splits: usize) -> usize {
-    matrix.cols.div_ceil(splits).next_multiple_of(SPAN_COLS).min(matrix.cols)
-}
-
-/// A matrix in the longest even slabs whose rows take at most `longest` bytes, or else in the shortest.
-fn in_slabs(matrix: &Stored, splits: usize, longest: usize) -> Weights {
-    let mut slabs = (1..).map(|count| share(matrix, splits).div_ceil(count).next_multiple_of(unit(matrix)));
-    let slab = slabs
-        .find(|&slab| slab == unit(matrix) || row_stride(matrix, slab) <= longest)
-        .expect("slabs shrink to a unit");
-    let [splits, share, slab, row_stride] =
-        [splits, share(matrix, splits), slab, row_stride(matrix, slab)].map(|n| n as i32);
-    Weights { splits, share, slab, row_stride, ..describe(matrix) }
-}
-
-/// The part of the code books that some matrices read.
-pub fn books(matrices: &[Stored]) -> (usize, usize) {
-    let ranges = matrices.iter().filter_map(|matrix| book_range(matrix.kind));
-    ranges.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or((0, 0))
-}
-
-/// What a block keeps in shared memory.
-struct Room<'a> {
-    matrices: &'a [Stored],
-    input_bytes: usize,
-    tiles: usize,
-    splits: usize,
-    /// Slabs are as long as fit in this many bytes.
-    target: usize,
-}
-
-impl Room<'_> {
-    fn cut(&self, grid: [usize; 3], warps: usize) -> Cut {
-        let (book_start, book_end) = books(self.matrices);
-        let weights_at = book_end + self.input_bytes;
-        let longest = self.target.saturating_sub(weights_at + SLACK) / (self.tiles * TILE_ROWS);
-        let mut product = Product {
-            matrices: [Weights { first_tile: i32::MAX, first_block: i32::MAX, ..Weights::default() }; 4],
-            book_start: book_start as i32,
-            book_end: book_end as i32,
-            weights_at: weights_at as i32,
-            ..Product::default()
-        };
-        for (matrix, weights) in self.matrices.iter().zip(&mut product.matrices) {
-            *weights = in_slabs(matrix, self.splits, longest);
-        }
-        Cut { product, shape: Shape::new(grid, 32 * warps) }
-    }
-}
-
 impl Cut {
+    fn new(mode: usize, (matrices, shared): (Vec<Weights>, usize), grid: [usize; 3], warps: usize) -> Self {
+        let absent = Weights { first_tile: i32::MAX, first_block: i32::MAX, ..Weights::default() };
+        let matrices = std::array::from_fn(|index| matrices.get(index).copied().unwrap_or(absent));
+        let product = Product { matrices, mode: mode as i32, ..Product::default() };
+        Self { product, shape: Shape::new(grid, 32 * warps).sharing(shared) }
+    }
+
     /// Puts dense matrices' outputs side by side.
     fn side_by_side(mut self, matrices: &[Stored], tokens: usize) -> Self {
         for (matrix, weights) in matrices.iter().zip(&mut self.product.matrices) {
@@ -123,22 +50,6 @@ impl Cut {
     /// Whether a narrow block has a thread for every eight columns of its one token, and so can norm it.
     pub fn can_norm(&self) -> bool {
         self.product.tokens == 1 && 8 * self.shape.threads >= self.product.matrices[0].cols as usize
-    }
-
-    fn widest_rows(&self) -> usize {
-        self.product.matrices.iter().map(|weights| weights.row_stride as usize).max().unwrap_or(0)
-    }
-
-    /// Gives each of `tiles` tiles but the last rows of `stride` bytes.
-    fn fit_last(mut self, tiles: usize, stride: usize) -> Self {
-        self.product.warp_bytes = (TILE_ROWS * stride) as i32;
-        self.shape.shared =
-            self.product.weights_at as usize + TILE_ROWS * ((tiles - 1) * stride + self.widest_rows()) + SLACK;
-        self
-    }
-
-    fn fit(self, tiles: usize) -> Self {
-        self.fit_last(tiles, self.widest_rows())
     }
 }
 
@@ -169,7 +80,8 @@ impl Geometry {
     }
 
     /// Completes a narrow launch that may have `shared` bytes. If it is alone, idle blocks cover the GPU.
-    fn settle(&self, mut cut: Cut, shared: usize) -> Option<Cut> {
+    fn settle(&self, mut cut: Cut, input_bytes: usize, shared: usize) -> Option<Cut> {
+        cut.product.input_bytes = input_bytes as i32;
         let ([across, down, deep], all) = (cut.shape.grid, self.multiprocessors);
         cut.product.one_wave = (across * down * deep <= all).into();
         if shared == ALONE_SHARED && across * down * deep <= all {
@@ -187,8 +99,13 @@ impl Geometry {
         if self.exact { 4 } else { 2 }
     }
 
-    fn input_bytes(&self, cols: usize) -> usize {
-        cols.next_multiple_of(STEP_COLS) * self.activation_bytes()
+    /// Shared memory for each of some tokens' inputs. A lone token's are whole spans, and may be whole numbers.
+    fn input_bytes(&self, cols: usize, tokens: usize) -> usize {
+        let spans = cols.div_ceil(SPAN_COLS);
+        match tokens {
+            1 => spans * FIXED_SPAN_BYTES.max(SPAN_COLS * self.activation_bytes()),
+            _ => cols.next_multiple_of(STEP_COLS) * self.activation_bytes(),
+        }
     }
 
     /// The units of work in a narrow block, each of `width` tiles, and the warps that share a tile, best first.
@@ -203,68 +120,114 @@ impl Geometry {
         })
     }
 
-    /// Dense matrices with one input, for the narrow kernel.
-    pub fn narrow(&self, matrices: &[Stored], tokens: usize, alone: bool) -> Option<Cut> {
-        let (tiles, cols) = (all_tiles(matrices), matrices[0].cols);
-        let most_tokens = if self.exact { 1 } else { tokens.min(NARROW_TOKENS) };
-        (1..=most_tokens).rev().find_map(|block_tokens| {
-            let runs = tokens.div_ceil(block_tokens);
-            let mut cut = self.choices(tiles * runs, 1, cols).find_map(|(count, splits)| {
-                let (warps, input_bytes) = (count * splits, block_tokens * self.input_bytes(cols) + SUMS_BYTES);
-                let target = self.shared_for(tiles.div_ceil(count) * runs, alone);
-                let room = Room { matrices, input_bytes, tiles: warps, splits, target };
-                let mut cut = room.cut([0, runs, 1], warps);
-                // A small matrix of a heavier type is shared among more warps, so that it needs no second slab.
-                let longest = target.saturating_sub(cut.product.weights_at as usize + SLACK) / (warps * TILE_ROWS);
-                for (matrix, weights) in matrices.iter().zip(&mut cut.product.matrices) {
-                    if matrix.tiles() * MINOR <= tiles {
-                        let mut finer =
-                            (0..=(warps / splits).ilog2()).map(|power| in_slabs(matrix, splits << power, longest));
-                        *weights = finer.clone().find(|weights| weights.slab >= weights.share).or(finer.next_back())?;
-                    }
-                    weights.first_block = cut.shape.grid[0] as i32;
-                    cut.shape.grid[0] += matrix.tiles().div_ceil(warps / weights.splits as usize);
+    /// Dense matrices with one input, `block_tokens` at a time. `shared` gives the memory for a number of blocks.
+    fn narrow_by(
+        &self,
+        matrices: &[Stored],
+        tokens: usize,
+        block_tokens: usize,
+        shared: impl Fn(usize) -> usize,
+    ) -> Option<Cut> {
+        let (tiles, cols, runs) = (all_tiles(matrices), matrices[0].cols, tokens.div_ceil(block_tokens));
+        let input_bytes = self.input_bytes(cols, block_tokens);
+        let mut cut = self.choices(tiles * runs, 1, cols).find_map(|(count, splits)| {
+            let (warps, target) = (count * splits, shared(tiles.div_ceil(count) * runs));
+            let room = Room {
+                spread: false,
+                input_bytes: block_tokens * input_bytes + SUMS_BYTES,
+                tiles: warps,
+                splits,
+                target,
+            };
+            let [finer, even] = [true, false].map(|finer| {
+                let (mut laid, mut bytes, mut blocks) = (Vec::new(), 0, 0);
+                for &matrix in matrices {
+                    let (weights, needed) = room.lay_out_dense(
+                        matrix,
+                        finer && matrix.tiles() * MINOR <= tiles,
+                        block_tokens == 1 && !self.exact,
+                    );
+                    // A warp's sums replace its weights.
+                    let tile_bytes = weights.tile_bytes.max((block_tokens * TILE_ROWS * size_of::<f32>()) as i32);
+                    laid.push(Weights { first_block: blocks as i32, tile_bytes, ..weights });
+                    bytes = bytes.max(needed + warps * (tile_bytes - weights.tile_bytes) as usize);
+                    blocks += matrix.tiles().div_ceil(warps / weights.splits as usize);
                 }
-                self.settle(cut.fit(warps), target)
-            })?;
-            cut.product.block_tokens = block_tokens as i32;
-            Some(cut.side_by_side(matrices, tokens))
-        })
+                self.settle(Cut::new(PRODUCT_DENSE, (laid, bytes), [blocks, runs, 1], warps), input_bytes, target)
+            });
+            // The first of those that need no second wave.
+            finer.into_iter().chain(even).min_by_key(|cut| cut.product.one_wave == 0)
+        })?;
+        cut.product.block_tokens = block_tokens as i32;
+        Some(cut.side_by_side(matrices, tokens))
+    }
+
+    /// Dense matrices for the narrow kernel.
+    pub fn narrow(&self, matrices: &[Stored], tokens: usize, alone: bool) -> Option<Cut> {
+        let mut sizes = (1..=if self.exact { 1 } else { tokens.min(NARROW_TOKENS) }).rev();
+        sizes.find_map(|size| self.narrow_by(matrices, tokens, size, |blocks| self.shared_for(blocks, alone)))
+    }
+
+    /// The same for more tokens, if one wave of blocks that take all of a multiprocessor's memory can do it. That is
+    /// the fastest way, since weights are decoded once for up to 32 tokens and no block waits for another.
+    pub fn packed(&self, matrices: &[Stored], tokens: usize) -> Option<Cut> {
+        /// With no more tiles than this on a multiprocessor, bringing more tokens' inputs takes longer than it saves.
+        const FEW_TILES: usize = 2;
+        let is_few = |size: usize| all_tiles(matrices) * tokens.div_ceil(size) <= FEW_TILES * self.multiprocessors;
+        if !self.roomy || self.exact || tokens <= NARROW_TOKENS || is_few(NARROW_TOKENS) {
+            return None;
+        }
+        let sizes = [32, 16].into_iter().filter(|size| !is_few(size / 2));
+        let mut cuts = sizes.filter_map(|size| {
+            self.narrow_by(matrices, tokens, tokens.div_ceil(tokens.div_ceil(size)), |_| self.block_shared)
+        });
+        cuts.find(|cut| cut.product.one_wave == 1)
     }
 
     /// A routed expert's gate and up, for each of `places` of each token.
     pub fn narrow_up(&self, matrices: &[Stored], experts: usize, places: usize, tokens: usize) -> Option<Cut> {
         let (matrices, tiles, cols) = (&matrices[..2], matrices[0].tiles(), matrices[0].cols);
+        let input_bytes = self.input_bytes(cols, 1);
         self.choices(tiles * places * tokens, 2, cols).find_map(|(count, splits)| {
-            let (warps, input_bytes) = (2 * count * splits, self.input_bytes(cols) + choice_bytes(experts));
-            let target = self.shared_for(tiles.div_ceil(count) * places * tokens, true);
-            let room = Room { matrices, input_bytes, tiles: warps, splits, target };
-            self.settle(room.cut([tiles.div_ceil(count), places, tokens], warps).fit(warps), target)
+            let (warps, target) = (2 * count * splits, self.shared_for(tiles.div_ceil(count) * places * tokens, true));
+            let room = Room {
+                spread: false,
+                input_bytes: 2 * input_bytes + choice_bytes(experts),
+                tiles: warps,
+                splits,
+                target,
+            };
+            let grid = [tiles.div_ceil(count), tokens, places];
+            self.settle(Cut::new(PRODUCT_UP, room.lay_out(matrices), grid, warps), input_bytes, target)
         })
     }
 
     /// Down for each token, over its `places`.
     pub fn narrow_down(&self, matrices: &[Stored], places: usize, tokens: usize) -> Option<Cut> {
-        let input_bytes = self.input_bytes(matrices.iter().map(|matrix| matrix.cols).max()?);
+        let input_bytes = self.input_bytes(matrices.iter().map(|matrix| matrix.cols).max()?, 1);
         (1..=places.min(NARROW_WARPS)).rev().find_map(|warps| {
             let room =
-                Room { matrices, input_bytes: warps * input_bytes, tiles: warps, splits: 1, target: SHARED_LIMIT };
-            let cut = room.cut([matrices[0].tiles(), tokens, 1], warps);
+                Room { spread: false, input_bytes: warps * input_bytes, tiles: warps, splits: 1, target: SHARED_LIMIT };
+            let cut = Cut::new(PRODUCT_DOWN, room.lay_out(matrices), [matrices[0].tiles(), tokens, 1], warps);
             // When the last warp alone takes the shared expert, only it needs room for that, and can stage it whole.
-            let mut whole = cut;
-            matrices.get(1).inspect(|shared| whole.product.matrices[1] = in_slabs(shared, 1, usize::MAX));
-            let routed_stride = cut.product.matrices[0].row_stride as usize;
-            let whole = self.settle(whole.fit_last(warps, routed_stride), SHARED_LIMIT).filter(|_| warps == places);
-            whole.or(self.settle(cut.fit(warps), SHARED_LIMIT))
+            let whole = matrices.get(1).filter(|_| warps == places).and_then(|shared| {
+                let (mut whole, Weights { slab, row_stride, .. }) = (cut, in_slabs(shared, 1, usize::MAX));
+                let [routed, shared, ..] = &mut whole.product.matrices;
+                routed.tile_bytes = TILE_ROWS as i32 * routed.row_stride;
+                *shared = Weights { slab, row_stride, tile_bytes: routed.tile_bytes, ..*shared };
+                let last_at = (routed.weights_at + (warps as i32 - 1) * routed.tile_bytes) as usize;
+                whole.shape.shared = last_at + TILE_ROWS * row_stride.max(routed.row_stride) as usize + SLACK;
+                self.settle(whole, input_bytes, SHARED_LIMIT)
+            });
+            whole.or(self.settle(cut, input_bytes, SHARED_LIMIT))
         })
     }
 
     fn wide(&self, mode: usize, matrices: &[Stored], grid: [usize; 3]) -> Option<Cut> {
         let (tiles, splits) = (2 * WIDE_WARPS, grid[2]);
-        let room = Room { matrices, input_bytes: WIDE_INPUT_BYTES, tiles, splits, target: WIDE_SHARED };
-        let mut cut = room.cut(grid, WIDE_WARPS).fit(tiles);
+        let room = Room { spread: false, input_bytes: WIDE_INPUT_BYTES, tiles, splits, target: WIDE_SHARED };
+        let mut cut = Cut::new(mode, room.lay_out(matrices), grid, WIDE_WARPS);
         cut.shape.grid[2] = matrices[0].cols.div_ceil(share(&matrices[0], splits));
-        cut.product.mode = mode as i32;
         (!self.exact && cut.shape.shared <= SHARED_LIMIT).then_some(cut)
     }
 
@@ -297,14 +260,15 @@ mod tests {
     use redlite_gguf::BlockType;
 
     use super::*;
+    use crate::abi::SPREAD_BOOK_BYTES;
 
     /// Every row of weights lies between the inputs and the end of the block's shared memory.
     fn check(cut: Cut, matrices: &[Stored], tiles_per_warp: usize) {
         let Cut { product, shape } = cut;
         assert!(shape.shared <= SHARED_LIMIT && shape.threads <= 32 * NARROW_WARPS, "{shape:?}");
-        let last =
-            product.weights_at as usize + (shape.threads / 32 * tiles_per_warp - 1) * product.warp_bytes as usize;
         for (matrix, weights) in matrices.iter().zip(product.matrices) {
+            let last =
+                weights.weights_at as usize + (shape.threads / 32 * tiles_per_warp - 1) * weights.tile_bytes as usize;
             let (slab, row_bytes) = (weights.slab as usize, matrix.kind.bytes_for(matrix.cols));
             assert!(slab.is_multiple_of(STEP_COLS) && slab.is_multiple_of(matrix.kind.block_len()));
             let skew = (0..16).map(|row| (row * row_bytes + matrix.kind.bytes_for(slab)) % 16).max().unwrap();
@@ -330,5 +294,20 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn the_80b_has_one_wave_of_blocks_on_an_h100() {
+        let geometry = Geometry { multiprocessors: 132, exact: false, roomy: true, block_shared: 227 << 10 };
+        let matrix = |kind, rows, cols| Stored { address: 0, kind, rows, cols };
+        let inputs = [matrix(BlockType::IQ2_XXS, 12288, 2048), matrix(BlockType::Q8_0, 64, 2048)];
+        let Cut { product, shape } = geometry.narrow(&inputs, 1, true).unwrap();
+        assert_eq!((shape.grid, product.matrices[0].book_end as usize), ([132, 1, 1], SPREAD_BOOK_BYTES));
+        let packed = |matrices| geometry.packed(matrices, 32).map(|cut| (cut.product.block_tokens, cut.shape.grid));
+        let (output, router) = ([matrix(BlockType::Q4_K, 2048, 4096)], [matrix(BlockType::F16, 512, 2048)]);
+        assert_eq!(
+            [&inputs[..], &output, &router].map(packed),
+            [Some((32, [132, 1, 1])), Some((16, [64, 2, 1])), None]
+        );
     }
 }

@@ -13,6 +13,7 @@ mod experts;
 mod geometry;
 mod image;
 mod plan;
+mod room;
 mod sampler;
 mod scratch;
 mod step;

@@ -16,7 +16,7 @@ use crate::driver::{GRANULE, Info};
 use crate::geometry::Geometry;
 use crate::image::LOADING_BYTES;
 use crate::scratch::{Bump, Limits, Scratch};
-use crate::weights::{DenseWeights, Placer, expert_stride};
+use crate::weights::{DenseWeights, Placer, expert_stride, joined};
 use crate::{NAME, batch, sampler, unavailable};
 
 const LEAST_STEP_TOKENS: usize = 64;
@@ -227,7 +227,7 @@ fn behind(
 fn check_widths(dense: &DenseWeights, geometry: Geometry) -> Result<()> {
     let fits = dense.layers.iter().all(|layer| {
         let dense = [&layer.inputs[..], &[layer.output], &layer.router, &[dense.head]];
-        dense.iter().all(|matrices| geometry.narrow(matrices, 1, false).is_some())
+        dense.iter().all(|matrices| geometry.narrow(&joined(matrices), 1, false).is_some())
             && geometry.narrow_up(&layer.up, layer.router[0].rows, 1, 1).is_some()
             && geometry.narrow_down(&layer.down, 1, 1).is_some()
     });

@@ -1,11 +1,14 @@
 //! Cuts products into the stages of the sweep.
 
+use redlite_gguf::BlockType;
+
 use crate::abi::{
-    NARROW_TOKENS, PRODUCT_DENSE, PRODUCT_DOWN, PRODUCT_UP, SPAN_COLS, SWEEP_AHEAD, SWEEP_COLS, SWEEP_GATES_BYTES,
-    SWEEP_SUMS_BYTES, SWEEP_WARPS, Sweep, SweepPart, TILE_ROWS,
+    FIXED_SPAN_BYTES, NARROW_TOKENS, PRODUCT_DENSE, PRODUCT_DOWN, PRODUCT_UP, SPAN_COLS, SWEEP_AHEAD, SWEEP_COLS,
+    SWEEP_GATES_BYTES, SWEEP_SUMS_BYTES, SWEEP_WARPS, Sweep, SweepPart, TILE_ROWS,
 };
 use crate::driver::Shape;
-use crate::geometry::{Geometry, SHARED_LIMIT, SLACK, books};
+use crate::geometry::{Geometry, SHARED_LIMIT};
+use crate::room::{SLACK, books};
 use crate::weights::{Stored, columns};
 
 /// With this much, two blocks share a multiprocessor of the larger GPUs.
@@ -18,6 +21,11 @@ const RUN_ROWS: usize = TILE_ROWS / 2;
 pub struct SweepCut {
     pub sweep: Sweep,
     pub shape: Shape,
+}
+
+/// Whether the sweep multiplies a format in whole numbers.
+fn is_ternary(kind: BlockType) -> bool {
+    matches!(kind, BlockType::IQ1_S | BlockType::IQ1_M)
 }
 
 /// One matrix, or a gate with its up, in stages that fit a ring of `ring` bytes.
@@ -42,8 +50,8 @@ fn part(matrices: &[Stored], bundles: usize, ring: usize) -> Option<SweepPart> {
         None => (address + run_bytes as u64, bytes.saturating_sub(run_bytes), 2 * run_bytes),
     };
     let stages = bytes.div_ceil(stage_step);
-    // Decoding takes about as long for any type, but the heavier wait for memory, and more so with no stage ahead.
-    let cost = 4 + kind.bytes_for(SPAN_COLS) / 64 + if ahead == 0 { 3 } else { 0 };
+    // Decoding takes about as long for any type but IQ1. The heavier wait for memory, and more so with no stage ahead.
+    let cost = if is_ternary(kind) { 3 } else { 4 } + kind.bytes_for(SPAN_COLS) / 64 + if ahead == 0 { 3 } else { 0 };
     Some(SweepPart {
         addresses: [address, second],
         bytes: [bytes as i32, second_bytes as i32],
@@ -67,22 +75,6 @@ fn part(matrices: &[Stored], bundles: usize, ring: usize) -> Option<SweepPart> {
         run_room: run_room as i32,
         ahead: ahead as i32,
     })
-}
-
-/// Dense matrices, with neighbours of one type joined, each with the place of its outputs in a token's row.
-fn joined(matrices: &[Stored]) -> Vec<(Stored, usize)> {
-    let mut joined: Vec<(Stored, usize)> = Vec::new();
-    for (matrix, first_output) in matrices.iter().zip(columns(matrices)) {
-        let continues = |(last, first): &&mut (Stored, usize)| {
-            let end = last.address + (last.rows * last.kind.bytes_for(last.cols)) as u64;
-            (last.kind, end, first + last.rows) == (matrix.kind, matrix.address, first_output)
-        };
-        match joined.last_mut().filter(continues) {
-            Some((last, _)) => last.rows += matrix.rows,
-            None => joined.push((*matrix, first_output)),
-        }
-    }
-    joined
 }
 
 impl SweepCut {
@@ -125,7 +117,9 @@ impl Geometry {
     fn sweep(&self, mode: usize, parts: &[(&[Stored], usize)]) -> Option<SweepCut> {
         let all: Vec<_> = parts.iter().flat_map(|part| part.0).copied().collect();
         let (book_start, book_end) = books(&all);
-        let ring_at = book_end + 2 * SWEEP_WARPS * SWEEP_SUMS_BYTES + SWEEP_GATES_BYTES;
+        let ternary = all.iter().any(|matrix| is_ternary(matrix.kind));
+        let rounding = if ternary { SWEEP_COLS / SPAN_COLS * FIXED_SPAN_BYTES } else { 0 };
+        let ring_at = book_end + SWEEP_WARPS * (2 * SWEEP_SUMS_BYTES + rounding) + SWEEP_GATES_BYTES;
         let shared = if self.is_paired() { PAIRED_SHARED } else { SHARED_LIMIT };
         let mut sweep = Sweep {
             part_count: parts.len() as i32,
@@ -134,7 +128,6 @@ impl Geometry {
             book_start: book_start as i32,
             book_end: book_end as i32,
             ring_at: ring_at as i32,
-            rehearses: (self.is_paired() && mode == PRODUCT_UP).into(),
             ..Sweep::default()
         };
         for (&(matrices, bundles), place) in parts.iter().zip(&mut sweep.parts) {
@@ -146,11 +139,11 @@ impl Geometry {
     /// Dense matrices for the sweep, if that is the fastest. The narrow kernel starts sooner, and the wide one does
     /// not decode the weights again for each bundle.
     pub fn sweep_dense(&self, matrices: &[Stored], tokens: usize) -> Option<SweepCut> {
-        let (bundles, joined) = (tokens.div_ceil(NARROW_TOKENS), joined(matrices));
-        let parts: Vec<_> = joined.iter().map(|(matrix, _)| (std::slice::from_ref(matrix), bundles)).collect();
+        let bundles = tokens.div_ceil(NARROW_TOKENS);
+        let parts: Vec<_> = matrices.iter().map(|matrix| (std::slice::from_ref(matrix), bundles)).collect();
         let mut cut = self.sweep(PRODUCT_DENSE, &parts)?;
         cut.sweep.tokens = tokens as i32;
-        for (part, &(_, first_output)) in cut.sweep.parts.iter_mut().zip(&joined) {
+        for (part, first_output) in cut.sweep.parts.iter_mut().zip(columns(matrices)) {
             part.first_output = first_output as i32;
         }
         let stages = cut.sweep.parts.iter().map(|part| part.stages as usize).sum::<usize>() * bundles;
@@ -176,10 +169,9 @@ impl Geometry {
 
 #[cfg(test)]
 mod tests {
-    use redlite_gguf::BlockType;
-
     use super::*;
     use crate::driver::Info;
+    use crate::weights::joined;
 
     fn geometry(multiprocessors: usize, block_shared: usize) -> Geometry {
         Geometry::new(&Info { name: String::new(), multiprocessors, block_shared, free: 0 }, false)
@@ -209,7 +201,7 @@ mod tests {
                 address += (rows * kind.bytes_for(2048)) as u64;
                 matrix
             });
-        let SweepCut { sweep, shape } = geometry(132, 227 << 10).sweep_dense(&matrices, 32).unwrap();
+        let SweepCut { sweep, shape } = geometry(132, 227 << 10).sweep_dense(&joined(&matrices), 32).unwrap();
         let parts = sweep.parts.map(|part| (part.first_output, part.stages, part.units, part.unit_stages));
         assert_eq!((&parts[..2], shape.grid[0]), (&[(0, 384, 64, 6), (12288, 2, 1, 2)][..], 260));
     }

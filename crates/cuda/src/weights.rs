@@ -27,6 +27,22 @@ pub fn columns(matrices: &[Stored]) -> Vec<usize> {
     (0..=matrices.len()).map(|count| matrices[..count].iter().map(Stored::tiles).sum::<usize>() * TILE_ROWS).collect()
 }
 
+/// The same matrices, with neighbours of one type as one wherever that leaves their outputs in place.
+pub fn joined(matrices: &[Stored]) -> Vec<Stored> {
+    let mut joined: Vec<Stored> = Vec::new();
+    for matrix in matrices {
+        let continues = |last: &&mut Stored| {
+            let end = last.address + (last.rows * last.kind.bytes_for(last.cols)) as u64;
+            (last.kind, end) == (matrix.kind, matrix.address) && last.rows.is_multiple_of(TILE_ROWS)
+        };
+        match joined.last_mut().filter(continues) {
+            Some(last) => last.rows += matrix.rows,
+            None => joined.push(*matrix),
+        }
+    }
+    joined
+}
+
 #[derive(Debug)]
 pub enum MixerWeights {
     DeltaNet { conv: Ptr<f32>, decay_bias: Ptr<f32>, decay_rate: Ptr<f32>, norm: Ptr<f32> },

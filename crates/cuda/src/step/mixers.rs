@@ -3,7 +3,7 @@
 use redlite_backend::{KvType, Result};
 use redlite_model::{HeadOrder, RopePairs};
 
-use super::{Dense, Encoder, Input, Loaded, Release};
+use super::{Dense, Encoder, Input, Loaded, Opens, Release};
 use crate::abi::{Attend, Delta, FLASH_KEYS, SCAN_COLS, SCAN_TOKENS};
 use crate::driver::{Kernel, Shape};
 use crate::weights::{MixerWeights, columns};
@@ -41,7 +41,7 @@ impl Encoder<'_> {
         let Loaded { model, dense, scratch, .. } = self.loaded;
         let weights = &dense.layers[layer];
         self.queue.part = if model.layers[layer].is_recurrent() { "DeltaNet" } else { "attention" };
-        self.project(weights.mixer_norm, &weights.inputs, Release::Late, true)?;
+        self.project(weights.mixer_norm, &weights.inputs, Opens::Mixer)?;
         let at: Vec<_> = columns(&weights.inputs).into_iter().map(|column| column as i32).collect();
         match weights.mixer {
             MixerWeights::DeltaNet { conv, decay_bias, decay_rate, norm } => {
@@ -105,6 +105,7 @@ impl Encoder<'_> {
             add: true,
             release: Release::Early,
             alone: true,
+            keeps_input: false,
         })
     }
 

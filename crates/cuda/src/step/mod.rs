@@ -10,24 +10,26 @@ use redlite_model::Model;
 pub use queue::{Label, Queue, Release};
 
 use crate::abi::{
-    BOOK_BYTES, Batch, CANDIDATES, Candidate, Choose, Embed, Evict, Join, Norm, Product, Ptr, SEARCHERS, Search, Steer,
-    Sweep,
+    BOOK_BYTES, Batch, CANDIDATES, Candidate, Choose, Embed, Evict, Join, NARROW_TOKENS, Norm, Product, Ptr, SEARCHERS,
+    Search, Steer, Sweep,
 };
 use crate::batch::Outline;
 use crate::conversations::Chunking;
 use crate::driver::{Gpu, Kernel, Shape};
 use crate::experts::RoutedMemory;
-use crate::geometry::{self, Geometry};
+use crate::geometry::Geometry;
 use crate::image::ALIGN;
+use crate::room::describe;
 use crate::scratch::Scratch;
-use crate::weights::{DenseWeights, Stored, columns};
+use crate::weights::{DenseWeights, Stored, columns, joined};
 
 const EMBED: Kernel<Embed> = Kernel::new("embed");
 const RMS_NORM: Kernel<Norm> = Kernel::paired("rms_norm");
 const JOIN: Kernel<Join> = Kernel::paired("join");
 const STEER: Kernel<Steer> = Kernel::new("steer");
-const PROJECT: Kernel<Product> = Kernel::paired("project");
-const PROJECT_FEW: Kernel<Product> = Kernel::new("project_few");
+const LONE: Kernel<Product> = Kernel::paired("lone");
+/// For up to 8, 16 and 32 tokens in a block.
+const PROJECT: [Kernel<Product>; 3] = [Kernel::new("project_8"), Kernel::new("project_16"), Kernel::new("project_32")];
 const SWEEP: Kernel<Sweep> = Kernel::new("sweep");
 const SEARCH: Kernel<Search> = Kernel::new("search");
 const WIDE: Kernel<Product> = Kernel::new("wide");
@@ -80,6 +82,13 @@ pub enum Input {
     },
 }
 
+/// The half of a layer that a product of the residual stream begins.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Opens {
+    Mixer,
+    Experts,
+}
+
 /// Matrices with one input, whose outputs go side by side.
 pub struct Dense<'a> {
     pub matrices: &'a [Stored],
@@ -91,6 +100,8 @@ pub struct Dense<'a> {
     pub release: Release,
     /// Whether to keep its blocks on different multiprocessors.
     pub alone: bool,
+    /// Whether later kernels read the normed input too.
+    pub keeps_input: bool,
 }
 
 pub struct Encoder<'a> {
@@ -135,7 +146,7 @@ impl<'a> Encoder<'a> {
     fn embed(&mut self) -> Result<()> {
         let Loaded { model, dense, scratch, .. } = self.loaded;
         let (table, scale) = (dense.embedding, model.shape.scales.embedding);
-        let embed = Embed { batch: self.batch, table: geometry::describe(&table), output: scratch.residual, scale };
+        let embed = Embed { batch: self.batch, table: describe(&table), output: scratch.residual, scale };
         let shared = BOOK_BYTES + table.kind.bytes_for(table.cols) + 3 * ALIGN;
         self.queue.part = "embedding";
         self.queue.launch(EMBED, self.by_row().sharing(shared), Release::Early, &embed)
@@ -167,6 +178,7 @@ impl<'a> Encoder<'a> {
             add: false,
             release: Release::Early,
             alone: false,
+            keeps_input: false,
         })
     }
 
@@ -194,6 +206,7 @@ impl<'a> Encoder<'a> {
             add: false,
             release: Release::Late,
             alone: false,
+            keeps_input: false,
         })?;
         let [vocab, stride] = [model.shape.vocab, columns(&[dense.head])[1]].map(|n| n as i32);
         let search = Search { logits: scratch.logits, leaders: self.loaded.leaders, vocab, stride };
@@ -201,7 +214,7 @@ impl<'a> Encoder<'a> {
     }
 
     /// Norms the residual stream and multiplies it, into [`Scratch::projected`].
-    fn project(&mut self, weights: Ptr<f32>, matrices: &[Stored], release: Release, alone: bool) -> Result<()> {
+    fn project(&mut self, weights: Ptr<f32>, matrices: &[Stored], opens: Opens) -> Result<()> {
         let Scratch { normed, projected: output, .. } = self.loaded.scratch;
         let input = match std::mem::take(&mut self.normed) {
             true => Input::Activations(normed),
@@ -214,8 +227,9 @@ impl<'a> Encoder<'a> {
             output,
             scale: 1.0,
             add: false,
-            release,
-            alone,
+            release: if opens == Opens::Mixer { Release::Late } else { Release::Early },
+            alone: opens == Opens::Mixer,
+            keeps_input: opens == Opens::Experts,
         })
     }
 
@@ -232,27 +246,32 @@ impl<'a> Encoder<'a> {
     }
 
     pub fn dense(&mut self, dense: Dense) -> Result<()> {
-        let Dense { matrices, tokens, scale, release, .. } = dense;
+        let Dense { tokens, scale, release, .. } = dense;
+        let matrices = &joined(dense.matrices)[..];
         let Loaded { geometry, scratch, .. } = self.loaded;
         let (input_stride, output_stride) = (matrices[0].cols as i32, columns(matrices)[matrices.len()] as i32);
         let (output, add) = (dense.output.cast(), dense.add.into());
-        if let Some(cut) = geometry.sweep_dense(matrices, tokens) {
+        let packed = geometry.packed(matrices, tokens);
+        if let Some(cut) = geometry.sweep_dense(matrices, tokens).filter(|_| packed.is_none()) {
             let (input, output_bytes) = (self.activations(dense.input, tokens)?, 4 * output_stride);
             let sweep = Sweep { input, input_stride, output, output_bytes, scale, add, ..cut.sweep };
             return self.queue.launch(SWEEP, cut.shape, release, &sweep);
         }
-        let (kernel, cut) = match geometry.wide_dense(matrices, tokens) {
+        let (kernel, cut) = match geometry.wide_dense(matrices, tokens).filter(|_| packed.is_none()) {
             Some(cut) => (WIDE, cut),
             None => {
-                let cut = geometry.narrow(matrices, tokens, dense.alone).expect(WIDTHS_CHECKED);
-                (if cut.product.block_tokens == 1 { PROJECT } else { PROJECT_FEW }, cut)
+                let cut = packed.or_else(|| geometry.narrow(matrices, tokens, dense.alone)).expect(WIDTHS_CHECKED);
+                match cut.product.block_tokens as usize {
+                    1 => (LONE, cut),
+                    tokens => (PROJECT[tokens.div_ceil(NARROW_TOKENS).next_power_of_two().ilog2() as usize], cut),
+                }
             }
         };
         let (partial, arrivals) = (scratch.partial, scratch.arrivals);
         let mut product = Product { input_stride, output, output_stride, partial, arrivals, scale, add, ..cut.product };
         match dense.input {
             Input::Normed { weights, rows } if cut.can_norm() => {
-                product.norm = self.norm(weights, rows, scratch.normed)
+                product.norm = self.norm(weights, rows, if dense.keeps_input { scratch.normed } else { Ptr::NULL })
             }
             input => product.input = self.activations(input, tokens)?,
         }

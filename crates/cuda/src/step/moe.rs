@@ -2,14 +2,15 @@
 
 use redlite_backend::{Branches, Result};
 
-use super::{Encoder, Loaded, Operation, Release, SWEEP, WIDE, WIDTHS_CHECKED};
+use super::{Encoder, LONE, Loaded, Opens, Operation, Release, SWEEP, WIDE, WIDTHS_CHECKED};
 use crate::abi::{
     COMBINE_THREADS, Choose, Combine, Experts, Fetch, NARROW_TOKENS, PAIR_HEADROOM, Place, Product, Ptr, Route, Routes,
     Sort, Sweep, WIDE_TOKENS,
 };
 use crate::driver::{Kernel, Shape};
 use crate::experts::{Cache, Source, serve_misses};
-use crate::geometry::{Cut, choice_bytes};
+use crate::geometry::Cut;
+use crate::room::choice_bytes;
 use crate::scratch::most_bundles;
 use crate::sweep::SweepCut;
 use crate::weights::columns;
@@ -18,8 +19,6 @@ const CHOOSE: Kernel<Route> = Kernel::new("choose");
 const SORT_PAIRS: Kernel<Sort> = Kernel::new("sort_pairs");
 const PLACE: Kernel<Place> = Kernel::new("place");
 const FETCH: Kernel<Fetch> = Kernel::new("fetch");
-const EXPERT_UP: Kernel<Product> = Kernel::paired("expert_up");
-const EXPERT_DOWN: Kernel<Product> = Kernel::paired("expert_down");
 const COMBINE: Kernel<Combine> = Kernel::new("combine");
 
 /// So few tokens seldom share an expert, and go faster pair by pair than sorted by expert.
@@ -102,7 +101,7 @@ impl Encoder<'_> {
         let most = if matches!(self.method(layer, Branches::Both), Method::Pairwise) { 4 } else { 2 };
         let matrices = &weights.router[..weights.router.len().min(most)];
         self.queue.part = "router";
-        self.project(weights.moe_norm, matrices, Release::Early, false)?;
+        self.project(weights.moe_norm, matrices, Opens::Experts)?;
         let at = columns(matrices);
         let gate_at = if matrices.len() > 1 { at[1] as i32 } else { -1 };
         Ok(Choose {
@@ -210,19 +209,20 @@ impl Encoder<'_> {
             shared_sums: scratch.projected.at(at[weights.router.len().min(2)]),
             shared_width: shape.shared_width as i32,
             scale,
+            add: 1,
             ..product
         };
-        let mut up_then_down = |[up_kernel, down_kernel]: [Kernel<Product>; 2], [up, down]: [Cut; 2]| {
+        let mut up_then_down = |kernel: Kernel<Product>, [up, down]: [Cut; 2]| {
             self.queue.part = "experts up";
             self.queue.launch(
-                up_kernel,
+                kernel,
                 up.shape,
                 Release::Late,
                 &complete(up.product, (input, hidden), (inner, width)),
             )?;
             self.queue.part = "experts down";
             let product = complete(down.product, (inner, width), (output, hidden));
-            self.queue.launch(down_kernel, down.shape, Release::Early, &product)
+            self.queue.launch(kernel, down.shape, Release::Early, &product)
         };
         match method {
             Method::Pairwise => {
@@ -230,9 +230,9 @@ impl Encoder<'_> {
                     geometry.narrow_up(&weights.up, shape.experts, places, tokens),
                     geometry.narrow_down(&weights.down, places, tokens),
                 ];
-                return up_then_down([EXPERT_UP, EXPERT_DOWN], cuts.map(|cut| cut.expect(WIDTHS_CHECKED)));
+                return up_then_down(LONE, cuts.map(|cut| cut.expect(WIDTHS_CHECKED)));
             }
-            Method::Wide(cuts) => up_then_down([WIDE; 2], cuts),
+            Method::Wide(cuts) => up_then_down(WIDE, cuts),
             Method::Swept([up, down]) => {
                 let complete = |sweep, (input, input_stride), (output, output_stride): (_, i32)| {
                     let (places, output_bytes) = (routes.top_k + 1, 2 * output_stride);

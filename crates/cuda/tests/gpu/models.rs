@@ -23,13 +23,14 @@ fn every_type_multiplies_as_the_oracle_does() {
         let input = Random::new(1).floats(120 * hidden, 1.0);
         let product = |x| Oracle::new(&model).multiply(&model.head, &widen(x)).unwrap();
         let truth: Vec<_> = input.chunks(hidden).flat_map(product).collect();
-        // With eight multiprocessors, several blocks share each tile's columns.
-        let middling = Restrictions { multiprocessors: Some(8), ..WHOLE_GPU };
+        // With eight multiprocessors, blocks take 16 or 32 tokens; on an older GPU they share each tile's columns.
+        let middling = |gpu| Restrictions { multiprocessors: Some(8), ..gpu };
         for (gpu, exact, counts) in [
             (WHOLE_GPU, true, &[2][..]),
             (WHOLE_GPU, false, &[1, 11]),
-            (SMALL_GPU, false, &[3, 11, 70]),
-            (middling, false, &[120, 11, 40]),
+            (SMALL_GPU, false, &[1, 3, 11, 70]),
+            (middling(WHOLE_GPU), false, &[1, 11, 40]),
+            (middling(SMALL_GPU), false, &[120, 11, 40]),
         ] {
             let mut backend = load(gpu, &model, &options(exact));
             for tokens in counts {
