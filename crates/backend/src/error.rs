@@ -22,7 +22,10 @@ pub enum Error {
     OutOfMemory { bytes: u64, reason: String },
     #[error("the {backend} device failed: {reason}")]
     Device { backend: &'static str, reason: String },
-    #[error("the model's output is not a number; its weights are probably damaged, so download the file again")]
+    #[error(
+        "the model's output is not a number; its weights are probably damaged, so download the file again; \
+         if they are only too large for 16-bit arithmetic, --exact runs them"
+    )]
     NotANumber,
     #[error("the constraints on the output allow no token here")]
     NoTokenAllowed,

@@ -7,6 +7,7 @@ mod cache;
 mod faults;
 mod features;
 mod models;
+mod range;
 mod sampling;
 
 use std::io::Write;
