@@ -110,6 +110,11 @@ def time_redlite(program: Path, setup: Setup, work: Work) -> list[float]:
 def time_peer(program: Path, flags: list[object], setup: Setup, work: Work) -> list[float]:
     batches = ["-ub", 4096, "-b", 4096] if work.prompt + work.depth > LONG_PROMPT else []
     common = ["-m", setup.model, "-t", setup.threads, "-ngl", 0, "-r", setup.repeats(work), "-o", "json"]
+    if not setup.cold:
+        # A peer maps the file, and its warm-up touches few experts, so the rest would be read while it is timed.
+        with setup.model.open("rb", buffering=0) as file:
+            while file.read(1 << 22):
+                pass
     output, seconds = setup.run([program, *common, *batches, *flags])
     if work.launches:
         return [seconds]
