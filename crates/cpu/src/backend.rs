@@ -1,10 +1,12 @@
 //! The [`Backend`] itself: it owns the memory, and hands each call to an operation.
 
+use std::time::Duration;
+
 use redlite_backend::{
     Backend, Branches, Error, ExpertStats, Inspect, KvType, Memory, Options, PageId, Plan, Progress, Result, Routing,
     Span, StateId,
 };
-use redlite_experts::{ReadMode, Store};
+use redlite_experts::{Filler, ReadMode, Store};
 use redlite_model::{Matrix, Model};
 
 use crate::machine::Machine;
@@ -43,12 +45,16 @@ pub(crate) struct Cpu {
     last_experts: Vec<u32>,
     /// A running mean of the experts that a layer has had to read.
     recent_misses: f32,
+    /// How long the store had waited when the step began.
+    waited_before: Duration,
     /// The experts that the layer after the one last routed will probably want.
     guessed: Vec<u32>,
 }
 
 /// Below this many misses in a layer, guessing the next layer's experts costs more than it saves.
 const MISSES_WORTH_GUESSING: f32 = 0.25;
+/// Until a long prompt has waited this long for reads, the disk is taken to keep up. Guesses would only take up slots.
+const WAIT_WORTH_GUESSING: Duration = Duration::from_millis(50);
 
 /// Borrows the fields that operations work with, and leaves the others free.
 macro_rules! ops {
@@ -90,9 +96,18 @@ impl Cpu {
             routing: Routing::default(),
             last_experts: vec![0; model.layers.len() * model.shape.top_k],
             recent_misses: 0.0,
+            waited_before: Duration::ZERO,
             guessed: Vec::new(),
             plan,
         })
+    }
+
+    fn is_worth_guessing(&mut self, layer: usize) -> bool {
+        let filler = ops!(self).filler();
+        // Few of a prompt's tokens reach the last layer's experts.
+        let layers = self.model.depth() - usize::from(filler != Filler::Answer && self.model.mtp.is_none());
+        let keeps_up = filler == Filler::LongPrompt && self.store.waited() - self.waited_before < WAIT_WORTH_GUESSING;
+        layer < layers && self.recent_misses > MISSES_WORTH_GUESSING && !keeps_up
     }
 
     /// Gives the expert cache what the rest leaves. New memory is untouched until after this, and so costs nothing.
@@ -108,7 +123,7 @@ impl Backend for Cpu {
     }
 
     fn begin(&mut self, spans: &[Span]) -> Result<()> {
-        self.step = Step::new(spans);
+        (self.step, self.waited_before) = (Step::new(spans), self.store.waited());
         let needed = Sizes::new(&self.model, self.step.tokens(), spans.iter().map(|span| span.outputs).sum());
         if !self.sizes.suits(&needed) {
             (self.scratch, self.sizes) = (Scratch::new(needed)?, needed);
@@ -135,9 +150,7 @@ impl Backend for Cpu {
         if self.step.ending {
             self.step.drop_unwanted(&mut self.scratch.hidden, self.model.shape.hidden);
         }
-        // Few of a prompt's tokens reach the last layer's experts.
-        let guessed_layers = self.model.depth() - usize::from(ops!(self).is_prompt() && self.model.mtp.is_none());
-        let guesses = self.recent_misses > MISSES_WORTH_GUESSING && layer + 1 < guessed_layers;
+        let guesses = self.is_worth_guessing(layer + 1);
         self.guessed = if guesses { ops!(self).guess_experts(layer + 1) } else { Vec::new() };
         ops!(self).route(layer, &mut self.routing)?;
         let (top_k, chosen) = (self.model.shape.top_k, &self.routing.experts);

@@ -27,7 +27,8 @@ impl Filler {
     fn share(self) -> f64 {
         match self {
             Self::Prompt => 0.25,
-            Self::LongPrompt | Self::Answer => 0.02,
+            Self::LongPrompt => 0.01,
+            Self::Answer => 0.02,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use memmap2::{MmapRaw, UncheckedAdvice};
 use redlite_gguf::Error;
@@ -16,6 +16,8 @@ use crate::{Cache, Counters, Layout, Lease, Place, Policy, ReadMode, Reservation
 /// Memory goes back to the system in pieces of this size, a multiple of every system's page.
 const RELEASE_STEP: usize = 1 << 16;
 const HUGE_PAGE: usize = 2 << 20;
+/// Huge pages that are provided before their cost is weighed again.
+const GROWTH_PAGES: usize = 32;
 /// Bytes read by one call of [`Store::warm`]: enough to fill the disk's queue, and over in a moment.
 const WARM_BYTES: usize = 64 << 20;
 
@@ -36,6 +38,7 @@ pub struct Store {
     touched: Vec<Cell<usize>>,
     pace: RefCell<Pace>,
     bytes_read: Cell<u64>,
+    waited: Cell<Duration>,
 }
 
 /// A transaction and the reads that fill it.
@@ -76,6 +79,7 @@ impl Store {
             layout,
             slots,
             bytes_read: Cell::new(0),
+            waited: Cell::default(),
         })
     }
 
@@ -125,25 +129,25 @@ impl Store {
     /// Has the system provide the memory that a layer's next `misses` misses would be the first to use, unless that is
     /// proving slower than doing without. A read would get it too, but on the one thread that submits it; `spread`
     /// is to call a function with each number below a count, on any threads.
-    pub fn grow(
-        &self,
-        layer: usize,
-        misses: usize,
-        filler: Filler,
-        spread: impl FnOnce(usize, &(dyn Fn(usize) + Sync)),
-    ) {
-        let (pool, now) = (self.layout.pool_of_layer()[layer], Instant::now());
-        let (arena, slot_bytes, start) = (&self.arenas[pool], self.layout.slot_bytes(pool), self.touched[pool].get());
+    pub fn grow(&self, layer: usize, misses: usize, filler: Filler, spread: impl Fn(usize, &(dyn Fn(usize) + Sync))) {
+        let pool = self.layout.pool_of_layer()[layer];
+        let (arena, slot_bytes, touched) = (&self.arenas[pool], self.layout.slot_bytes(pool), &self.touched[pool]);
         // Empty slots are taken from the lowest up.
         let needed = (self.slots[pool] - self.cache.empty_slots(layer) + misses) * slot_bytes;
         let end = needed.next_multiple_of(8 * HUGE_PAGE).min(self.slots[pool] * slot_bytes / HUGE_PAGE * HUGE_PAGE);
-        let pauses = end > start && !self.pace.borrow_mut().may_grow(now, filler);
-        self.cache.spare_slots(pool, pauses.then_some(start / slot_bytes));
-        if end > start && !pauses {
-            spread((end - start) / HUGE_PAGE, &|page| buffer::populate(arena, start + page * HUGE_PAGE, HUGE_PAGE));
-            self.touched[pool].set(end);
-            self.pace.borrow_mut().grew_for(now.elapsed());
+        while touched.get() < end && self.pace.borrow_mut().may_grow(Instant::now(), filler) {
+            let (start, pages, began) =
+                (touched.get(), ((end - touched.get()) / HUGE_PAGE).min(GROWTH_PAGES), Instant::now());
+            spread(pages, &|page| buffer::populate(arena, start + page * HUGE_PAGE, HUGE_PAGE));
+            touched.set(start + pages * HUGE_PAGE);
+            self.pace.borrow_mut().grew_for(began.elapsed());
         }
+        self.cache.spare_slots(pool, (touched.get() < end).then_some(touched.get() / slot_bytes));
+    }
+
+    /// How long [`Fetch::wait`] has taken in all.
+    pub fn waited(&self) -> Duration {
+        self.waited.get()
     }
 
     /// Whether an expert is here.
@@ -268,7 +272,9 @@ impl<'a> Fetch<'a> {
     pub fn wait(self) -> Result<Ready<'a>, Error> {
         let start = Instant::now();
         let leases = self.fillings.into_iter().map(Filling::commit).collect::<Result<_, _>>()?;
-        self.store.pace.borrow_mut().waited_for(start.elapsed());
+        let waited = start.elapsed();
+        self.store.pace.borrow_mut().waited_for(waited);
+        self.store.waited.update(|total| total + waited);
         Ok(Ready { store: self.store, layer: self.layer, leases })
     }
 }

@@ -81,14 +81,9 @@ impl Ops<'_> {
             }));
         }
         let shared = shared.map(|shared| shared.matrices.map(|matrix| weights.arena.get(matrix)));
-        let filler = match self.step.tokens() {
-            _ if !self.is_prompt() => Filler::Answer,
-            ..=MOST_DISK_BOUND_TOKENS => Filler::Prompt,
-            _ => Filler::LongPrompt,
-        };
         for layer in number..=number + usize::from(!guessed.is_empty()) {
             let pool = &self.machine.pool;
-            store.grow(layer, jobs.len() + guessed.len(), filler, |pages, provide| {
+            store.grow(layer, jobs.len() + guessed.len(), self.filler(), |pages, provide| {
                 pool.for_each(0..pages, |page| provide(*page))
             });
         }
@@ -99,8 +94,13 @@ impl Ops<'_> {
         )
     }
 
-    pub fn is_prompt(&self) -> bool {
-        self.step.tokens() > MOST_ANSWER_TOKENS
+    /// What kind of step this is, as the cache sees it.
+    pub fn filler(&self) -> Filler {
+        match self.step.tokens() {
+            tokens if tokens <= MOST_ANSWER_TOKENS => Filler::Answer,
+            ..=MOST_DISK_BOUND_TOKENS => Filler::Prompt,
+            _ => Filler::LongPrompt,
+        }
     }
 
     fn run_waves(&mut self, mut waves: Waves, shared: Option<[Weights; 3]>) -> Result<()> {
@@ -112,8 +112,9 @@ impl Ops<'_> {
             let done: Vec<_> = early.iter().map(|&(index, _)| wave[index].expert).collect();
             // A prompt's results are too many for the processor's caches, so they go straight to the residual stream
             // where that keeps their order.
-            let direct =
-                early.len() == wave.len() && self.is_prompt() && can_add_terms(self.machine, self.model.shape.hidden);
+            let direct = early.len() == wave.len()
+                && self.filler() != Filler::Answer
+                && can_add_terms(self.machine, self.model.shape.hidden);
             // Handing reads to the system takes a twentieth of the time, which the other threads need not wait for.
             self.compute(wave, early, direct, &mut || waves.read_ahead());
             waves.read_ahead();
