@@ -19,7 +19,7 @@ pub(super) fn add_products<S: Simd, C: Class, const P: usize, const T: usize>(
 ) {
     let (short, biased) = (C::SCALING.on::<S>() == Scaling::Short, !C::OFFSETS && !S::signed_codes(C::MAX));
     // With one token, two short chains of dot products hide more of their latency than one long one.
-    let two_chains = T == 1 && !C::HALVES;
+    let two_chains = T == 1 && !C::HALVES && short;
     let (mut dots, mut sums) = ([[S::splat_word(0); P]; T], [[F::<S>::splat(0.0); P]; T]);
     each_half(
         #[inline(always)]
