@@ -132,16 +132,21 @@ template <int KIND, bool SPREAD> DEVICE void multiply_span(const Tile& tile, int
         UNROLL for (int i = 0; i < Ternary::WORDS; i += 2) multiply_words(whole, w[0].q, w[1].q, x, i);
         UNROLL for (int h = 0; h < 2; h++) sum[h] += w[h].d * scale * join_planes(whole[2 * h], whole[2 * h + 1]);
     } else {
+        // Two groups of Q4_K or Q5_K share their bytes, and go to one lane. Elsewhere the lanes read side by side, and
+        // so share fewer banks. Taking both groups at once pays only in two formats: others run out of registers.
+        constexpr bool PAIRED = KIND == Q4_K || KIND == Q5_K, AT_ONCE = KIND == Q4_K || SPREAD;
+        auto group_of = [&](int g) { return PAIRED ? 2 * t + g : 4 * g + t; };
         // Each lane of a quad has scales of its own. So its planes get the two columns whose sums come back to it, and
-        // are zeros in the others. Two groups of Q4_K or Q5_K share their bytes, and go to one lane. Elsewhere the
-        // lanes read side by side, and so share fewer banks.
-        auto group_of = [&](int g) { return KIND == Q4_K || KIND == Q5_K ? 2 * t + g : 4 * g + t; };
-        UNROLL for (int g = 0; g < 2 && quad_id() / 2 == t; g++) {
-            read_words<16>(at + fixed_row(quad_id() % 2, group_of(g) / 2) + group_of(g) % 2 * 32, (u32(&)[8])x[8 * g]);
-        }
+        // are zeros in the others.
+        auto read_inputs = [&](u32 group, u32* into) {
+            read_words<16>(at + fixed_row(quad_id() % 2, group / 2) + group % 2 * 32, *(u32(*)[8])into);
+        };
+        bool own_column = quad_id() / 2 == t;
+        if (AT_ONCE && own_column) read_inputs(group_of(0), x), read_inputs(group_of(1), x + 8);
         float parts[2] = {0, 0};
-        UNROLL for (int g = 0; g < 2; g++) {
+        UNROLL_BY(AT_ONCE ? 2 : 1) for (int g = 0; g < 2; g++) {
             u32 group = group_of(g), totals[2];
+            if (!AT_ONCE && own_column) read_inputs(group, x);
             read_words<8>(at + fixed_row(0, group / 2) + TAIL_AT + group % 2 * 8, totals);
             Group w[2];
             UNROLL for (int h = 0; h < 2; h++) {
@@ -154,7 +159,7 @@ template <int KIND, bool SPREAD> DEVICE void multiply_span(const Tile& tile, int
                 int total = RUNS == 2 ? totals[run] : totals[0] + totals[1];
                 int whole[4] = {0, -w[0].zero * total, 0, -w[0].zero * total};
                 UNROLL for (int i = 0; i < 8 / RUNS; i += 2)
-                    multiply_words(whole, w[0].q, w[1].q, x + 8 * g, 4 * run + i);
+                    multiply_words(whole, w[0].q, w[1].q, x + AT_ONCE * 8 * g, 4 * run + i);
                 UNROLL for (int h = 0; h < 2; h++) {
                     parts[h] += w[h].scale[run] * join_planes(whole[2 * h], whole[2 * h + 1]);
                     if (has_offsets(KIND)) parts[h] += w[h].offset[run] * total;

@@ -41,7 +41,7 @@ DEVICE void stage_book(int start, int end, bool whole_numbers = false) {
 DEVICE void spread_book() {
     ROLLED for (u32 word = threadIdx.x; word < SPREAD_BOOK_BYTES / 128; word += blockDim.x) {
         u32 entry = BOOKS[0][word];
-        UNROLL for (u32 i = 0; i < 8; i++)
+        ROLLED for (u32 i = 0; i < 8; i++)
             in_arena<uint4>(128 * word + (word + i) % 8 * 16) = {entry, entry, entry, entry};
     }
 }
