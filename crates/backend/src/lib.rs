@@ -62,21 +62,15 @@ pub trait Backend: Memory + Inspect + Send {
     fn experts(&mut self, layer: usize, branches: Branches) -> Result<()>;
 
     /// Adds `direction`, which is that layer's [`steering`](redlite_model::Layer::steering), to every token of the
-    /// residual stream. It is called only for layers that have one. This version goes through the host, and waits.
-    fn steer(&mut self, _layer: usize, direction: &[f32]) -> Result<()> {
-        let mut hidden = self.read_hidden()?;
-        hidden.iter_mut().zip(direction.iter().cycle()).for_each(|(value, step)| *value += step);
-        self.write_hidden(&hidden)
-    }
+    /// residual stream. It is called only for layers that have one.
+    fn steer(&mut self, layer: usize, direction: &[f32]) -> Result<()>;
 
     /// Makes the step that has just begun one of the model's [`Mtp`](redlite_model::Mtp) head: each token's embedding
     /// `e` becomes `join · [rms(e, embedding_norm), previous]`, and this step's `head` norms with the MTP head's
     /// `output_norm`. `previous` is `[token][hidden]`, and the caller has already applied `hidden_norm` to it.
     ///
     /// Such a step runs no recurrent layer: it has no snapshots, and leaves its spans' states as they are.
-    fn join(&mut self, _previous: &[f32]) -> Result<()> {
-        Err(Error::Unavailable { backend: self.plan().backend, reason: "it has no kernels for an MTP head".into() })
-    }
+    fn join(&mut self, previous: &[f32]) -> Result<()>;
 
     /// Computes the logits that the spans asked for. Output rows are numbered from 0, in span order.
     fn head(&mut self) -> Result<()>;

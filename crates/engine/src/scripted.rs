@@ -180,6 +180,14 @@ impl Backend for Running {
         Ok(())
     }
 
+    fn steer(&mut self, _: usize, _: &[f32]) -> Result<()> {
+        Ok(())
+    }
+
+    fn join(&mut self, _: &[f32]) -> Result<()> {
+        unreachable!("a scripted model has no MTP head")
+    }
+
     fn head(&mut self) -> Result<()> {
         Ok(())
     }

@@ -17,7 +17,7 @@ const STRIPS: usize = 16;
 const MOST_TOGETHER: usize = 6;
 
 /// A token's row of inputs and its row of outputs, both as long as the task needs. They are checked once for the task,
-/// since doing so for each tile would leave the multipliers idle for a tenth of the time.
+/// since the multipliers would stand idle during checks for each tile.
 #[derive(Clone, Copy)]
 struct Token {
     groups: *const Group,
@@ -120,6 +120,7 @@ impl<'a, S: Simd> Tile<'a, S> {
                 }
             }
         }
+        // Outputs are asked for a whole tile ahead, and again a few tokens ahead, since few rows fit a set of the cache.
         if self.is_last {
             for token in tokens {
                 prefetch(token.out.wrapping_add(row + 2 * S::LANES).cast());
@@ -151,7 +152,6 @@ impl<'a, S: Simd> Tile<'a, S> {
             // SAFETY: a token has an output for every row of the task's panels, which the task has to itself.
             let out = |t: usize| unsafe { std::slice::from_raw_parts_mut(tokens[t].out.add(row), 2 * S::LANES) };
             // Rows are a power of two apart, so a load after a store would be mistaken for it, and wait.
-
             for t in 0..T {
                 for p in 0..2 {
                     totals[t][p] = result(totals[t][p], tokens[t].factor, self.adds, &out(t)[p * S::LANES..]);

@@ -38,6 +38,8 @@ impl Backend for Nosy {
         delta_net(layer: usize) -> Result<()>;
         attention(layer: usize) -> Result<()>;
         route(layer: usize) -> Result<()>;
+        steer(layer: usize, direction: &[f32]) -> Result<()>;
+        join(previous: &[f32]) -> Result<()>;
         head() -> Result<()>;
         finish() -> Result<()>;
         logits(row: usize) -> Result<&[f32]>;
