@@ -159,6 +159,10 @@ impl Backend for Cpu {
     }
 
     fn experts(&mut self, layer: usize, branches: Branches) -> Result<()> {
+        // The shared expert alone reads nothing, not even in the background.
+        if branches == Branches::Shared {
+            self.guessed.clear();
+        }
         let before = self.store.counters().misses;
         ops!(self).experts(layer, branches, &self.routing, &self.store, &std::mem::take(&mut self.guessed))?;
         self.recent_misses += ((self.store.counters().misses - before) as f32 - self.recent_misses) / 16.0;
@@ -275,6 +279,8 @@ impl Inspect for Cpu {
     }
 
     fn read_hidden(&mut self) -> Result<Vec<f32>> {
+        // An inspection finds the backend at rest.
+        self.store.finish_guesses();
         Ok(self.scratch.hidden[..self.step.tokens() * self.model.shape.hidden].to_vec())
     }
 

@@ -126,6 +126,11 @@ impl Store {
         ahead.extend(self.fill(layer, reservations));
     }
 
+    /// Waits for what [`Store::prefetch`] has started.
+    pub fn finish_guesses(&mut self) {
+        settle(self.ahead.get_mut(), |_| true);
+    }
+
     /// Has the system provide the memory that a layer's next `misses` misses would be the first to use, unless that is
     /// proving slower than doing without. A read would get it too, but on the one thread that submits it; `spread`
     /// is to call a function with each number below a count, on any threads.
@@ -160,7 +165,7 @@ impl Store {
         if self.slots != self.layout.slots(u64::MAX) {
             return Ok(false);
         }
-        settle(self.ahead.get_mut(), |_| true);
+        self.finish_guesses();
         let Some(layer) = self.published().iter().position(|&here| !here).map(|key| key / self.experts_per_layer)
         else {
             return Ok(false);
@@ -181,7 +186,7 @@ impl Store {
         if slots == self.slots {
             return;
         }
-        settle(self.ahead.get_mut(), |_| true);
+        self.finish_guesses();
         self.cache.resize(&slots);
         for (pool, arena) in self.arenas.iter().enumerate() {
             let start = (slots[pool] * self.layout.slot_bytes(pool)).next_multiple_of(RELEASE_STEP);

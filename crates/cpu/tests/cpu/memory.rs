@@ -60,6 +60,21 @@ fn a_prompt_has_the_same_bits_whether_its_experts_add_to_the_stream_themselves_o
 }
 
 #[test]
+fn the_shared_expert_alone_reads_nothing_while_routed_ones_are_being_guessed() {
+    let (_file, model) = tiny(Mix::Target);
+    let mut backend = load(fastest(), &model, &options(false));
+    let (sequence, tokens) = (Sequence::new(&mut *backend, 20), Random::new(4).tokens(20, model.shape.vocab));
+    backend.begin(&[sequence.span(&tokens, &[])]).unwrap();
+    let [routed, shared, guessing] = [Branches::Routed, Branches::Shared, Branches::Routed].map(|branches| {
+        let before = backend.expert_stats().bytes_read;
+        backend.route(0).unwrap();
+        backend.experts(0, branches).unwrap();
+        backend.expert_stats().bytes_read - before
+    });
+    assert!(routed > 0 && shared == 0 && guessing > 0, "{routed}, {shared}, {guessing}");
+}
+
+#[test]
 fn a_budget_that_is_too_small_is_refused_with_the_least_that_does() {
     let (_file, model) = tiny(Mix::Target);
     let least = least_memory(&model);
