@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from tools import CACHE, LLAMA, REDLITE, SHARED, example, partial, run
+from tools import CACHE, LLAMA, REDLITE, SHARED, attempt, example, llama_tool, partial, run
 
 Logits = npt.NDArray[np.float32]
 MAKE_TWIN = SHARED / "tools" / "make_twin.py"
@@ -51,6 +52,17 @@ def command_logits(ids: Sequence[int], *command: object) -> Logits:
 
 def llama_logits(model: Path, ids: Sequence[int]) -> Logits:
     return command_logits(ids, llama_ref(), "logits", model, "IDS", "OUT")
+
+
+def llama_perplexity(model: Path, text: Path, *options: object) -> float:
+    """The program sometimes exits before its log has been written out, and is then run again."""
+    for _ in range(3):
+        done = attempt(llama_tool("llama-perplexity"), "-m", model, "-f", text, *options)
+        if found := re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr):
+            return float(found[1])
+        if done.returncode:
+            break
+    raise AssertionError(f"exit status {done.returncode}, and no result:\n{done.stderr[-2000:]}")
 
 
 def oracle_logits(model: Path, ids: Sequence[int]) -> Logits:

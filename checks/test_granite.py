@@ -1,10 +1,9 @@
 """A trained model: the first run, greedy text against transformers, and perplexity against llama.cpp."""
 
-import re
-
 import granite as files
 import pytest
-from tools import REDLITE, attempt, llama_tool, redlite_json, run
+from reference import llama_perplexity
+from tools import REDLITE, redlite_json, run
 
 PROMPTS = [
     "Explain in one sentence why the sky is blue.",
@@ -25,13 +24,8 @@ def perplexity(model, windows, *options):
     return redlite_json("perplexity", model, files.text("scoring"), "--chunks", windows, *options)["perplexity"]
 
 
-def llama_perplexity(model, windows, *options):
-    done = attempt(
-        llama_tool("llama-perplexity"), "-m", model, "-f", files.text("scoring"), "--chunks", windows, *options
-    )
-    found = re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)
-    assert found, done.stderr[-2000:]
-    return float(found[1])
+def their_perplexity(model, windows, *options):
+    return llama_perplexity(model, files.text("scoring"), "--chunks", windows, *options)
 
 
 def test_it_answers(granite, backend):
@@ -39,7 +33,7 @@ def test_it_answers(granite, backend):
 
 
 def test_llama_cpp_loads_the_converted_file_and_scores_it_alike(granite, backend):
-    ours, theirs = perplexity(granite, 2, "--context", 128, *backend), llama_perplexity(granite, 2, "-c", 128)
+    ours, theirs = perplexity(granite, 2, "--context", 128, *backend), their_perplexity(granite, 2, "-c", 128)
     # So few tokens leave both sides' rounding in the result.
     assert ours == pytest.approx(theirs, rel=0.03)
 
@@ -49,7 +43,7 @@ def test_llama_cpp_loads_the_converted_file_and_scores_it_alike(granite, backend
 def test_perplexity_of_trained_blocks(backend, kind):
     model, windows = files.quantized(kind), 8
     ours, exact = perplexity(model, windows, *backend), perplexity(model, windows, *backend, "--exact")
-    theirs = llama_perplexity(model, windows)
+    theirs = their_perplexity(model, windows)
     print(f"{kind}: default {ours:.4f}, exact {exact:.4f}, llama.cpp {theirs:.4f}")
     assert ours == pytest.approx(theirs, rel=0.005) or abs(ours - exact) < abs(theirs - exact)
 

@@ -1,11 +1,10 @@
 """Control vectors against llama.cpp, which reads the same files itself, by the perplexity of a random F32 model."""
 
 import math
-import re
 
 import pytest
-from reference import random_ids, write_model
-from tools import attempt, llama_tool, redlite_json
+from reference import llama_perplexity, random_ids, write_model
+from tools import redlite_json
 
 WINDOW = 64
 
@@ -20,13 +19,11 @@ def test_llama_cpp_agrees(tmp_path, backend, architecture, layers):
     steering = ["--control-vector-scaled", f"{vector}:-1.5", *layers]
 
     exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-t", 1]
-    ran = attempt(llama_tool("llama-perplexity"), "-m", model, "-f", text, "-c", WINDOW, *exact, *steering)
-    found = re.search(r"Final estimate: PPL = ([\d.]+)", ran.stdout + ran.stderr)
-    assert found, ran.stderr[-2000:]
+    theirs = llama_perplexity(model, text, "-c", WINDOW, *exact, *steering)
 
     def loss_error(*options):
         ours = redlite_json("perplexity", model, text, "--context", WINDOW, "--exact", *backend, *options)
-        return abs(math.log(ours["perplexity"] / float(found[1])))
+        return abs(math.log(ours["perplexity"] / theirs))
 
     steered, unsteered = loss_error(*steering), loss_error()
     print(f"steered {steered:.1e}, unsteered {unsteered:.1e}")
