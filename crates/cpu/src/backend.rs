@@ -102,8 +102,8 @@ impl Cpu {
         })
     }
 
-    fn is_worth_guessing(&mut self, layer: usize) -> bool {
-        let filler = ops!(self).filler();
+    fn is_worth_guessing(&self, layer: usize) -> bool {
+        let filler = self.step.filler();
         // Few of a prompt's tokens reach the last layer's experts.
         let layers = self.model.depth() - usize::from(filler != Filler::Answer && self.model.mtp.is_none());
         let keeps_up = filler == Filler::LongPrompt && self.store.waited() - self.waited_before < WAIT_WORTH_GUESSING;

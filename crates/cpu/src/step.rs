@@ -3,6 +3,12 @@
 use std::ops::Range;
 
 use redlite_backend::{PAGE_TOKENS, PageId, Snapshot, StateId};
+use redlite_experts::Filler;
+
+/// Steps up to this long are taken for decoding, with its drafts and streams, or for prompts too short to matter.
+const MOST_ANSWER_TOKENS: usize = 32;
+/// Beyond this many tokens a step reads hardly more experts, and its arithmetic takes far longer than its reads.
+const MOST_DISK_BOUND_TOKENS: usize = 1024;
 
 /// What is kept of a [`redlite_backend::Span`].
 pub(crate) struct Span {
@@ -74,6 +80,15 @@ impl Step {
 
     pub fn tokens(&self) -> usize {
         self.spans.last().map_or(0, |span| span.rows.end)
+    }
+
+    /// What kind of step this is, as the cache sees it.
+    pub fn filler(&self) -> Filler {
+        match self.tokens() {
+            tokens if tokens <= MOST_ANSWER_TOKENS => Filler::Answer,
+            ..=MOST_DISK_BOUND_TOKENS => Filler::Prompt,
+            _ => Filler::LongPrompt,
+        }
     }
 
     /// Whether anything will read what a mixer adds to a chunk's rows.

@@ -19,10 +19,6 @@ use crate::simd::with_simd;
 /// Routed experts in a wave, and waves being read behind the one in use. Together they keep a disk busy without overflowing its queue.
 const WAVE_EXPERTS: usize = 16;
 const WAVES_AHEAD: usize = 3;
-/// Steps up to this long are taken for decoding, with its drafts and streams, or for prompts too short to matter.
-const MOST_ANSWER_TOKENS: usize = 32;
-/// Beyond this many tokens a step reads hardly more experts, and its arithmetic takes far longer than its reads.
-const MOST_DISK_BOUND_TOKENS: usize = 1024;
 /// Results added to the residual stream in one task.
 const SUM_WORK: usize = 1 << 15;
 
@@ -83,7 +79,7 @@ impl Ops<'_> {
         let shared = shared.map(|shared| shared.matrices.map(|matrix| weights.arena.get(matrix)));
         for layer in number..=number + usize::from(!guessed.is_empty()) {
             let pool = &self.machine.pool;
-            store.grow(layer, jobs.len() + guessed.len(), self.filler(), |pages, provide| {
+            store.grow(layer, jobs.len() + guessed.len(), self.step.filler(), |pages, provide| {
                 pool.for_each(0..pages, |page| provide(*page))
             });
         }
@@ -92,15 +88,6 @@ impl Ops<'_> {
             Waves { store, layer: number, jobs: &jobs, guessed, most_rows, fetched: VecDeque::new() },
             shared,
         )
-    }
-
-    /// What kind of step this is, as the cache sees it.
-    pub fn filler(&self) -> Filler {
-        match self.step.tokens() {
-            tokens if tokens <= MOST_ANSWER_TOKENS => Filler::Answer,
-            ..=MOST_DISK_BOUND_TOKENS => Filler::Prompt,
-            _ => Filler::LongPrompt,
-        }
     }
 
     fn run_waves(&mut self, mut waves: Waves, shared: Option<[Weights; 3]>) -> Result<()> {
@@ -113,7 +100,7 @@ impl Ops<'_> {
             // A prompt's results are too many for the processor's caches, so they go straight to the residual stream
             // where that keeps their order.
             let direct = early.len() == wave.len()
-                && self.filler() != Filler::Answer
+                && self.step.filler() != Filler::Answer
                 && can_add_terms(self.machine, self.model.shape.hidden);
             // Handing reads to the system takes a twentieth of the time, which the other threads need not wait for.
             self.compute(wave, early, direct, &mut || waves.read_ahead());
