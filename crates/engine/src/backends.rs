@@ -1,9 +1,10 @@
 //! The backends of this build, and the choice among them.
 
-use redlite_backend::{Backend, Options, Plan, Progress};
+use redlite_backend::{Backend, MOST_STEP_TOKENS, Options, Plan, Progress};
 use redlite_model::Model;
 
 use crate::mtp::Head;
+use crate::settings::tokens_aside;
 use crate::{Error, Resources, Result, host};
 
 /// A backend crate's entry points.
@@ -79,6 +80,7 @@ fn options(model: &Model, resources: &Resources, streams: usize) -> Result<Optio
         reserved: RESERVED_BASE
             + RESERVED_PER_TOKEN * model.shape.vocab as u64
             + Head::host_bytes(model, streams)
+            + (tokens_aside(MOST_STEP_TOKENS, streams) * model.shape.hidden * size_of::<f32>()) as u64
             + reserved,
         vram,
         cache,

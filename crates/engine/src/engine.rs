@@ -84,7 +84,7 @@ impl Engine {
         let (commands, inbox) = flume::unbounded();
         let (plan, vocab, shared) = (backend.plan().clone(), layout.vocab, Arc::<Shared>::default());
         let (settings, seen, has_mtp) = (scheduling.clone(), shared.clone(), head.is_some());
-        let run = move || Scheduler::new(layout, head, Store::new(backend, disk), &settings, seen).run(&inbox);
+        let run = move || Scheduler::new(layout, head, Store::new(backend, disk), &settings, (seen, inbox)).run();
         let thread = Some(std::thread::spawn(run));
         let places = scheduling.parallel.max(1).saturating_add(scheduling.queue);
         Self { commands, shared, thread, plan, vocab, has_mtp, places }

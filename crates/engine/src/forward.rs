@@ -38,6 +38,29 @@ impl From<&Model> for Layout {
 }
 
 impl Layout {
+    /// How many layers the model has, without an MTP head's.
+    pub fn layers(&self) -> usize {
+        self.recurrent.len()
+    }
+
+    /// Enqueues one layer of the step that has begun.
+    pub fn run_layer(&self, backend: &mut dyn Backend, layer: usize) -> Result<()> {
+        if layer + 1 == self.layers() && !self.has_mtp {
+            backend.keep_outputs();
+        }
+        if self.recurrent[layer] {
+            backend.delta_net(layer)?;
+        } else {
+            backend.attention(layer)?;
+        }
+        backend.route(layer)?;
+        backend.experts(layer, Branches::Both)?;
+        if let Some(direction) = self.steering.get(&layer) {
+            backend.steer(layer, direction)?;
+        }
+        Ok(())
+    }
+
     /// Enqueues one step; [`Backend::finish`] waits for it. `after_layer` is told how many layers are done, and
     /// may abandon the step with an error.
     pub fn forward(
@@ -47,20 +70,8 @@ impl Layout {
         mut after_layer: impl FnMut(usize) -> Result<()>,
     ) -> Result<()> {
         backend.begin(spans)?;
-        for (layer, &recurrent) in self.recurrent.iter().enumerate() {
-            if layer + 1 == self.recurrent.len() && !self.has_mtp {
-                backend.keep_outputs();
-            }
-            if recurrent {
-                backend.delta_net(layer)?;
-            } else {
-                backend.attention(layer)?;
-            }
-            backend.route(layer)?;
-            backend.experts(layer, Branches::Both)?;
-            if let Some(direction) = self.steering.get(&layer) {
-                backend.steer(layer, direction)?;
-            }
+        for layer in 0..self.layers() {
+            self.run_layer(backend, layer)?;
             after_layer(layer + 1)?;
         }
         if spans.iter().any(|span| span.outputs > 0) {

@@ -1,14 +1,15 @@
 //! A backend with no weights, for testing what is built on the engine.
 //!
 //! Its pages hold the tokens themselves and its states a hash of them. Each step rebuilds the history from the
-//! pages and panics if the state disagrees, or if a limit of [`Capacity`] is broken.
+//! pages and panics if the state disagrees, or if a limit of [`Capacity`] is broken. A token's residual stream is its
+//! id and the layers that it has been through, so a step that goes on with the wrong one panics too.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use redlite_backend::{
     Backend, Branches, Capacity, Error, ExpertStats, Inspect, Memory, MemoryPlan, PAGE_TOKENS, PageId, Plan, Result,
-    Routing, Span, StateId,
+    Routing, Snapshot, Span, StateId,
 };
 use redlite_model::Matrix;
 
@@ -19,9 +20,12 @@ use crate::{Engine, Layout, Scheduling};
 const CERTAIN: f32 = 100.0;
 /// Hashes stay below this prime, so that an `f32` holds them exactly.
 const HASH_MODULUS: u64 = 16_777_213;
+/// The first does all the work.
+const LAYERS: usize = 8;
 
 type Script = Arc<dyn Fn(&[u32]) -> Vec<f32> + Send + Sync>;
 type Hook = Arc<dyn Fn(&[Span]) -> Result<()> + Send + Sync>;
+type LayerHook = Arc<dyn Fn(usize, &[usize]) + Send + Sync>;
 
 /// A model whose logits are a function of the conversation so far.
 #[derive(Clone)]
@@ -31,6 +35,7 @@ pub struct Scripted {
     vocab: usize,
     script: Script,
     on_step: Hook,
+    on_layer: LayerHook,
 }
 
 impl Scripted {
@@ -55,7 +60,7 @@ impl Scripted {
             state_bytes: 64 << 10,
             page_bytes: 1 << 10,
         };
-        Self { capacity, vocab, script: Arc::new(script), on_step: Arc::new(|_| Ok(())) }
+        Self { capacity, vocab, script: Arc::new(script), on_step: Arc::new(|_| Ok(())), on_layer: Arc::new(|_, _| ()) }
     }
 
     /// Calls `hook` at the start of each step, to watch it, hold it up or fail it.
@@ -63,18 +68,23 @@ impl Scripted {
         Self { on_step: Arc::new(hook), ..self }
     }
 
+    /// Calls `hook` in each of the eight layers, with its number and the lengths of the step's spans.
+    pub fn on_layer(self, hook: impl Fn(usize, &[usize]) + Send + Sync + 'static) -> Self {
+        Self { on_layer: Arc::new(hook), ..self }
+    }
+
     /// Starts an engine on it.
     pub fn start(&self, scheduling: &Scheduling) -> crate::Result<Engine> {
         let layout = Layout {
             vocab: self.vocab,
-            recurrent: vec![self.capacity.state_bytes > 0, false],
+            recurrent: (0..LAYERS).map(|layer| layer == 0 && self.capacity.state_bytes > 0).collect(),
             steering: [].into(),
             has_mtp: false,
         };
         let host = MemoryPlan { budget: self.capacity.state_budget, ..MemoryPlan::default() };
         let plan = Plan { backend: "scripted", device: "no device".into(), host, vram: None, capacity: self.capacity };
-        let (states, pages, rows) = Default::default();
-        let backend = Running { model: self.clone(), plan, states, pages, next_id: 0, rows };
+        let (states, pages, spans, hidden, rows) = Default::default();
+        let backend = Running { model: self.clone(), plan, states, pages, next_id: 0, spans, hidden, rows };
         let key = Key::default().then(&[self.vocab as u32]);
         let disk = scheduling.state_dir.as_ref().map(|dir| Disk::open(dir, Ok(key))).transpose()?;
         Ok(Engine::start(layout, None, Box::new(backend), disk, scheduling))
@@ -87,7 +97,18 @@ struct Running {
     states: HashMap<StateId, u32>,
     pages: HashMap<PageId, [u32; PAGE_TOKENS]>,
     next_id: u32,
+    spans: Vec<OwnedSpan>,
+    hidden: Vec<[f32; 2]>,
     rows: Vec<Vec<f32>>,
+}
+
+struct OwnedSpan {
+    tokens: Vec<u32>,
+    position: usize,
+    state: StateId,
+    pages: Vec<PageId>,
+    snapshots: Vec<Snapshot>,
+    outputs: usize,
 }
 
 fn hash(from: u32, tokens: &[u32]) -> u32 {
@@ -127,22 +148,36 @@ impl Running {
         }
     }
 
-    fn run(&mut self, span: &Span) {
-        for (at, &token) in (span.position..).zip(span.tokens) {
+    /// The conversation up to a span's end, as its pages have it.
+    fn history(&self, span: &OwnedSpan) -> Vec<u32> {
+        span.pages.iter().flat_map(|page| self.pages[page]).take(span.position + span.tokens.len()).collect()
+    }
+
+    fn write(&mut self, span: &OwnedSpan) {
+        for (at, &token) in (span.position..).zip(&span.tokens) {
             self.page(span.pages[at / PAGE_TOKENS])[at % PAGE_TOKENS] = token;
         }
-        let mut history: Vec<u32> = span.pages.iter().flat_map(|page| self.pages[page]).collect();
-        history.truncate(span.position + span.tokens.len());
         let before = *self.state(span.state);
         if self.plan.capacity.state_bytes > 0 {
-            assert_eq!(before, hash(0, &history[..span.position]), "the state and the pages tell different histories");
+            let from_pages = hash(0, &self.history(span)[..span.position]);
+            assert_eq!(before, from_pages, "the state and the pages tell different histories");
         }
-        for snapshot in span.snapshots {
+        for snapshot in &span.snapshots {
             *self.state(snapshot.into) = hash(before, &span.tokens[..snapshot.after]);
         }
-        *self.state(span.state) = hash(before, span.tokens);
-        let ends = history.len() + 1 - span.outputs..=history.len();
-        self.rows.extend(ends.map(|end| (self.model.script)(&history[..end])));
+        *self.state(span.state) = hash(before, &span.tokens);
+    }
+
+    fn mix(&mut self, layer: usize) -> Result<()> {
+        let spans = std::mem::take(&mut self.spans);
+        (self.model.on_layer)(layer, &spans.iter().map(|span| span.tokens.len()).collect::<Vec<_>>());
+        for (hidden, &token) in self.hidden.iter_mut().zip(spans.iter().flat_map(|span| &span.tokens)) {
+            assert_eq!(*hidden, [token as f32, layer as f32], "the residual stream is another token's or layer's");
+            hidden[1] += 1.0;
+        }
+        spans.iter().filter(|_| layer == 0).for_each(|span| self.write(span));
+        self.spans = spans;
+        Ok(())
     }
 }
 
@@ -154,22 +189,25 @@ impl Backend for Running {
     fn begin(&mut self, spans: &[Span]) -> Result<()> {
         self.check_limits(spans);
         self.rows.clear();
-        let outcome = (self.model.on_step)(spans);
-        for span in spans {
-            match outcome {
-                Ok(()) => self.run(span),
-                Err(_) => *self.state(span.state) = u32::MAX,
-            }
-        }
-        outcome
+        self.hidden = spans.iter().flat_map(|span| span.tokens).map(|&token| [token as f32, 0.0]).collect();
+        let owned = |&Span { tokens, position, state, pages, snapshots, outputs }: &Span| OwnedSpan {
+            tokens: tokens.into(),
+            position,
+            state,
+            pages: pages.into(),
+            snapshots: snapshots.into(),
+            outputs,
+        };
+        self.spans = spans.iter().map(owned).collect();
+        (self.model.on_step)(spans).inspect_err(|_| spans.iter().for_each(|span| *self.state(span.state) = u32::MAX))
     }
 
-    fn delta_net(&mut self, _: usize) -> Result<()> {
-        Ok(())
+    fn delta_net(&mut self, layer: usize) -> Result<()> {
+        self.mix(layer)
     }
 
-    fn attention(&mut self, _: usize) -> Result<()> {
-        Ok(())
+    fn attention(&mut self, layer: usize) -> Result<()> {
+        self.mix(layer)
     }
 
     fn route(&mut self, _: usize) -> Result<()> {
@@ -189,6 +227,11 @@ impl Backend for Running {
     }
 
     fn head(&mut self) -> Result<()> {
+        for span in &self.spans {
+            let history = self.history(span);
+            let ends = history.len() + 1 - span.outputs..=history.len();
+            self.rows.extend(ends.map(|end| (self.model.script)(&history[..end])));
+        }
         Ok(())
     }
 
@@ -268,12 +311,13 @@ fn no_weights<T>() -> Result<T> {
 }
 
 impl Inspect for Running {
-    fn write_hidden(&mut self, _: &[f32]) -> Result<()> {
-        no_weights()
+    fn write_hidden(&mut self, hidden: &[f32]) -> Result<()> {
+        self.hidden.as_flattened_mut().copy_from_slice(hidden);
+        Ok(())
     }
 
     fn read_hidden(&mut self) -> Result<Vec<f32>> {
-        no_weights()
+        Ok(self.hidden.as_flattened().to_vec())
     }
 
     fn read_routing(&mut self) -> Result<Routing> {

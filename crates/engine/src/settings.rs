@@ -32,6 +32,8 @@ pub struct Scheduling {
     pub parallel: usize,
     /// Requests that may wait beyond those; one more is refused with [`Error::Busy`](crate::Error::Busy).
     pub queue: usize,
+    /// An answer pauses while its caller has this many events unread, and gives its place to any request that waits.
+    pub most_unread: usize,
     /// Whether to read experts into free cache space while no request runs.
     pub warm_when_idle: bool,
     /// Where conversations' state is kept across restarts.
@@ -40,7 +42,7 @@ pub struct Scheduling {
 
 impl Default for Scheduling {
     fn default() -> Self {
-        Self { parallel: 1, queue: 64, warm_when_idle: false, state_dir: None }
+        Self { parallel: 1, queue: 64, most_unread: usize::MAX, warm_when_idle: false, state_dir: None }
     }
 }
 
@@ -51,4 +53,9 @@ pub struct StateDir {
     pub path: PathBuf,
     /// The entries used longest ago are removed to stay under this many bytes.
     pub limit: u64,
+}
+
+/// The tokens whose residual stream the scheduler may set aside: a whole step's, and half as many for another stream.
+pub(crate) fn tokens_aside(step_tokens: usize, streams: usize) -> usize {
+    step_tokens + if streams > 1 { step_tokens / 2 } else { 0 }
 }

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use redlite_backend::{MOST_CHECKED_TOKENS, PAGE_TOKENS, Result};
 
-use super::batch::Part;
-use super::{Scheduler, Sequence};
+use super::Scheduler;
+use super::sequence::{Part, Sequence};
 use crate::Speculation;
 use crate::mtp::Track;
 use crate::speculation::HEAD_DRAFT;

@@ -1,9 +1,14 @@
 //! The engine's thread: it admits requests, runs them together a step at a time, and retires them.
 
+mod abandoned;
+mod admission;
 mod batch;
 mod draft;
+mod layers;
+mod sequence;
 mod step;
 mod task;
+mod turns;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,14 +17,18 @@ use std::time::{Duration, Instant};
 use flume::RecvTimeoutError;
 
 use crate::engine::{Command, Shared};
-use crate::mtp::{Backlog, Head};
+use crate::mtp::Head;
+use crate::settings::tokens_aside;
 use crate::speculation::Costs;
-use crate::state::{Kind, Mark, Outline, Store, Timeline, common_prefix};
+use crate::state::Store;
 use crate::{ExpertMap, Layout, Result, Scheduling, Stats};
+use abandoned::Abandoned;
+use sequence::Sequence;
 use task::{End, Task};
+use turns::Turns;
 
-/// A request waits rather than read this many tokens that a running one is about to read and keep.
-const WORTH_WAITING_FOR: usize = 256;
+/// How often a scheduler whose answers all wait for their readers looks whether one has read on.
+const READER_POLL: Duration = Duration::from_millis(10);
 /// How often an idle scheduler looks whether the state folder's writer is free.
 const WRITER_POLL: Duration = Duration::from_millis(1);
 /// While requests run, saving state gets one part of the time in this many.
@@ -27,37 +36,25 @@ const SAVING_SHARE: u32 = 20;
 /// A device may have to be asked for its counters, so they are not read at every token.
 const COUNTERS_EVERY: Duration = Duration::from_millis(250);
 
-/// A task that has state and pages.
-struct Sequence {
-    task: Task,
-    timeline: Timeline,
-    /// The snapshots still to take, in rising order.
-    marks: Vec<Mark>,
-    /// Empty without an MTP head.
-    backlog: Backlog,
-}
-
-impl Sequence {
-    /// Tokens that are known but have not been run.
-    fn pending(&self) -> usize {
-        self.task.tokens.len() - self.timeline.position
-    }
-}
-
 pub struct Scheduler {
     layout: Layout,
     head: Option<Head>,
     store: Store,
     shared: Arc<Shared>,
+    inbox: flume::Receiver<Command>,
+    /// Commands that came during a step, and need the backend between steps.
+    deferred: Vec<Command>,
     parallel: usize,
+    most_unread: usize,
     warm_when_idle: bool,
     waiting: VecDeque<Task>,
     /// The oldest first.
     running: Vec<Sequence>,
+    abandoned: Abandoned,
+    /// Tokens whose residual stream may be set aside.
+    most_aside: usize,
+    turns: Turns,
     costs: Costs,
-    /// Tokens of prompts that a step may hold while answers are streaming.
-    piece: usize,
-    long_prompts_resume: Instant,
     /// Totals, which `publish` shows to callers.
     stats: Stats,
     /// Requests that have ended since then.
@@ -67,20 +64,30 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(layout: Layout, head: Option<Head>, store: Store, scheduling: &Scheduling, shared: Arc<Shared>) -> Self {
+    pub fn new(
+        layout: Layout,
+        head: Option<Head>,
+        store: Store,
+        scheduling: &Scheduling,
+        (shared, inbox): (Arc<Shared>, flume::Receiver<Command>),
+    ) -> Self {
         let capacity = store.pool.capacity;
         Self {
+            turns: Turns::new(layout.layers()),
             layout,
             head,
             shared,
+            inbox,
+            deferred: Vec::new(),
             parallel: scheduling.parallel.min(capacity.output_rows).min(capacity.step_tokens).max(1),
+            most_unread: scheduling.most_unread.max(1),
             warm_when_idle: scheduling.warm_when_idle,
             waiting: VecDeque::new(),
             running: Vec::new(),
+            abandoned: Abandoned::default(),
+            most_aside: tokens_aside(capacity.step_tokens, scheduling.parallel),
             costs: Costs::new(store.is_recurrent()),
             store,
-            piece: batch::LEAST_PIECE,
-            long_prompts_resume: Instant::now(),
             stats: Stats::default(),
             left: 0,
             counters_read: Instant::now(),
@@ -88,37 +95,49 @@ impl Scheduler {
         }
     }
 
-    pub fn run(mut self, inbox: &flume::Receiver<Command>) {
-        let mut may_warm = self.warm_when_idle;
+    pub fn run(mut self) {
+        let (mut may_warm, mut stepped) = (self.warm_when_idle, false);
         loop {
-            let command = if !self.running.is_empty() || !self.waiting.is_empty() {
-                inbox.try_recv().map_err(|_| RecvTimeoutError::Timeout)
-            } else if inbox.is_empty() && self.store.save_some() {
-                inbox.recv_timeout(WRITER_POLL)
-            } else if inbox.is_empty() && may_warm {
+            let command = if self.has_requests() || !self.deferred.is_empty() {
+                self.inbox.recv_timeout(if stepped { Duration::ZERO } else { READER_POLL })
+            } else if self.inbox.is_empty() && self.store.save_some() {
+                self.inbox.recv_timeout(WRITER_POLL)
+            } else if self.inbox.is_empty() && may_warm {
                 may_warm = self.warm_some().inspect_err(|error| tracing::warn!("{error}")).unwrap_or(false);
                 continue;
             } else {
-                inbox.recv().map_err(RecvTimeoutError::from)
+                self.inbox.recv().map_err(RecvTimeoutError::from)
             };
-            for command in command.into_iter().chain(inbox.try_iter()) {
+            self.deferred.extend(command.into_iter().chain(self.inbox.try_iter()));
+            for command in std::mem::take(&mut self.deferred) {
                 if !self.obey(command) {
                     return self.stop();
                 }
             }
-            if !self.running.is_empty() || !self.waiting.is_empty() {
-                self.advance();
+            if self.has_requests() {
+                stepped = self.advance();
                 may_warm = self.warm_when_idle;
             }
         }
+    }
+
+    fn has_requests(&self) -> bool {
+        !self.running.is_empty() || !self.waiting.is_empty()
+    }
+
+    /// Looks at the inbox during a step. True if there are new requests, and a place for one.
+    fn take_requests(&mut self) -> bool {
+        self.deferred.extend(self.inbox.try_iter());
+        let has_place = self.running.len() < self.parallel || self.running.iter().any(|other| other.task.is_paused());
+        has_place && self.deferred.iter().any(|command| matches!(command, Command::Submit(_)))
     }
 
     /// False for the command to stop.
     fn obey(&mut self, command: Command) -> bool {
         match command {
             Command::Submit(jobs) => {
-                let context = self.store.pool.capacity.context;
-                self.waiting.extend(jobs.into_iter().map(|job| Task::new(job, context)));
+                let (context, most_unread) = (self.store.pool.capacity.context, self.most_unread);
+                self.waiting.extend(jobs.into_iter().map(|job| Task::new(job, context, most_unread)));
             }
             Command::MapExperts(done) => {
                 self.map_experts();
@@ -133,100 +152,22 @@ impl Scheduler {
         true
     }
 
-    fn advance(&mut self) {
+    /// False if no request could run.
+    fn advance(&mut self) -> bool {
         self.waiting.iter_mut().for_each(Task::check_cancelled);
         self.running.iter_mut().for_each(|sequence| sequence.task.check_cancelled());
         self.retire();
         self.keep_to_budget();
         self.admit();
-        if !self.running.is_empty() {
-            self.step();
-        }
+        let turn = self.next_turn();
+        turn.iter().for_each(|turn| self.step(turn));
         self.retire();
         self.publish();
         let now = Instant::now();
         if now >= self.next_save && !self.running.is_empty() && self.store.save_some() {
             self.next_save = now + now.elapsed() * SAVING_SHARE;
         }
-    }
-
-    /// Bytes that the running sequences will hold once their known tokens have been run.
-    fn promised_bytes(&self) -> u64 {
-        self.running.iter().map(|sequence| self.store.bytes_of(&sequence.timeline, sequence.task.tokens.len())).sum()
-    }
-
-    /// Bytes that they hold now.
-    fn running_bytes(&self) -> u64 {
-        self.running.iter().map(|sequence| self.store.bytes_of(&sequence.timeline, 0)).sum()
-    }
-
-    /// When answers have outgrown the budget together, the youngest goes back to the head of the queue.
-    fn keep_to_budget(&mut self) {
-        while self.promised_bytes() > self.store.pool.capacity.state_budget {
-            if self.running.iter_mut().any(|sequence| sequence.timeline.spare.take().is_some()) {
-                continue;
-            }
-            let Some(youngest) = (self.running.len() > 1).then(|| self.running.pop()).flatten() else { return };
-            let task = self.release(youngest);
-            self.waiting.push_front(task);
-        }
-    }
-
-    fn admit(&mut self) {
-        let mut next = 0;
-        while let Some(task) = self.waiting.get(next).filter(|_| self.running.len() < self.parallel) {
-            if self.is_being_read(task) {
-                next += 1;
-                continue;
-            }
-            // A page to spare for each, or the newcomer would be sent back at once.
-            let growth = ((self.running.len() + 1) * self.store.pool.capacity.page_bytes) as u64;
-            let needed = self.promised_bytes() + self.store.bytes_for(task.tokens.len()) + growth;
-            if !self.running.is_empty() && needed > self.store.pool.capacity.state_budget {
-                return;
-            }
-            if let Some(task) = self.waiting.remove(next) {
-                self.start(task);
-            }
-        }
-    }
-
-    fn is_being_read(&self, task: &Task) -> bool {
-        let reads_it = |other: &Sequence| {
-            other.task.cache
-                && other.pending() >= WORTH_WAITING_FOR
-                && common_prefix(&other.task.tokens, &task.tokens) >= other.timeline.position + WORTH_WAITING_FOR
-        };
-        task.cache && self.running.iter().any(reads_it)
-    }
-
-    fn start(&mut self, mut task: Task) {
-        let now = Instant::now();
-        // The last token is always run, for its logits.
-        let resumed = self.store.resume(&task.tokens[..if task.cache { task.tokens.len() - 1 } else { 0 }]);
-        let Some((timeline, common)) = task.check(resumed) else { return self.close(vec![task]) };
-        let (len, cached) = (task.summary.prompt_tokens, timeline.position);
-        let snapshots = task.cache && !task.is_answering() && self.store.is_recurrent();
-        let marks =
-            if snapshots { Outline { len, boundaries: &task.boundaries, cached, common }.marks() } else { Vec::new() };
-        if task.start(now, cached) {
-            self.stats.prompt_tokens += len as u64;
-            self.stats.cached_tokens += cached as u64;
-        }
-        let backlog = self.head.as_ref().map(|head| head.start(cached)).unwrap_or_default();
-        self.running.push(Sequence { task, timeline, marks, backlog });
-        self.publish();
-    }
-
-    /// Takes a sequence's memory from it, and keeps what a later prompt could use.
-    fn release(&mut self, mut sequence: Sequence) -> Task {
-        let keeps = sequence.task.cache && !sequence.task.has_failed() && self.level_head(&mut sequence);
-        let Sequence { task, timeline, .. } = sequence;
-        if keeps {
-            let kind = if timeline.position < task.summary.prompt_tokens { Kind::Turn } else { Kind::Answer };
-            self.store.retire(timeline, &task.tokens, kind);
-        }
-        task
+        turn.is_some()
     }
 
     fn retire(&mut self) {
@@ -294,7 +235,7 @@ impl Scheduler {
         let backend = &mut self.store.pool.backend;
         let last_used = if self.stats.steps > 0 { backend.last_experts() } else { Ok(Vec::new()) };
         if let (Ok(cached), Ok(last_used)) = (backend.cached_experts(), last_used) {
-            let layers = self.layout.recurrent.len() + usize::from(self.head.is_some());
+            let layers = self.layout.layers() + usize::from(self.head.is_some());
             *self.shared.map() = ExpertMap { layers, cached, last_used };
         }
     }

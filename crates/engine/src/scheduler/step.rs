@@ -1,65 +1,61 @@
 //! Running one step, and drawing its tokens.
 
-use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use redlite_backend::{Snapshot, Span};
+use redlite_backend::PAGE_TOKENS;
 
-use super::batch::Part;
+use super::Scheduler;
+use super::sequence::{Part, Sequence};
 use super::task::End;
-use super::{Scheduler, Sequence};
+use super::turns::Turn;
 use crate::state::Kind;
-use crate::{Drawn, Error, Event, Result};
-
-/// How often a long step tells of its progress.
-const PROGRESS_EVERY: Duration = Duration::from_millis(100);
+use crate::{Drawn, Error};
 
 impl Scheduler {
-    pub(super) fn step(&mut self) {
+    pub(super) fn step(&mut self, turn: &Turn) {
         let began = Instant::now();
-        let mut parts = self.compose();
+        let mut parts: Vec<_> =
+            turn.shares.iter().map(|&(index, count)| self.running[index].part(index, count)).collect();
+        let from = self.take_up(&mut parts);
+        if from.layers == 0 {
+            self.compose(&mut parts);
+        }
         if parts.is_empty() {
             return;
         }
-        let tokens = parts.iter().map(|part| part.input.len()).sum();
-        let lone_answer = matches!(&parts[..], [part] if self.running[part.sequence].is_decoding());
-        let start = Instant::now();
-        let outcome = self.enqueue(&parts);
-        // Masks and penalties are worked out while a device computes.
-        parts.iter().filter(|part| part.outputs > 0).for_each(|part| self.running[part.sequence].prepare_draw());
+        let (start, first_layer) = (Instant::now(), from.layers);
+        let outcome = self.enqueue(turn, &parts, from);
+        if let Ok(None) = outcome {
+            parts.iter().filter(|part| part.outputs > 0).for_each(|part| self.running[part.sequence].prepare_draw());
+        }
         let outcome = match outcome {
             Err(Error::Backend(_)) => outcome,
             _ => self.store.pool.backend.finish().map_err(Error::from).and(outcome),
         };
-        let firsts: Vec<_> = parts.iter().map(|part| self.running[part.sequence].timeline.position).collect();
-        let accepted = outcome.map(|()| self.settle(&mut parts)).map_err(|error| self.fail(&parts, &error));
-        self.time_step(tokens, lone_answer, start.elapsed());
-        if let Ok(accepted) = accepted {
-            self.follow(
-                parts.iter().zip(firsts).zip(accepted).map(|((part, first), accepted)| (part, first, accepted)),
-            );
+        match outcome {
+            Ok(midway) => {
+                let layers = midway.as_ref().map_or(self.layout.layers(), |midway| midway.layers) - first_layer;
+                self.turns.record(turn, &mut self.running, layers, start.elapsed());
+                match midway {
+                    Some(midway) => self.set_aside(parts, midway),
+                    None => self.conclude(parts, start),
+                }
+            }
+            Err(error) => self.fail(&parts, &error),
         }
-        self.stats.steps += 1;
         self.stats.busy_time += began.elapsed();
     }
 
-    fn enqueue(&mut self, parts: &[Part]) -> Result<()> {
-        let snapshots: Vec<_> = parts.iter().map(|part| self.running[part.sequence].snapshots(part)).collect();
-        let spans = parts.iter().zip(&snapshots).map(|(part, snapshots)| {
-            let timeline = &self.running[part.sequence].timeline;
-            let (position, pages) = (timeline.position, timeline.pages(timeline.position + part.input.len()));
-            Span { tokens: &part.input, position, state: timeline.state.id, pages, snapshots, outputs: part.outputs }
-        });
-        let prompts: Vec<_> = parts.iter().filter(|part| !self.running[part.sequence].task.is_answering()).collect();
-        let (layers, mut told) = (self.layout.recurrent.len(), Instant::now());
-        self.layout.forward(self.store.pool.backend.as_mut(), &spans.collect::<Vec<_>>(), |done| {
-            if !prompts.is_empty() && told.elapsed() > PROGRESS_EVERY {
-                told = Instant::now();
-                prompts.iter().for_each(|part| self.running[part.sequence].tell_progress(part.known() * done / layers));
-            }
-            // A step whose callers have left is still finished, so that a retry finds its work kept.
-            if self.shared.stopping.load(Ordering::Relaxed) { Err(Error::Stopped) } else { Ok(()) }
-        })
+    /// Takes the results of a step that has been through every layer.
+    fn conclude(&mut self, mut parts: Vec<Part>, start: Instant) {
+        let lone_answer = matches!(&parts[..], [part] if self.running[part.sequence].is_decoding());
+        let firsts: Vec<_> = parts.iter().map(|part| self.running[part.sequence].timeline.position).collect();
+        let accepted = self.settle(&mut parts);
+        if lone_answer {
+            self.costs.record(parts[0].input.len(), start.elapsed());
+        }
+        self.follow(parts.iter().zip(firsts).zip(accepted).map(|((part, first), accepted)| (part, first, accepted)));
+        self.stats.steps += 1;
     }
 
     fn fail(&mut self, parts: &[Part], error: &Error) {
@@ -127,7 +123,13 @@ impl Scheduler {
             round.retain_mut(|(index, row)| {
                 let (part, done) = (&parts[*index], &mut accepted[*index]);
                 let sequence = &mut self.running[part.sequence];
-                let Some(drawn) = drawn.next().and_then(|drawn| sequence.task.check(drawn)) else { return false };
+                let drawn = drawn.next();
+                // What is not a number may lie in any page that it wrote, even beyond the end of a sound prefix.
+                if let Some(Err(redlite_backend::Error::NotANumber)) = drawn {
+                    let first_written = sequence.task.summary.cached_tokens / PAGE_TOKENS;
+                    self.store.cache.forget(sequence.timeline.all_pages()[first_written]);
+                }
+                let Some(drawn) = drawn.and_then(|drawn| sequence.task.check(drawn)) else { return false };
                 // Lookup's guess is judged for as long as it has been right, whatever was drafted.
                 if let Some(&guessed) = part.guess.tokens.strip_prefix(&part.draft()[..*done]).and_then(<[_]>::first) {
                     sequence.task.lookup.record(part.guess.matched + *done, guessed == drawn.token);
@@ -154,41 +156,5 @@ impl Scheduler {
             Ok(drawn) => drawn.into_iter().map(Ok).collect(),
             Err(_) => draws.chunks(1).map(|draw| backend.sample(draw).map(|mut drawn| drawn.remove(0))).collect(),
         }
-    }
-}
-
-impl Sequence {
-    fn prepare_draw(&mut self) {
-        let prepared = self.task.sampler.prepare(&self.task.tokens);
-        self.task.check(prepared);
-    }
-
-    fn tell_progress(&self, within_step: usize) {
-        self.task.send(Event::Prefill {
-            done: self.timeline.position + within_step,
-            total: self.task.summary.prompt_tokens,
-        });
-    }
-
-    fn snapshots(&self, part: &Part) -> Vec<Snapshot> {
-        let kept = part
-            .snapshots
-            .iter()
-            .map(|(mark, state)| Snapshot { after: mark.at - self.timeline.position, into: state.id });
-        let before_draft = self.timeline.spare.iter().filter(|_| part.drafted > 0);
-        kept.chain(before_draft.map(|spare| Snapshot { after: part.known(), into: spare.id })).collect()
-    }
-
-    /// Keys and values past the position are simply overwritten. Recurrent state that has taken in a wrong guess
-    /// goes back to before the draft, and the right guesses are run again with the next step.
-    fn advance(&mut self, part: &Part, accepted: usize) {
-        let timeline = &mut self.timeline;
-        timeline.position += part.known();
-        match &mut timeline.spare {
-            Some(before_draft) if accepted < part.drafted => std::mem::swap(&mut timeline.state, before_draft),
-            _ => timeline.position += accepted,
-        }
-        self.task.summary.drafted += part.drafted;
-        self.task.summary.accepted += accepted;
     }
 }

@@ -32,13 +32,14 @@ pub struct Task {
     stop_tokens: Vec<u32>,
     forced: Vec<u32>,
     events: flume::Sender<Result<Event>>,
+    most_unread: usize,
     submitted: Instant,
     started: Option<Instant>,
     first_token: Option<(Instant, ExpertStats)>,
 }
 
 impl Task {
-    pub fn new(Job { request, events, submitted }: Job, context: usize) -> Self {
+    pub fn new(Job { request, events, submitted }: Job, context: usize, most_unread: usize) -> Self {
         let Request {
             prompt,
             sampling,
@@ -79,6 +80,7 @@ impl Task {
             stop_tokens,
             forced,
             events,
+            most_unread,
             submitted,
             started: None,
             first_token: None,
@@ -102,9 +104,24 @@ impl Task {
         !self.forced.is_empty()
     }
 
+    /// Whether its caller has stopped taking events.
+    pub fn is_unread(&self) -> bool {
+        self.events.len() >= self.most_unread
+    }
+
+    /// Whether its answer waits for its caller to read on.
+    pub fn is_paused(&self) -> bool {
+        self.is_answering() && self.is_unread()
+    }
+
+    /// Whether its caller has left.
+    pub fn is_abandoned(&self) -> bool {
+        self.events.is_disconnected()
+    }
+
     /// Ends the task if its caller has left.
     pub fn check_cancelled(&mut self) {
-        if self.end.is_none() && self.events.is_disconnected() {
+        if self.end.is_none() && self.is_abandoned() {
             self.end = Some(End::Cancelled);
         }
     }
@@ -114,7 +131,7 @@ impl Task {
         outcome.map_err(|error| self.end = Some(End::Failed(error.into()))).ok()
     }
 
-    /// A caller that has left is noticed between steps.
+    /// A caller that has left is noticed between layers.
     pub fn send(&self, event: Event) {
         self.events.send(Ok(event)).ok();
     }

@@ -20,10 +20,10 @@ fn a_lone_prompt_takes_whole_steps_and_streams_share_theirs() {
 }
 
 #[test]
-fn a_stream_keeps_moving_beside_a_long_prompt() {
+fn a_stream_keeps_moving_beside_a_prompt() {
     let steps = Steps::default();
     let noted = steps.clone();
-    // Prompts are as slow as on a CPU, so pieces stay at their smallest; answers cannot race to the context's end.
+    // Prompts are as slow as on a CPU, so pieces stay at their smallest.
     let model = model().on_step(move |spans| {
         let lengths: Vec<_> = spans.iter().map(|span| span.tokens.len()).collect();
         std::thread::sleep(Duration::from_millis(lengths.iter().sum::<usize>() as u64));
@@ -32,12 +32,23 @@ fn a_stream_keeps_moving_beside_a_long_prompt() {
     });
     let engine = start(&model, 2);
     let stream = Request { speculation: Speculation::Off, ..request(&text(1, 10), usize::MAX) };
-    let mut answers = engine.submit_all(vec![stream, request(&text(0, 5000), 1)]).unwrap();
-    assert!(answers[1].any(|event| matches!(event, Ok(Event::Prefill { done: 400.., .. }))));
-    let steps = steps.lock().unwrap();
-    assert_eq!(steps[0], [10, 118]);
-    assert!(steps[1..].iter().all(|spans| spans == &[1] || spans == &[1, 128]), "{steps:?}");
-    assert!(steps.contains(&vec![1]) && steps.contains(&vec![1, 128]));
+    let mut answers = engine.submit_all(vec![stream, request(&text(0, 400), 1)]).unwrap();
+    answers.remove(1).wait().unwrap();
+    assert_eq!(steps.lock().unwrap()[..4], [[10, 118], [1, 128], [1, 128], [1, 26]]);
+}
+
+#[test]
+fn what_is_not_a_number_fails_its_own_request_and_leaves_nothing_behind() {
+    let poisoned = text(0, 1000);
+    let logits = |history: &[u32]| {
+        let logit = |token| if history.len() == 1000 { f32::NAN } else { f32::from(token == next(history)) };
+        (0..VOCAB).map(logit).collect()
+    };
+    let engine = start(&Scripted::with_logits(VOCAB as usize, logits), 2);
+    let mut answers = engine.submit_all(vec![request(&text(1, 990), 5), request(&poisoned, 5)]).unwrap();
+    assert!(answers.remove(1).wait().unwrap_err().to_string().contains("not a number"));
+    assert_eq!(answers.remove(0).wait().unwrap().0, cold(&text(1, 990), 5));
+    assert_eq!(ask(&engine, request(&poisoned[..900], 5)).1.cached_tokens, 0);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod mtp;
 mod requests;
 mod speculation;
 mod state_dir;
+mod waiting;
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};

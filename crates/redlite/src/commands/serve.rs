@@ -75,6 +75,7 @@ pub fn run(args: Args) -> Result<()> {
     let resources = Resources { reserved: RESERVED_BYTES, ..args.options.resources() };
     let scheduling = Scheduling {
         parallel: args.parallel.into(),
+        most_unread: 256,
         queue: args.queue,
         warm_when_idle: true,
         state_dir: args.state.state_dir(),
