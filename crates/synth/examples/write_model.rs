@@ -20,8 +20,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     if architecture == "checkpoint" {
         return Ok(Checkpoint::granitemoe().write(out.as_ref())?);
     }
-    let architecture =
-        Architecture::ALL.into_iter().find(|a| a.name() == architecture).ok_or("unknown architecture")?;
+    let architecture = Architecture::ALL
+        .into_iter()
+        .chain(Architecture::DENSE)
+        .find(|a| a.name() == architecture)
+        .ok_or("unknown architecture")?;
     let size =
         Size { layers: 4, attention_every: 2, key_heads: 2, value_heads: 6, heads: 4, kv_heads: 2, ..Size::MICRO };
     let size = Size { hidden: size.heads * size.head_dim, ..size };
@@ -35,6 +38,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             "gate-up" => spec.layout.fused_gate_up = true,
             "aligned" => spec.layout.alignment = 4096,
             "packed" => spec.layout.alignment = 8,
+            "yarn" => spec.yarn = Some(redlite_synth::Yarn { factor: 4.0, original_context: 32 }),
             "mtp" => spec.layout.mtp = Mtp::Stored,
             "mtp-counted" => spec.layout.mtp = Mtp::Counted,
             "coder" | "qkv" | "mtp-file" | "control-vector" => {}

@@ -1,6 +1,6 @@
 //! The ways in which files store the same weights.
 
-use crate::{Draft, Size, Spec, Tensor, tensors};
+use crate::{Architecture, Draft, Size, Spec, Tensor, tensors};
 
 /// Where the output head comes from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -34,7 +34,8 @@ pub struct Layout {
     pub shards: usize,
     /// Where the output head comes from.
     pub head: Head,
-    /// `ssm_in` for `attn_qkv` and `attn_gate`.
+    /// `ssm_in` for `attn_qkv` and `attn_gate`. Dense Qwen3.5 has `attn_qkv_gate` for them instead, and
+    /// `ssm_beta_alpha` for `ssm_beta` and `ssm_alpha`.
     pub fused_ssm_in: bool,
     /// `ffn_gate_up_exps` for `ffn_gate_exps` and `ffn_up_exps`.
     pub fused_gate_up: bool,
@@ -52,8 +53,10 @@ impl Default for Layout {
 
 impl Layout {
     /// The tensor that this one is fused after, or itself.
-    pub(crate) fn first_of_pair(&self, name: &str) -> String {
+    pub(crate) fn first_of_pair(&self, architecture: Architecture, name: &str) -> String {
+        let merged = self.fused_ssm_in && architecture == Architecture::Qwen35;
         match name {
+            _ if merged && name.contains(".ssm_alpha.") => name.replace("ssm_alpha", "ssm_beta"),
             _ if self.fused_ssm_in && name.contains(".attn_gate.") => name.replace("attn_gate", "attn_qkv"),
             _ if self.fused_gate_up => name.replace("ffn_up_exps", "ffn_gate_exps"),
             _ => name.to_owned(),
@@ -79,7 +82,11 @@ impl Layout {
         }
         let Size { layers, key_heads, value_heads, state_dim, experts, expert_width, .. } = spec.size;
         for layer in 0..=layers {
-            if self.fused_ssm_in {
+            if self.fused_ssm_in && spec.architecture == Architecture::Qwen35 {
+                let rows = 2 * (key_heads + value_heads) * state_dim;
+                fuse(draft, layer, ["attn_qkv", "attn_gate", "attn_qkv_gate"], 1, &[rows]);
+                fuse(draft, layer, ["ssm_beta", "ssm_alpha", "ssm_beta_alpha"], 1, &[2 * value_heads]);
+            } else if self.fused_ssm_in {
                 let values = value_heads / key_heads * state_dim;
                 let rows = [state_dim, state_dim, values, values];
                 fuse(draft, layer, ["attn_qkv", "attn_gate", "ssm_in"], key_heads, &rows);

@@ -24,4 +24,4 @@ pub mod vocabulary;
 pub use draft::{Draft, TempModel, Tensor};
 pub use layout::{Head, Layout, Mtp};
 pub use random::{Random, random_blocks};
-pub use spec::{Architecture, Mix, Size, Spec};
+pub use spec::{Architecture, Mix, PerLayer, Size, Spec, Yarn};

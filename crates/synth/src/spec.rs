@@ -12,11 +12,15 @@ pub enum Architecture {
     Qwen3Moe,
     Qwen35Moe,
     GraniteMoe,
+    Qwen3,
+    Qwen35,
 }
 
 impl Architecture {
-    /// Every architecture.
+    /// Every architecture with experts.
     pub const ALL: [Self; 4] = [Self::Qwen3Next, Self::Qwen3Moe, Self::Qwen35Moe, Self::GraniteMoe];
+    /// Those without.
+    pub const DENSE: [Self; 2] = [Self::Qwen3, Self::Qwen35];
 
     /// Its name in a file.
     pub fn name(self) -> &'static str {
@@ -25,12 +29,18 @@ impl Architecture {
             Self::Qwen3Moe => "qwen3moe",
             Self::Qwen35Moe => "qwen35moe",
             Self::GraniteMoe => "granitemoe",
+            Self::Qwen3 => "qwen3",
+            Self::Qwen35 => "qwen35",
         }
     }
 
-    /// Whether it has DeltaNet layers, gated attention and a shared expert.
+    /// Whether it has DeltaNet layers and gated attention, and a shared expert if it has experts.
     pub(crate) fn is_hybrid(self) -> bool {
-        matches!(self, Self::Qwen3Next | Self::Qwen35Moe)
+        matches!(self, Self::Qwen3Next | Self::Qwen35Moe | Self::Qwen35)
+    }
+
+    pub(crate) fn is_dense(self) -> bool {
+        Self::DENSE.contains(&self)
     }
 }
 
@@ -52,6 +62,8 @@ pub struct Size {
     pub top_k: usize,
     pub expert_width: usize,
     pub shared_width: usize,
+    /// Of a dense model.
+    pub ffn_width: usize,
     /// At least [`vocabulary::SMALLEST`](crate::vocabulary::SMALLEST).
     pub vocab: usize,
     pub context: usize,
@@ -73,6 +85,7 @@ impl Size {
         top_k: 2,
         expert_width: 256,
         shared_width: 256,
+        ffn_width: 512,
         vocab: 512,
         context: 8192,
     };
@@ -90,6 +103,7 @@ impl Size {
         state_dim: 32,
         expert_width: 32,
         shared_width: 32,
+        ffn_width: 96,
         ..Self::TINY
     };
 
@@ -108,6 +122,7 @@ impl Size {
         top_k: 10,
         expert_width: 512,
         shared_width: 512,
+        ffn_width: 6144,
         ..Self::TINY
     };
 }
@@ -128,12 +143,32 @@ pub enum Mix {
     ByLayer,
 }
 
+/// Dimensions that differ between layers, which a file then gives as arrays. A list repeats over the layers, and an
+/// empty one leaves the dimension to [`Size`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct PerLayer {
+    pub heads: Vec<usize>,
+    pub kv_heads: Vec<usize>,
+    pub ffn_width: Vec<usize>,
+}
+
+/// RoPE stretched by YaRN.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct Yarn {
+    pub factor: f32,
+    pub original_context: usize,
+}
+
 /// A model to make.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub struct Spec {
     pub architecture: Architecture,
     pub size: Size,
+    pub per_layer: PerLayer,
+    pub yarn: Option<Yarn>,
     pub mix: Mix,
     /// Exceptions to `mix`: a tensor whose name contains the text has the type. The first match wins.
     pub types: Vec<(&'static str, BlockType)>,
@@ -147,6 +182,8 @@ impl Spec {
         Self {
             architecture: Architecture::Qwen3Next,
             size: Size::TINY,
+            per_layer: PerLayer::default(),
+            yarn: None,
             mix: Mix::Target,
             types: Vec::new(),
             layout: Layout::default(),
@@ -163,6 +200,39 @@ impl Spec {
             layout: Layout { head: Head::Tied, ..Layout::default() },
             ..Self::qwen3next()
         }
+    }
+
+    /// A tiny dense Qwen3 in Q8_0.
+    pub fn qwen3() -> Self {
+        Self { architecture: Architecture::Qwen3, layout: Layout::default(), ..Self::granitemoe() }
+    }
+
+    /// A tiny dense Qwen3.5 in Q8_0, with the merged tensors that llama.cpp's converter writes.
+    pub fn qwen35() -> Self {
+        Self {
+            architecture: Architecture::Qwen35,
+            mix: Mix::All(BlockType::Q8_0),
+            layout: Layout { fused_ssm_in: true, ..Layout::default() },
+            ..Self::qwen3next()
+        }
+    }
+
+    /// The dimensions of one layer.
+    pub fn size_of(&self, layer: usize) -> Size {
+        let pick = |list: &[usize], usual| if list.is_empty() { usual } else { list[layer % list.len()] };
+        Size {
+            heads: pick(&self.per_layer.heads, self.size.heads),
+            kv_heads: pick(&self.per_layer.kv_heads, self.size.kv_heads),
+            ffn_width: pick(&self.per_layer.ffn_width, self.size.ffn_width),
+            ..self.size
+        }
+    }
+
+    /// Whether a layer is a DeltaNet. The MTP block is not.
+    pub(crate) fn is_recurrent(&self, layer: usize) -> bool {
+        self.architecture.is_hybrid()
+            && layer < self.size.layers
+            && !(layer + 1).is_multiple_of(self.size.attention_every)
     }
 
     /// Makes the model in memory, where a test can alter it.
@@ -184,7 +254,7 @@ impl Spec {
 
     /// The type of a matrix. The second of a fused pair takes that of the first.
     pub(crate) fn matrix_type(&self, name: &str, layer: usize, cols: usize) -> BlockType {
-        let name = self.layout.first_of_pair(name);
+        let name = self.layout.first_of_pair(self.architecture, name);
         let kind = self.exception(&name).unwrap_or_else(|| match self.mix {
             Mix::All(kind) => kind,
             Mix::Target => target_type(&name, layer),

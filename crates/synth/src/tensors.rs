@@ -2,26 +2,25 @@
 
 use redlite_gguf::{BlockType, Metadata};
 
-use crate::{Architecture, Draft, Random, Size, Spec, Tensor, random_blocks, vocabulary};
+use crate::{Architecture, Draft, Mtp, Random, Size, Spec, Tensor, Yarn, random_blocks, vocabulary};
 
 const GRANITE_EMBEDDING_SCALE: f32 = 12.0;
 
 pub(crate) fn plain(spec: &Spec) -> Draft {
-    let Size { hidden, vocab, layers, attention_every, .. } = spec.size;
+    let Size { hidden, vocab, layers, .. } = spec.size;
     let granite = spec.architecture == Architecture::GraniteMoe;
     let mut top = Maker { spec, layer: None, made: Vec::new() };
     top.scaled("token_embd", &[hidden, vocab], if granite { GRANITE_EMBEDDING_SCALE.recip() } else { 1.0 });
     top.norm("output_norm", hidden);
     top.scaled("output", &[hidden, vocab], 3.0 / (hidden as f32).sqrt());
 
-    let is_recurrent = |layer: usize| spec.architecture.is_hybrid() && !(layer + 1).is_multiple_of(attention_every);
-    top.made.extend((0..layers).flat_map(|layer| block(spec, layer, is_recurrent(layer)).made));
+    top.made.extend((0..layers).flat_map(|layer| block(spec, layer).made));
     Draft { metadata: metadata(spec), tensors: top.made, shards: 1 }
 }
 
 /// A multi-token-prediction block, which follows the last layer.
 pub(crate) fn mtp_block(spec: &Spec) -> Vec<Tensor> {
-    let (mut maker, hidden) = (block(spec, spec.size.layers, false), spec.size.hidden);
+    let (mut maker, hidden) = (block(spec, spec.size.layers), spec.size.hidden);
     maker.matrix("nextn.eh_proj", &[2 * hidden, hidden]);
     for role in ["nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"] {
         maker.norm(role, hidden);
@@ -29,16 +28,20 @@ pub(crate) fn mtp_block(spec: &Spec) -> Vec<Tensor> {
     maker.made
 }
 
-fn block(spec: &Spec, layer: usize, recurrent: bool) -> Maker<'_> {
+fn block(spec: &Spec, layer: usize) -> Maker<'_> {
     let mut maker = Maker { spec, layer: Some(layer), made: Vec::new() };
     maker.norm("attn_norm", spec.size.hidden);
-    if recurrent {
+    if spec.is_recurrent(layer) {
         maker.delta_net()
     } else {
         maker.attention()
     };
     maker.norm(if spec.architecture.is_hybrid() { "post_attention_norm" } else { "ffn_norm" }, spec.size.hidden);
-    maker.moe();
+    if spec.architecture.is_dense() {
+        maker.ffn("", spec.size_of(layer).ffn_width)
+    } else {
+        maker.moe()
+    };
     maker
 }
 
@@ -81,7 +84,7 @@ impl Maker<'_> {
     }
 
     fn attention(&mut self) {
-        let Size { hidden, heads, kv_heads, head_dim, .. } = self.spec.size;
+        let Size { hidden, heads, kv_heads, head_dim, .. } = self.spec.size_of(self.layer.unwrap_or(0));
         let gated = self.spec.architecture.is_hybrid();
         self.matrix("attn_q", &[hidden, heads * head_dim * if gated { 2 } else { 1 }]);
         self.matrix("attn_k", &[hidden, kv_heads * head_dim]);
@@ -124,38 +127,45 @@ impl Maker<'_> {
         self.matrix("ffn_down_exps", &[expert_width, hidden, experts]);
         if self.spec.architecture.is_hybrid() {
             self.floats("ffn_gate_inp_shexp.weight", &[hidden], 0.0, spread);
-            self.matrix("ffn_gate_shexp", &[hidden, shared_width]);
-            self.matrix("ffn_up_shexp", &[hidden, shared_width]);
-            self.matrix("ffn_down_shexp", &[shared_width, hidden]);
+            self.ffn("_shexp", shared_width);
         }
+    }
+
+    fn ffn(&mut self, suffix: &str, width: usize) {
+        let hidden = self.spec.size.hidden;
+        self.matrix(&format!("ffn_gate{suffix}"), &[hidden, width]);
+        self.matrix(&format!("ffn_up{suffix}"), &[hidden, width]);
+        self.matrix(&format!("ffn_down{suffix}"), &[width, hidden]);
     }
 }
 
 fn metadata(spec: &Spec) -> Metadata {
-    let size = spec.size;
+    let (size, dense) = (spec.size, spec.architecture.is_dense());
     let mut counts = vec![
         ("block_count", size.layers),
         ("context_length", size.context),
         ("embedding_length", size.hidden),
-        ("feed_forward_length", size.expert_width),
+        ("feed_forward_length", if dense { size.ffn_width } else { size.expert_width }),
         ("attention.head_count", size.heads),
         ("attention.head_count_kv", size.kv_heads),
         ("attention.key_length", size.head_dim),
         ("attention.value_length", size.head_dim),
-        ("expert_count", size.experts),
-        ("expert_used_count", size.top_k),
     ];
+    if !dense {
+        counts.extend([("expert_count", size.experts), ("expert_used_count", size.top_k)]);
+        if spec.architecture != Architecture::GraniteMoe {
+            counts.push(("expert_feed_forward_length", size.expert_width));
+        }
+        if spec.architecture.is_hybrid() {
+            counts.push(("expert_shared_feed_forward_length", size.shared_width));
+        }
+    }
     let mut factors = vec![("attention.layer_norm_rms_epsilon", 1e-6f32)];
     match spec.architecture {
-        Architecture::Qwen3Moe => {
-            counts.push(("expert_feed_forward_length", size.expert_width));
-            factors.push(("rope.freq_base", 1e6));
-        }
-        Architecture::Qwen3Next | Architecture::Qwen35Moe => {
+        Architecture::Qwen3Moe | Architecture::Qwen3 => factors.push(("rope.freq_base", 1e6)),
+        Architecture::Qwen3Next | Architecture::Qwen35Moe | Architecture::Qwen35 => {
             counts.extend([
                 ("rope.dimension_count", size.head_dim / 4),
-                ("expert_feed_forward_length", size.expert_width),
-                ("expert_shared_feed_forward_length", size.shared_width),
                 ("full_attention_interval", size.attention_every),
                 ("ssm.conv_kernel", 4),
                 ("ssm.state_size", size.state_dim),
@@ -180,17 +190,38 @@ fn metadata(spec: &Spec) -> Metadata {
     let (mut metadata, architecture) = (vocabulary::metadata(size.vocab), spec.architecture.name());
     metadata.insert("general.architecture", architecture);
     metadata.insert("general.name", "Random weights");
-    if spec.architecture == Architecture::Qwen35Moe {
+    if matches!(spec.architecture, Architecture::Qwen35Moe | Architecture::Qwen35) {
         // The pairs that turn with time, height and width, which are all the same position in text.
         let (pairs, third) = (size.head_dim as i32 / 8, (size.head_dim as i32 / 8 + 1) / 3);
         let time = (pairs + 2) / 3;
-        metadata.insert("qwen35moe.rope.dimension_sections", vec![time, third, pairs - time - third, 0]);
+        metadata.insert(format!("{architecture}.rope.dimension_sections"), vec![time, third, pairs - time - third, 0]);
+    }
+    if let Some(Yarn { factor, original_context }) = spec.yarn {
+        metadata.insert(format!("{architecture}.rope.scaling.type"), "yarn");
+        factors.push(("rope.scaling.factor", factor));
+        counts.push(("rope.scaling.original_context_length", original_context));
     }
     for (key, count) in counts {
         metadata.insert(format!("{architecture}.{key}"), count as u32);
     }
     for (key, factor) in factors {
         metadata.insert(format!("{architecture}.{key}"), factor);
+    }
+    let blocks = size.layers + usize::from(spec.layout.mtp != Mtp::Absent);
+    for (key, list) in [
+        ("attention.head_count", &spec.per_layer.heads),
+        ("attention.head_count_kv", &spec.per_layer.kv_heads),
+        ("feed_forward_length", &spec.per_layer.ffn_width),
+    ] {
+        if !list.is_empty() {
+            // The converter's lists of whole numbers are signed.
+            let values: Vec<_> = list.iter().cycle().take(blocks).map(|&count| count as i32).collect();
+            metadata.insert(format!("{architecture}.{key}"), values);
+        }
+    }
+    if spec.architecture == Architecture::Qwen35 && spec.layout.fused_ssm_in {
+        let recurrent: Vec<_> = (0..blocks).map(|layer| spec.is_recurrent(layer)).collect();
+        metadata.insert("qwen35.attention.recurrent_layers", recurrent);
     }
     metadata
 }
