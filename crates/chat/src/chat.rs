@@ -8,6 +8,7 @@ use redlite_gguf::Metadata;
 
 use crate::grammar::Grammars;
 use crate::reply::Reader;
+use crate::toolbox::Toolbox;
 use crate::{Answer, Conversation, Dialect, Error, Input, Prompt, Request, Template, Tokenizer, ToolChoice};
 
 /// A bias that no logit overcomes.
@@ -39,6 +40,11 @@ impl Language {
         self.template.as_ref().map_err(Clone::clone)
     }
 
+    /// What to put between the text parts of one message, for the prompt to be what the template makes of those parts.
+    pub fn part_separator(&self) -> &'static str {
+        self.template.as_ref().map_or("\n", Template::part_separator)
+    }
+
     /// The tokens that a request puts before the model.
     pub fn prompt(&self, request: &Request) -> Result<Prompt, Error> {
         let raw = |tokens| Ok(Prompt { tokens, ..Prompt::default() });
@@ -62,7 +68,13 @@ impl Language {
         self.template.as_ref().ok()?.dialect()
     }
 
-    fn for_engine(&self, request: &Request, prompt: Prompt, copy: u64) -> Result<engine::Request, Error> {
+    fn for_engine(
+        &self,
+        request: &Request,
+        prompt: Prompt,
+        tools: &Arc<Toolbox>,
+        copy: u64,
+    ) -> Result<engine::Request, Error> {
         let mut sampling = request.sampling.clone();
         sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(copy));
         if request.tool_choice == ToolChoice::None {
@@ -70,7 +82,7 @@ impl Language {
             sampling.bias.retain(|&(token, _)| Some(token) != opener);
             sampling.bias.extend(opener.map(|token| (token, BANNED)));
         }
-        let constraint = self.grammars.constraint(request, &prompt, self.dialect())?;
+        let constraint = self.grammars.constraint(request, &prompt, self.dialect(), tools)?;
         Ok(engine::Request {
             sampling,
             stop_tokens: if request.ignore_eos { Vec::new() } else { self.tokenizer.end_tokens().to_vec() },
@@ -140,9 +152,11 @@ impl Chat {
     ) -> Result<Vec<Answer>, Error> {
         let (mut queued, mut readers) = (Vec::new(), Vec::new());
         for (request, prompt) in requests {
+            let tools = Arc::new(Toolbox::new(&request.callable()));
             for copy in 0..copies {
-                queued.push(self.language.for_engine(request, prompt.clone(), copy as u64)?);
-                readers.push((Reader::new(request, prompt, self.language.dialect()), prompt.tokens.len()));
+                queued.push(self.language.for_engine(request, prompt.clone(), &tools, copy as u64)?);
+                readers
+                    .push((Reader::new(request, prompt, self.language.dialect(), tools.clone()), prompt.tokens.len()));
             }
         }
         let answer = |(events, (reader, length))| Answer::new(events, self.language.tokenizer.clone(), reader, length);

@@ -1,5 +1,6 @@
 //! Messages and tools, whichever API they came through.
 
+use foldhash::HashMap;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
@@ -88,7 +89,7 @@ pub struct Conversation {
     pub tools: Vec<Tool>,
     /// Turns reasoning on or off where the template has that switch.
     pub thinking: Option<bool>,
-    /// Further variables for the template.
+    /// Further variables for the template. `reasoning_effort` becomes the nearest level that it takes.
     pub variables: Map<String, Value>,
 }
 
@@ -98,13 +99,40 @@ impl Conversation {
         Self { messages, ..Self::default() }
     }
 
-    /// The finished turns, and the text of an answer that the caller has begun.
-    pub(crate) fn split_begun_answer(&self) -> (&[Message], Option<&str>) {
-        match self.messages.split_last() {
-            Some((last, earlier)) if last.role == Role::Assistant && last.calls.is_empty() => {
-                (earlier, Some(last.reasoning_and_content().1))
-            }
-            _ => (&self.messages, None),
-        }
+    /// The finished turns, and an answer that the caller has begun.
+    pub(crate) fn split_begun_answer(&self) -> (&[Message], Option<Begun<'_>>) {
+        let is_begun = |(last, _): &(&Message, _)| last.role == Role::Assistant && last.calls.is_empty();
+        let Some((last, earlier)) = self.messages.split_last().filter(is_begun) else { return (&self.messages, None) };
+        let (reasoning, text) = last.reasoning_and_content();
+        let begun = match text.trim_start().strip_prefix(THINK) {
+            Some(unclosed) if reasoning.is_empty() => Begun::Reasoning(unclosed.trim_start()),
+            _ if last.content.is_empty() && !reasoning.is_empty() => Begun::Reasoning(reasoning),
+            _ => Begun::Text { reasoning, text },
+        };
+        (earlier, Some(begun))
     }
+}
+
+/// How far the caller has written the model's answer.
+#[derive(Clone, Copy)]
+pub(crate) enum Begun<'c> {
+    Reasoning(&'c str),
+    Text { reasoning: &'c str, text: &'c str },
+}
+
+/// Messages with the results of each turn's calls in the order of those calls, since templates print no ids.
+pub(crate) fn with_results_in_order(messages: &[Message]) -> Vec<&Message> {
+    let mut ordered: Vec<_> = messages.iter().collect();
+    for turn in ordered.chunk_by_mut(|_, next| next.role != Role::Assistant) {
+        let calls = turn[0].calls.iter().enumerate().rev();
+        let places: HashMap<_, _> = calls.map(|(place, call)| (call.id.as_str(), place)).collect();
+        let place = |message: &Message| places.get(message.call_id.as_deref()?).copied();
+        let mut results: Vec<_> = turn.iter().copied().filter(|message| place(message).is_some()).collect();
+        // Where ids repeat, they tell nothing.
+        if places.len() == turn[0].calls.len() {
+            results.sort_by_key(|message| place(message));
+        }
+        turn.iter_mut().filter(|message| place(message).is_some()).zip(results).for_each(|(slot, next)| *slot = next);
+    }
+    ordered
 }

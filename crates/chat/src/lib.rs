@@ -28,6 +28,7 @@ mod schema;
 pub mod scripted;
 mod template;
 mod tokenizer;
+mod toolbox;
 
 pub use answer::{Answer, Event, Finish, Outcome, Reply};
 pub use chat::{Chat, Language};

@@ -8,6 +8,8 @@ use crate::{Conversation, Error, Tool};
 /// Each stop string is looked for at every token, so their number and length are bounded.
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
+/// Of a tool's name. The APIs allow 128.
+pub(crate) const MAX_NAME_BYTES: usize = 512;
 
 /// What the model continues.
 #[derive(Clone, Debug, PartialEq)]
@@ -61,6 +63,8 @@ pub struct Request {
     pub parallel_calls: bool,
     /// A JSON schema that the answer's text must fit.
     pub schema: Option<Value>,
+    /// A grammar in GBNF, the notation of llama.cpp, that the answer's text must fit.
+    pub grammar: Option<String>,
     /// Whether to check guessed tokens several at a time.
     pub speculation: Speculation,
     /// Whether to resume from kept state, and to keep this request's.
@@ -80,6 +84,7 @@ impl Request {
             tool_choice: ToolChoice::Auto,
             parallel_calls: true,
             schema: None,
+            grammar: None,
             speculation: Speculation::Auto,
             cache: true,
         }
@@ -105,7 +110,7 @@ impl Request {
 
     /// Whether a grammar holds from the first token.
     pub(crate) fn is_constrained(&self) -> bool {
-        self.must_call() || self.schema.is_some()
+        self.must_call() || self.schema.is_some() || self.grammar.is_some()
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
@@ -121,6 +126,12 @@ impl Request {
         }
         if self.must_call() && callable.is_empty() {
             return refuse("tool_choice demands a call, but there are no tools to call".into());
+        }
+        if self.grammar.is_some() && (self.schema.is_some() || !callable.is_empty()) {
+            return refuse("a grammar cannot be combined with a schema, or with tools that may be called".into());
+        }
+        if callable.iter().any(|tool| tool.name.len() > MAX_NAME_BYTES) {
+            return refuse(format!("a tool's name may have at most {MAX_NAME_BYTES} bytes"));
         }
         let is_markup = |letter: char| letter.is_control() || "<>\"\\".contains(letter);
         match callable.iter().find(|tool| tool.name.is_empty() || tool.name.contains(is_markup)) {

@@ -2,164 +2,106 @@
 
 use std::fmt::Write;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::markup::{CALL, CALL_END, CALL_LIST, FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END, THINK, THINK_END};
-use crate::{Dialect, Error, Tokenizer, Tool, schema};
+pub(super) const ANYTHING: &str = "/(?s:.*)/";
 
-const ANYTHING: &str = "/(?s:.*)/";
-
-/// Whether reasoning comes before the constrained part.
-#[derive(Clone, Copy)]
-pub(super) enum Thought {
-    None,
-    /// The model may open a block.
-    Allowed,
-    /// The prompt has opened one.
-    Open,
-}
+/// A rule's parameter has this many bits, which record the items that have come.
+const BITS: usize = 64;
+/// Of those, how many count the required items that have no bit of their own, if there are any.
+const COUNTER_BITS: usize = 12;
 
 /// A grammar in the making. Its methods add rules, and give an expression that refers to them.
-pub(super) struct Lark<'t> {
-    tokenizer: &'t Tokenizer,
+#[derive(Default)]
+pub(super) struct Lark {
     rules: String,
     count: usize,
 }
 
-/// Lark's strings are JSON's.
-fn literal(text: &str) -> String {
-    Value::from(text).to_string()
+/// Lark's strings are JSON's, but for the delete character.
+pub(super) fn literal(text: &str) -> String {
+    Value::from(text).to_string().replace('\x7F', "\\u007f")
 }
 
-fn one_of(choices: &[String]) -> String {
-    format!("({})", choices.join(" | "))
+pub(super) fn one_of(choices: impl IntoIterator<Item = String>) -> String {
+    format!("({})", choices.into_iter().collect::<Vec<_>>().join(" | "))
 }
 
-impl<'t> Lark<'t> {
-    pub fn new(tokenizer: &'t Tokenizer) -> Self {
-        Self { tokenizer, rules: String::new(), count: 0 }
+/// An expression, between `least` and `most` times.
+pub(super) fn repeated(expression: &str, least: u64, most: Option<u64>) -> String {
+    const LARGEST: u64 = i32::MAX as u64;
+    let most = most.filter(|&most| most < LARGEST).map(|most| most.max(least).min(LARGEST).to_string());
+    format!("({expression}){{{},{}}}", least.min(LARGEST), most.unwrap_or_default())
+}
+
+impl Lark {
+    /// The whole grammar.
+    pub fn finish(self, start: &str) -> String {
+        format!("start: {start}\n{}", self.rules)
     }
 
-    /// The whole grammar: reasoning, then one of `forms`.
-    pub fn finish(mut self, thought: Thought, forms: &[String]) -> String {
-        let mut rest_of_thought = || match self.tokenizer.special(THINK_END) {
-            Some(_) => format!("{} {} \"\\n\\n\"", self.define("TEXT", ANYTHING), self.tag(THINK_END)),
-            None => self.text_before(ANYTHING, THINK_END, &format!("{THINK_END}\n\n")),
-        };
-        let before = match thought {
-            Thought::None => String::new(),
-            Thought::Open => rest_of_thought(),
-            Thought::Allowed => {
-                let rest = rest_of_thought();
-                format!("({} {rest})?", self.tag(THINK))
-            }
-        };
-        format!("start: {before} {}\n{}", one_of(forms), self.rules)
+    pub fn bytes(&self) -> usize {
+        self.rules.len()
     }
 
-    /// JSON that fits a schema. A keyword that cannot be enforced is an error.
-    pub fn answer(&mut self, schema: &Value) -> Result<String, Error> {
-        match schema {
-            Value::Object(_) => Ok(self.json(schema.clone(), false)),
-            Value::Bool(true) => Ok(self.json(json!({}), false)),
-            _ => Err(Error::Request("the schema must be a JSON object".into())),
-        }
-    }
-
-    /// One call of any of the tools, or several.
-    pub fn calls(&mut self, dialect: Dialect, tools: &[&Tool], several: bool) -> String {
-        let body = |tool: &&Tool| if dialect == Dialect::Xml { self.xml_call(tool) } else { self.json_call(tool) };
-        let bodies: Vec<_> = tools.iter().map(body).collect();
-        let body = self.define("body", &one_of(&bodies));
-        let more = |rest: String| if several { format!("({rest})*") } else { String::new() };
-        if dialect == Dialect::List {
-            return format!("{} \"[\" {body} {} \"]\"", self.tag(CALL_LIST), more(format!("\", \" {body}")));
-        }
-        let call = format!(r#"{} "\n" {body} "\n" {}"#, self.tag(CALL), self.tag(CALL_END));
-        format!("{call} {}", more(format!(r#""\n" {call}"#)))
-    }
-
-    /// Adds a rule, or a terminal if `kind` is in capitals.
-    fn define(&mut self, kind: &str, expression: &str) -> String {
+    /// A name for a rule that is defined later, or for a terminal if `kind` is in capitals.
+    pub fn name(&mut self, kind: &str) -> String {
         self.count += 1;
-        let name = format!("{kind}_{}", self.count);
-        writeln!(self.rules, "{name}: {expression}").expect("a string takes any text");
+        format!("{kind}_{}", self.count)
+    }
+
+    pub fn add(&mut self, head: &str, expression: &str) {
+        writeln!(self.rules, "{head}: {expression}").expect("a string takes any text");
+    }
+
+    pub fn define(&mut self, kind: &str, expression: &str) -> String {
+        let name = self.name(kind);
+        self.add(&name, expression);
         name
     }
 
-    fn tag(&self, spelling: &str) -> String {
-        self.tokenizer.special(spelling).map_or_else(|| literal(spelling), |token| format!("<[{token}]>"))
+    /// A terminal that ends as soon as it can. Others are greedy, and would take a closing tag for more text.
+    pub fn shortest(&mut self, terminal: &str) -> String {
+        let name = self.name("text");
+        self.add(&format!("{name}[lazy]"), terminal);
+        name
     }
 
-    /// Spacing is fixed, since a model that may write white space can go on doing so for ever.
-    fn json(&mut self, mut schema: Value, lenient: bool) -> String {
-        schema["x-guidance"] = json!({
-            "item_separator": ", ",
-            "key_separator": ": ",
-            "whitespace_flexible": false,
-            "coerce_one_of": true,
-            "lenient": lenient,
-        });
-        self.define("json", &format!("%json {schema}"))
-    }
-
-    fn json_call(&mut self, tool: &Tool) -> String {
-        let mut schema = tool.parameters.as_object().cloned().unwrap_or_default();
-        schema.insert("type".into(), "object".into());
-        if schema.contains_key("properties") || tool.parameters.is_null() {
-            schema.entry("additionalProperties").or_insert(false.into());
+    /// Items in any order, then `end`. The first `required` must come, and `other` may come any number of times.
+    ///
+    /// An item comes at most once while there is a bit for it. Past that, required items keep their order among
+    /// themselves, and optional ones can be repeated.
+    pub fn any_order(
+        &mut self,
+        items: &[String],
+        required: usize,
+        other: Option<String>,
+        gap: &str,
+        end: &str,
+    ) -> String {
+        if items.is_empty() {
+            return other.map_or(end.into(), |other| format!("({other} ({gap} {other})*)? {end}"));
         }
-        let opening = literal(&format!(r#"{{"name": "{}", "arguments": "#, tool.name));
-        format!("{opening} {} \"}}\"", self.json(schema.into(), true))
+        let marked = if required > BITS { BITS - COUNTER_BITS } else { items.len().min(BITS) };
+        let counted = required.saturating_sub(marked).min((1 << COUNTER_BITS) - 1);
+        let counter = format!("[{marked}:{BITS}]");
+        let have = |bits: usize| match counted {
+            0 => format!("is_ones([0:{bits}])"),
+            _ => format!("and(is_ones([0:{bits}]), eq({counter}, {counted}))"),
+        };
+        let (next, after) = (self.name("next"), self.name("after"));
+        let choice = |(index, item): (usize, &String)| match index.checked_sub(marked) {
+            None => format!("{item} {after}::set_bit({index}) %if bit_clear({index})"),
+            Some(place) if place < counted => format!("{item} {after}::incr({counter}) %if eq({counter}, {place})"),
+            Some(_) => format!("{item} {after}::_"),
+        };
+        let other = other.map(|other| format!("{other} {after}::_"));
+        let endless = other.is_some() || items.len() > marked + counted;
+        let choices: Vec<_> = items.iter().enumerate().map(choice).chain(other).collect();
+        self.add(&format!("{next}::_"), &choices.join(" | "));
+        let more = if endless { String::new() } else { format!("%if not({})", have(marked)) };
+        let done = if required == 0 { String::new() } else { format!("%if {}", have(required.min(marked))) };
+        self.add(&format!("{after}::_"), &format!("{end} {done} | {gap} {next}::_ {more}"));
+        self.define("items", &if required == 0 { format!("{next}::0 | {end}") } else { format!("{next}::0") })
     }
-
-    /// Parameters come in the schema's order.
-    fn xml_call(&mut self, tool: &Tool) -> String {
-        let root = &tool.parameters;
-        let mut parts = vec![literal(&format!("{FUNCTION}{}>\n", tool.name))];
-        for (key, property) in root["properties"].as_object().into_iter().flatten() {
-            let values: Vec<_> =
-                schema::alternatives(property, root).into_iter().map(|plain| self.xml_value(plain, root)).collect();
-            let required = schema::items(&root["required"]).iter().any(|name| name == key);
-            let opening = literal(&format!("{PARAMETER}{key}>\n"));
-            parts.push(format!("({opening} {}){}", one_of(&values), if required { "" } else { "?" }));
-        }
-        parts.push(literal(FUNCTION_END));
-        parts.join(" ")
-    }
-
-    /// A value and its closing tag. Strings are bare, and all else is JSON.
-    fn xml_value(&mut self, plain: &Value, root: &Value) -> String {
-        let closing = format!("\n{PARAMETER_END}\n");
-        let bare = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        let listed: Vec<_> = schema::literals(plain).map(|value| literal(&(bare(value) + &closing))).collect();
-        if !listed.is_empty() {
-            return one_of(&listed);
-        }
-        if schema::types(plain).any(|name| name == "string") || schema::types(plain).next().is_none() {
-            return self.text_before(&string_pattern(plain), PARAMETER_END, &closing);
-        }
-        let mut schema = plain.clone();
-        for key in ["$defs", "definitions"].into_iter().filter(|key| root.get(key).is_some()) {
-            schema[key] = root[key].clone();
-        }
-        format!("{} {}", self.json(schema, true), literal(&closing))
-    }
-
-    /// Text that matches `pattern` and does not hold `tag`, then `closing`. They are one terminal, because the
-    /// lexer is greedy and would take the start of `closing` for more text.
-    fn text_before(&mut self, pattern: &str, tag: &str, closing: &str) -> String {
-        self.define("TEXT", &format!("({pattern} & ~({ANYTHING} {} {ANYTHING})) {}", literal(tag), literal(closing)))
-    }
-}
-
-/// The strings that a schema's length and pattern allow.
-fn string_pattern(schema: &Value) -> String {
-    let bound = |key: &str| schema[key].as_u64().map(|count| count.to_string());
-    let (least, most) = (bound("minLength").unwrap_or("0".into()), bound("maxLength").unwrap_or_default());
-    let length = format!("/(?s:.{{{least},{most}}})/");
-    let Some(pattern) = schema["pattern"].as_str() else { return length };
-    let (before, pattern) = pattern.strip_prefix('^').map_or((ANYTHING, pattern), |rest| ("", rest));
-    let (pattern, after) = pattern.strip_suffix('$').map_or((pattern, ANYTHING), |rest| (rest, ""));
-    format!("{length} & ({before} /{}/ {after})", llguidance::regex_to_lark(pattern, "dw"))
 }

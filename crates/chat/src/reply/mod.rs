@@ -1,12 +1,19 @@
 //! From a model's tokens to what a reader sees: whole characters, sorted by kind, cut at a stop string.
 
 mod calls;
+mod literal;
 mod parser;
 mod scan;
 #[cfg(test)]
 mod tests;
+mod typing;
 mod utf8;
+mod xml;
 
+use std::sync::Arc;
+
+use crate::conversation::Begun;
+use crate::toolbox::Toolbox;
 use crate::{Dialect, Event, Finish, Prompt, Request};
 pub(crate) use parser::End;
 use parser::{Parser, State};
@@ -22,13 +29,13 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
-    pub fn new(request: &Request, prompt: &Prompt, dialect: Option<Dialect>) -> Self {
+    pub fn new(request: &Request, prompt: &Prompt, dialect: Option<Dialect>, tools: Arc<Toolbox>) -> Self {
         let state = match request.conversation().map(|conversation| conversation.split_begun_answer().1) {
-            Some(None | Some("")) if prompt.in_reasoning => State::Reasoning,
-            Some(None | Some("")) => State::Start,
+            Some(Some(Begun::Reasoning(begun))) if !begun.is_empty() => State::Reasoning,
+            Some(_) if prompt.in_reasoning => State::NewReasoning,
+            Some(None | Some(Begun::Text { text: "", .. })) => State::Start,
             _ => State::Answer,
         };
-        let tools: Vec<_> = request.callable().into_iter().cloned().collect();
         let parser = Parser::new(state, dialect.filter(|_| !tools.is_empty()), tools);
         let (stops, parallel_calls) = (Stops::new(&request.stop), request.parallel_calls);
         Self { utf8: Utf8::default(), parser, stops, parallel_calls, called: false }

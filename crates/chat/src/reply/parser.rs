@@ -3,15 +3,20 @@
 //! The result does not depend on how the text is cut into pieces. A call is given only when it is whole, so that
 //! no client runs half of one.
 
-use super::calls::{self, Body};
-use super::scan;
+use std::sync::Arc;
+
+use super::literal::Miss;
+use super::{calls, scan};
 use crate::markup::{CALL_END, Dialect, FUNCTION, THINK, THINK_END};
-use crate::{Event, Tool};
+use crate::toolbox::Toolbox;
+use crate::{Event, ToolCall};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum State {
     /// Nothing but white space so far; a block of reasoning may open.
     Start,
+    /// The prompt has just opened a block of reasoning.
+    NewReasoning,
     Reasoning,
     /// A call has opened inside reasoning. It is a quotation if the block closes, and a call if the turn ends first.
     CallInReasoning,
@@ -37,15 +42,25 @@ pub(super) struct Parser {
     gap: String,
     /// White space at the start of `held` follows a tag, and is no part of the text.
     after_tag: bool,
+    /// Some of the answer has been given out since its start, or since the last call.
+    in_prose: bool,
     openers: &'static [&'static str],
-    tools: Vec<Tool>,
+    tools: Arc<Toolbox>,
 }
 
 impl Parser {
     /// Without a dialect, nothing is a call.
-    pub fn new(state: State, dialect: Option<Dialect>, tools: Vec<Tool>) -> Self {
+    pub fn new(state: State, dialect: Option<Dialect>, tools: Arc<Toolbox>) -> Self {
         let openers = dialect.map_or(&[][..], Dialect::openers);
-        Self { state, held: String::new(), gap: String::new(), after_tag: state == State::Reasoning, openers, tools }
+        Self {
+            state,
+            held: String::new(),
+            gap: String::new(),
+            after_tag: state == State::NewReasoning,
+            in_prose: false,
+            openers,
+            tools,
+        }
     }
 
     pub fn reads_calls(&self) -> bool {
@@ -53,7 +68,7 @@ impl Parser {
     }
 
     pub fn in_reasoning(&self) -> bool {
-        matches!(self.state, State::Reasoning | State::CallInReasoning)
+        matches!(self.state, State::NewReasoning | State::Reasoning | State::CallInReasoning)
     }
 
     pub fn push(&mut self, text: &str, events: &mut Vec<Event>) {
@@ -77,6 +92,7 @@ impl Parser {
             State::Start => {
                 self.optional_tag(THINK, end).map(|found| if found { State::Reasoning } else { State::Answer })
             }
+            State::NewReasoning => Some(State::Reasoning),
             State::AfterCall => self.optional_tag(CALL_END, end).map(|_| State::Answer),
             State::Answer => self.text_until(self.openers, end, Event::Text, events).map(State::Call),
             State::Reasoning => {
@@ -118,6 +134,7 @@ impl Parser {
         let shown = if all { upto } else { self.held[..upto].trim_end().len() };
         if shown > 0 || all && !self.gap.is_empty() {
             events.push(event(std::mem::take(&mut self.gap) + &self.held[..shown]));
+            self.in_prose = self.state == State::Answer;
         }
         self.gap.push_str(&self.held[shown..upto]);
         self.held.drain(..upto);
@@ -140,21 +157,42 @@ impl Parser {
 
     fn holds_call(&self) -> bool {
         let opener = self.openers.iter().find(|opener| self.held.starts_with(**opener));
-        opener
-            .is_some_and(|opener| matches!(calls::read(&self.held[body_start(opener)..], &self.tools), Body::Calls(..)))
+        opener.is_some_and(|opener| self.read_calls(opener, Some(End::Turn)).is_ok())
+    }
+
+    /// The calls with which the held text starts, and how many bytes they take.
+    ///
+    /// An agent tells the model when a tool does not exist, and the model tries again. So a call of such a tool counts,
+    /// but only in its full form, on lines of its own and with no text after it. Otherwise it is prose about calls.
+    fn read_calls(&self, opener: &str, end: Option<End>) -> Result<(Vec<ToolCall>, usize), Miss> {
+        let ended = end == Some(End::Turn);
+        let (calls, rest) = calls::read(&self.held[body_start(opener)..], &self.tools, ended)?;
+        if calls.iter().any(|call| self.tools.parameters(&call.name).is_none()) {
+            if opener == FUNCTION || self.in_prose && !self.gap.contains('\n') {
+                return Err(Miss::Never);
+            }
+            let after = rest.trim_start();
+            let after = after.strip_prefix(CALL_END).unwrap_or(after).trim_start();
+            if !(after.starts_with(opener) || ended && after.is_empty()) {
+                let undecided = opener.starts_with(after) || CALL_END.starts_with(after);
+                return Err(if undecided { Miss::Unfinished } else { Miss::Never });
+            }
+        }
+        Ok((calls, self.held.len() - rest.len()))
     }
 
     fn call(&mut self, opener: &str, end: Option<End>, events: &mut Vec<Event>) -> Option<State> {
-        match calls::read(&self.held[body_start(opener)..], &self.tools) {
-            Body::Calls(calls, length) => {
+        match self.read_calls(opener, end) {
+            Ok((calls, length)) => {
                 events.extend(calls.into_iter().map(Event::Call));
-                self.held.drain(..body_start(opener) + length);
+                self.held.drain(..length);
                 self.gap.clear();
-                self.after_tag = true;
+                (self.after_tag, self.in_prose) = (true, false);
                 Some(State::AfterCall)
             }
-            Body::Unfinished if end != Some(End::Turn) => None,
-            Body::Unfinished | Body::NoCall => {
+            Err(Miss::Unfinished) if end != Some(End::Turn) => None,
+            Err(_) => {
+                self.in_prose = true;
                 events.push(Event::Text(std::mem::take(&mut self.gap) + opener));
                 self.held.drain(..opener.len());
                 Some(State::Answer)

@@ -31,7 +31,8 @@ fn request() -> Request {
 type Read = (String, String, Vec<Value>, Option<Finish>);
 
 fn read_pieces<'p>(request: &Request, dialect: Dialect, mut pieces: impl Iterator<Item = &'p [u8]>, end: End) -> Read {
-    let (mut reader, mut events) = (Reader::new(request, &Prompt::default(), Some(dialect)), Vec::new());
+    let tools = Arc::new(Toolbox::new(&request.callable()));
+    let (mut reader, mut events) = (Reader::new(request, &Prompt::default(), Some(dialect), tools), Vec::new());
     let finish = pieces.find_map(|piece| reader.push(piece, &mut events)).or_else(|| reader.finish(end, &mut events));
     let mut message = Message::new(Role::Assistant, "");
     events.iter().for_each(|event| message.add(event));

@@ -1,5 +1,6 @@
 //! Turns a conversation into a prompt with the chat template of the model's file.
 
+mod habits;
 mod python;
 mod shield;
 
@@ -7,8 +8,10 @@ use minijinja::Environment;
 use minijinja::value::Serde;
 use serde_json::{Map, Value, json};
 
-use crate::markup::{self, Dialect};
-use crate::{Conversation, Error, Message, Role, Tokenizer};
+use crate::conversation::{Begun, with_results_in_order};
+use crate::markup::{self, Dialect, THINK, THINK_END};
+use crate::{Conversation, Error, Message, Role, Tokenizer, Tool};
+use habits::{EFFORT, Habits};
 
 const NAME: &str = "chat_template";
 
@@ -27,22 +30,22 @@ pub struct Prompt {
 pub struct Template {
     environment: Environment<'static>,
     dialect: Option<Dialect>,
-    /// It renders a system message that is not the first, where it stands.
-    late_system: bool,
+    habits: Habits,
 }
 
 impl Template {
     /// Compiles a template's source.
     pub fn new(source: &str) -> Result<Self, Error> {
         let mut environment = python::environment();
-        environment.add_template_owned(NAME, source.to_owned()).map_err(|error| Error::Template(error.to_string()))?;
-        let mut template = Self { environment, dialect: Dialect::of_template(source), late_system: false };
-        let probe = [("user", "<1>"), ("system", "<2>"), ("user", "<3>")];
-        let messages = probe.map(|(role, content)| json!({"role": role, "content": content}));
-        template.late_system = template
-            .run(json!({"messages": messages}))
-            .is_ok_and(|text| probe.map(|(_, content)| text.find(content)).is_sorted() && text.contains(probe[0].1));
-        Ok(template)
+        environment
+            .add_template_owned(NAME, python::without_generation_blocks(source))
+            .map_err(|error| Error::Template(error.to_string()))?;
+        let habits = Habits::new(source, |context| run(&environment, context).ok());
+        Ok(Self { environment, dialect: Dialect::of_template(source), habits })
+    }
+
+    pub(crate) fn part_separator(&self) -> &'static str {
+        self.habits.part_separator
     }
 
     /// How the model writes tool calls, if the template offers it tools at all.
@@ -63,7 +66,11 @@ impl Template {
         let specials: Vec<_> = (0..tokens.len()).filter(|&at| tokenizer.is_special(tokens[at])).collect();
         let after_turn = specials.windows(2).filter(|pair| tokenizer.end_tokens().contains(&tokens[pair[0]]));
         let boundaries = after_turn.map(|pair| pair[1]).collect();
-        Ok(Prompt { tokens, boundaries, in_reasoning: text.trim_end().ends_with(markup::THINK) })
+        let in_reasoning = match conversation.split_begun_answer().1 {
+            Some(begun) => matches!(begun, Begun::Reasoning(_)),
+            None => text.trim_end().ends_with(THINK),
+        };
+        Ok(Prompt { tokens, boundaries, in_reasoning })
     }
 
     fn render_shielded(&self, conversation: &Conversation, tokenizer: &Tokenizer) -> Result<String, Error> {
@@ -74,31 +81,63 @@ impl Template {
         if self.dialect.is_none() && !conversation.tools.is_empty() {
             return Err(Error::Request("this model's chat template has no place for tools; send none".into()));
         }
+        let render = |tools: &[Tool]| run(&self.environment, self.context(conversation, history, tools, tokenizer));
+        // The APIs let a tool leave out fields that some templates cannot do without.
+        let completed = || conversation.tools.iter().map(completed).collect::<Vec<_>>();
+        let text = match render(&conversation.tools) {
+            Err(_) if !conversation.tools.is_empty() => render(&completed()),
+            outcome => outcome,
+        };
+        let mut text = text.map_err(|error| {
+            let reason = error.to_string();
+            Error::Request(format!("the model's chat template refuses these messages: {}", shield::lift(&reason)))
+        })?;
+        if let Some(begun) = begun {
+            self.begin_answer(&mut text, begun, tokenizer);
+        }
+        Ok(text)
+    }
+
+    fn context(
+        &self,
+        conversation: &Conversation,
+        history: &[Message],
+        tools: &[Tool],
+        tokenizer: &Tokenizer,
+    ) -> Value {
         let [bos, eos] = tokenizer.bos_and_eos();
         let mut context = shield::json(tokenizer, &conversation.variables.clone().into());
         context["messages"] = self.messages(history, tokenizer).into();
         (context["bos_token"], context["eos_token"]) = (bos.into(), eos.into());
         context["add_generation_prompt"] = true.into();
-        if !conversation.tools.is_empty() {
-            let tools = conversation.tools.iter().map(|tool| json!({"type": "function", "function": tool}));
+        if !tools.is_empty() {
+            let tools = tools.iter().map(|tool| json!({"type": "function", "function": tool}));
             context["tools"] = shield::json(tokenizer, &tools.collect());
         }
-        if let Some(thinking) = conversation.thinking.or(begun.map(|_| false)) {
+        if let Some(thinking) = conversation.thinking {
             context["enable_thinking"] = thinking.into();
         }
-        let text = self.run(context).map_err(|error| {
-            Error::Request(format!(
-                "the model's chat template refuses these messages: {}",
-                shield::lift(&error.to_string())
-            ))
-        })?;
-        Ok(text + &shield::text(tokenizer, begun.unwrap_or_default()))
+        if let Some(level) = context.get(EFFORT).and_then(|level| self.habits.nearest_effort(level.as_str()?)) {
+            context[EFFORT] = level.into();
+        }
+        context
     }
 
-    fn run(&self, context: Value) -> Result<String, minijinja::Error> {
-        // The JSON is dropped here, before rendering makes further copies of the text.
-        let context = minijinja::Value::from(Serde(context));
-        self.environment.get_template(NAME)?.render(context)
+    /// Adds what the caller has written of the answer. Its text stands after the block of reasoning, not in it.
+    fn begin_answer(&self, prompt: &mut String, begun: Begun, tokenizer: &Tokenizer) {
+        let closed = prompt.trim_end().strip_suffix(THINK_END);
+        let block = closed.unwrap_or(prompt).trim_end().strip_suffix(THINK).map(str::len);
+        let (reasoning, text) = match begun {
+            Begun::Reasoning(reasoning) => (reasoning, None),
+            Begun::Text { reasoning, text } => (reasoning.trim(), Some(text)),
+        };
+        let is_ready = closed.is_some() && reasoning.is_empty() || block.is_none() && !self.habits.empty_thought;
+        if text.is_none() || !is_ready {
+            prompt.truncate(block.unwrap_or(prompt.len()));
+            *prompt += &format!("{THINK}\n{}", shield::text(tokenizer, reasoning));
+            prompt.extend(text.map(|_| format!("\n{THINK_END}\n\n")));
+        }
+        *prompt += &shield::text(tokenizer, text.unwrap_or_default());
     }
 
     /// Templates read one opening system message, so all that open the conversation are joined. A later one
@@ -109,12 +148,14 @@ impl Template {
         let system =
             (!opening.is_empty()).then(|| self.message(&Message::new(Role::System, system), "system", tokenizer));
         let role = |message: &Message| match message.role {
-            Role::System if self.late_system => "system",
+            Role::System if self.habits.late_system => "system",
             Role::System | Role::User => "user",
             Role::Assistant => "assistant",
             Role::Tool => "tool",
         };
-        system.into_iter().chain(rest.iter().map(|message| self.message(message, role(message), tokenizer))).collect()
+        let rest =
+            with_results_in_order(rest).into_iter().map(|message| self.message(message, role(message), tokenizer));
+        system.into_iter().chain(rest).collect()
     }
 
     fn message(&self, message: &Message, role: &str, tokenizer: &Tokenizer) -> Value {
@@ -142,4 +183,24 @@ impl Template {
         message["content"] = content.into();
         message
     }
+}
+
+fn run(environment: &Environment, mut context: Value) -> Result<String, minijinja::Error> {
+    // `transformers` always defines these.
+    for name in ["tools", "documents"] {
+        context[name] = context[name].take();
+    }
+    // The JSON is dropped here, before rendering makes further copies of the text.
+    let context = minijinja::Value::from(Serde(context));
+    environment.get_template(NAME)?.render(context)
+}
+
+/// A tool with every field that a template may read.
+fn completed(tool: &Tool) -> Tool {
+    let mut parameters = tool.parameters.as_object().cloned().unwrap_or_default();
+    for (key, empty) in [("type", json!("object")), ("properties", json!({})), ("required", json!([]))] {
+        parameters.entry(key).or_insert(empty);
+    }
+    let description = Some(tool.description.clone().unwrap_or_default());
+    Tool { name: tool.name.clone(), description, parameters: parameters.into(), strict: tool.strict }
 }

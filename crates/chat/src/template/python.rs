@@ -27,6 +27,16 @@ pub(super) fn environment() -> Environment<'static> {
     environment
 }
 
+/// `transformers` adds a `generation` block, which marks the assistant's text for training and renders its body.
+pub(super) fn without_generation_blocks(source: &str) -> String {
+    let mut pieces = source.split("{%");
+    let start = pieces.next().unwrap_or_default().to_owned();
+    pieces.fold(start, |text, piece| match piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim()) {
+        Some("generation" | "endgeneration") => text + "{%" + &piece.replacen("generation", "with", 1),
+        _ => text + "{%" + piece,
+    })
+}
+
 fn invalid(message: String) -> Error {
     Error::new(ErrorKind::InvalidOperation, message)
 }

@@ -9,11 +9,20 @@ use aho_corasick::{AhoCorasick, Input, MatchKind};
 use redlite_gguf::Metadata;
 
 use crate::Error;
+use crate::markup::{CALL, CALL_END, THINK, THINK_END};
 use merges::{Merges, Scratch, byte_alphabet};
 use split::Splitter;
 
-/// Spellings that end a turn or a document, whichever of them a file calls its end-of-sequence token.
-const END_SPELLINGS: [&str; 4] = ["<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>"];
+/// The tokens that a file may name as ending a turn, a document, or a file in code completion.
+const END_NAMES: [&str; 6] = ["eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"];
+/// Spellings that do so whatever the file calls them, as in llama.cpp.
+#[rustfmt::skip]
+const END_SPELLINGS: [&str; 26] = [
+    "<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "</s>", "<eos>",
+    "<end_of_turn>", "<end_of_utterance>", "<EOT>", "[EOT]", "[EOS]", "<｜end▁of▁sentence｜>",
+    "<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<PAD>", "[PAD]",
+    "<|repo_name|>", "<|fim_repo|>", "<fim-repo>", "<reponame>", "<REPO>", "<|file_sep|>",
+];
 
 /// Merging takes 20 bytes for each byte of a word, so a longer run of letters or spaces is merged in pieces.
 const LONGEST_WORD: usize = 64 << 10;
@@ -71,6 +80,8 @@ impl Tokenizer {
         let types = metadata.i32s("tokenizer.ggml.token_type").unwrap_or_default();
         let kind = |id: usize| match types.get(id) {
             _ if tokens[id].is_empty() => Kind::Unused,
+            // Some files call these control tokens, but a reply is sorted by them.
+            Some(3) if [THINK, THINK_END, CALL, CALL_END].contains(&&*tokens[id]) => Kind::Added,
             Some(2 | 3) => Kind::Control,
             Some(4) => Kind::Added,
             Some(5) => Kind::Unused,
@@ -92,9 +103,9 @@ impl Tokenizer {
             let id = metadata.u64(&format!("tokenizer.ggml.{name}_token_id"))?;
             (id < tokens.len() as u64).then_some(id as u32)
         };
-        let spelled_as_end = special_ids.iter().copied().filter(|&id| END_SPELLINGS.contains(&&*tokens[id as usize]));
+        let spelled_as_end = (0..).zip(tokens).filter(|(_, token)| END_SPELLINGS.contains(&token.as_str()));
         let mut end_tokens: Vec<_> =
-            ["eos", "eot", "eom"].into_iter().filter_map(named).chain(spelled_as_end).collect();
+            END_NAMES.into_iter().filter_map(named).chain(spelled_as_end.map(|(id, _)| id)).collect();
         end_tokens.sort_unstable();
         end_tokens.dedup();
         let (bos, eos) = (named("bos"), named("eos"));
