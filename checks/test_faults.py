@@ -67,6 +67,10 @@ def checkpoint(tmp_path):
     header = json.dumps(tensors).encode()
     weights.write_bytes(struct.pack("<Q", len(header)) + header)
     os.truncate(weights, 8 + len(header) + end)
+    with weights.open("r+b") as file:
+        for start, stop in (tensor["data_offsets"] for name, tensor in tensors.items() if "norm" in name):
+            file.seek(8 + len(header) + start)
+            file.write(b"\x81\x3f" * ((stop - start) // 2))
     return folder
 
 

@@ -11,13 +11,18 @@ from tools import REDLITE, attempt, redlite_json, run
 
 @pytest.fixture
 def hollow_80b(tmp_path, monkeypatch):
-    """The full twin's header, in a sparse file of the full size."""
+    """The full twin's header and norms, in a sparse file of the full size."""
     path, tool = tmp_path / "80b.gguf", runpy.run_path(str(MAKE_TWIN))
     tool["write"].__globals__["payload"] = lambda *_: []
     monkeypatch.setattr(sys, "argv", ["make_twin.py", str(path)])
     tool["main"]()
     with path.open("r+b") as file:
         file.truncate(19_298_972_736)
+    from gguf import GGUFReader
+
+    for tensor in GGUFReader(path, "r+").tensors:
+        if tensor.name.endswith("norm.weight"):
+            tensor.data[:] = 1
     return path
 
 

@@ -24,7 +24,7 @@ mod step;
 use redlite_model::Matrix;
 
 pub use error::{Error, Result};
-pub use plan::{Bytes, Capacity, ExpertStats, MemoryPlan, Options, Plan, Progress};
+pub use plan::{Bytes, Capacity, ExpertStats, Held, MemoryPlan, Options, Plan, Progress, Valve};
 pub use plan::{LEAST_CONTEXT, MOST_STEP_TOKENS, SPARE_STATES, USUAL_CONTEXT};
 pub use q8::Q8Block;
 pub use sampling::{Draw, Drawn};
@@ -89,6 +89,28 @@ pub trait Backend: Memory + Inspect + Send {
     /// Reads a few more experts into free cache space, for callers with idle time. False when nothing is left to do.
     fn warm(&mut self) -> Result<bool> {
         Ok(false)
+    }
+
+    /// The host memory that it holds now. It is asked after every step.
+    fn held(&self) -> Held {
+        Held::default()
+    }
+
+    /// Keeps what it [holds](Backend::held) within `bytes` from now on, as far as the expert cache can give way, and
+    /// returns the rest to the system. A higher limit lets the cache grow again, up to the plan. Call it between
+    /// steps; the last step's results may be lost.
+    fn limit_memory(&mut self, _bytes: u64) -> Result<()> {
+        Ok(())
+    }
+
+    /// A way to shrink the expert cache that need not wait for a layer to end.
+    fn valve(&self) -> Option<Valve> {
+        None
+    }
+
+    /// Drops every expert that was read after loading, since the file has changed meanwhile. Call it between steps.
+    fn forget_experts(&mut self) -> Result<()> {
+        Ok(())
     }
 
     /// Counters of the expert cache since the backend was made.

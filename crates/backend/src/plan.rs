@@ -92,6 +92,30 @@ pub struct MemoryPlan {
     pub expert_slots: usize,
 }
 
+/// The host memory that a backend holds now, in bytes. A device's buffers count if they come out of the same memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Held {
+    /// Weights that always stay.
+    pub dense: u64,
+    /// The expert cache, as far as it has grown.
+    pub experts: u64,
+    /// Working space of a step.
+    pub scratch: u64,
+    /// States and pages.
+    pub states: u64,
+}
+
+impl Held {
+    /// All of it.
+    pub fn total(&self) -> u64 {
+        self.dense + self.experts + self.scratch + self.states
+    }
+}
+
+/// Tells an expert cache in host memory by how many bytes it may grow, or if negative how many to give back at once.
+/// It may be called from another thread at any time, even during a step.
+pub type Valve = Box<dyn Fn(i64) + Send>;
+
 /// The limits that a backend's caller must keep to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Capacity {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use redlite_backend::{
-    Backend, Branches, Error, ExpertStats, Inspect, KvType, Memory, Options, PageId, Plan, Progress, Result, Routing,
-    Span, StateId,
+    Backend, Branches, Error, ExpertStats, Held, Inspect, KvType, Memory, Options, PageId, Plan, Progress, Result,
+    Routing, Span, StateId, Valve,
 };
 use redlite_experts::{Filler, ReadMode, Store};
 use redlite_model::{Matrix, Model};
@@ -29,6 +29,8 @@ pub(crate) struct Cpu {
     plan: Plan,
     /// What the expert cache, the scratch and the conversations share.
     flexible_bytes: u64,
+    /// The same while other programs need memory.
+    flexible_limit: u64,
     /// Whether dense matrices are packed.
     pack: bool,
     weights: Resident,
@@ -83,6 +85,7 @@ impl Cpu {
             model: model.clone(),
             machine,
             flexible_bytes: options.memory - options.reserved - plan.host.dense,
+            flexible_limit: u64::MAX,
             pack,
             weights,
             store,
@@ -112,8 +115,8 @@ impl Cpu {
 
     /// Gives the expert cache what the rest leaves. New memory is untouched until after this, and so costs nothing.
     fn rebalance(&mut self) {
-        self.store
-            .resize(self.flexible_bytes.saturating_sub(self.sizes.bytes() + self.states.bytes() + self.pages.bytes()));
+        let taken = self.sizes.bytes() + self.states.bytes() + self.pages.bytes();
+        self.store.resize(self.flexible_bytes.min(self.flexible_limit).saturating_sub(taken));
     }
 }
 
@@ -196,6 +199,34 @@ impl Backend for Cpu {
 
     fn warm(&mut self) -> Result<bool> {
         Ok(self.store.warm()?)
+    }
+
+    fn held(&self) -> Held {
+        Held {
+            dense: self.plan.host.dense,
+            experts: self.store.held_bytes(),
+            scratch: self.sizes.bytes(),
+            states: self.states.bytes() + self.pages.bytes(),
+        }
+    }
+
+    fn limit_memory(&mut self, bytes: u64) -> Result<()> {
+        self.flexible_limit = bytes.saturating_sub(self.plan.host.dense);
+        let resting = Sizes::new(&self.model, 1, 1);
+        if self.held().total() > bytes && self.sizes != resting {
+            (self.scratch, self.sizes, self.step) = (Scratch::new(resting)?, resting, Step::default());
+        }
+        self.rebalance();
+        Ok(())
+    }
+
+    fn valve(&self) -> Option<Valve> {
+        Some(Box::new(self.store.valve()))
+    }
+
+    fn forget_experts(&mut self) -> Result<()> {
+        self.store.forget();
+        Ok(())
     }
 
     fn expert_stats(&self) -> ExpertStats {

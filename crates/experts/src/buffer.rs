@@ -2,7 +2,7 @@
 
 use std::io;
 use std::marker::PhantomData;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 
 use bytemuck::Pod;
 use memmap2::{MmapMut, MmapRaw};
@@ -35,6 +35,30 @@ pub(crate) fn populate(map: &MmapRaw, offset: usize, len: usize) {
     #[cfg(target_os = "linux")]
     let _ = map.advise_range(memmap2::Advice::PopulateWrite, offset, len);
     let _ = (map, offset, len);
+}
+
+/// Gives the system back the pages that lie wholly within some bytes. If it declines, they merely stay ours.
+///
+/// # Safety
+/// Nothing may use those bytes during the call, or count on their contents afterwards.
+pub(crate) unsafe fn release(map: &MmapRaw, bytes: Range<usize>) {
+    /// A multiple of every system's page.
+    const STEP: usize = 1 << 16;
+    let (start, end) = (bytes.start.next_multiple_of(STEP), bytes.end.min(map.len()) / STEP * STEP);
+    if start >= end {
+        return;
+    }
+    let address = map.as_mut_ptr().wrapping_add(start).cast();
+    // SAFETY: these are whole pages of the map, which the caller gives up.
+    unsafe {
+        if cfg!(target_os = "linux") {
+            libc::madvise(address, end - start, libc::MADV_DONTNEED);
+        } else {
+            // Elsewhere advice leaves the pages counted against the process; mapping new ones over them does not.
+            let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANON;
+            libc::mmap(address, end - start, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
+        }
+    }
 }
 
 impl<T: Pod> Deref for Buffer<T> {

@@ -6,6 +6,7 @@
 //! and never reused while a kernel may read it.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::policy::{Heat, Policy};
@@ -79,6 +80,8 @@ struct Pool {
     slots: usize,
     /// Empty slots from this one on are taken only when nothing can be evicted.
     spared_from: Option<usize>,
+    /// The same, for want of memory.
+    ceiling: Option<usize>,
     empty: BTreeSet<usize>,
     /// Keys of the published experts that are not pinned, the coldest first.
     evictable: BTreeSet<(Heat, usize)>,
@@ -104,8 +107,8 @@ impl Table {
 
     /// Takes an empty slot, or else the coldest expert's, and says which it was.
     fn take_slot(&mut self, pool: usize) -> (usize, bool) {
-        let Pool { empty, evictable, spared_from, .. } = &mut self.pools[pool];
-        let spared = spared_from.is_some_and(|first| empty.first().is_some_and(|&index| index >= first));
+        let Pool { empty, evictable, spared_from, ceiling, .. } = &mut self.pools[pool];
+        let spared = spared_from.iter().chain(&*ceiling).any(|first| empty.first().is_some_and(|index| index >= first));
         if (!spared || evictable.is_empty())
             && let Some(index) = empty.pop_first()
         {
@@ -189,6 +192,47 @@ impl Cache {
     /// Has a pool evict rather than fill its empty slots from `first` on, where it can; `None` ends that.
     pub fn spare_slots(&self, pool: usize, first: Option<usize>) {
         self.0.lock().pools[pool].spared_from = first;
+    }
+
+    /// The same for a pool that must not grow, whatever [`Cache::spare_slots`] says.
+    pub(crate) fn set_ceiling(&self, pool: usize, slots: usize) {
+        self.0.lock().pools[pool].ceiling = Some(slots);
+    }
+
+    /// How many slots a pool has below its ceiling.
+    pub(crate) fn usable_slots(&self, pool: usize) -> usize {
+        let pool = &self.0.lock().pools[pool];
+        pool.ceiling.map_or(pool.slots, |ceiling| ceiling.min(pool.slots))
+    }
+
+    /// How many of a pool's slots hold an expert, or are reserved for one.
+    pub(crate) fn filled_slots(&self, pool: usize) -> usize {
+        let pool = &self.0.lock().pools[pool];
+        pool.slots - pool.empty.len()
+    }
+
+    /// Drops the unpinned experts in some slots, and shows `unused` each run of those slots that is then empty or
+    /// beyond the pool's end. Transactions may be open, and wait meanwhile.
+    pub(crate) fn vacate(&self, pool: usize, slots: Range<usize>, mut unused: impl FnMut(Range<usize>)) {
+        let Table { experts, pools, .. } = &mut *self.0.lock();
+        let Pool { empty, evictable, slots: end, .. } = &mut pools[pool];
+        evictable.retain(|&(_, key)| {
+            experts[key].slot.take_if(|index| slots.contains(index)).map(|index| empty.insert(index)).is_none()
+        });
+        let mut start = slots.start;
+        for pinned in (slots.start..slots.end.min(*end)).filter(|index| !empty.contains(index)).chain([slots.end]) {
+            if start < pinned {
+                unused(start..pinned);
+            }
+            start = pinned + 1;
+        }
+    }
+
+    /// Drops every expert. No transaction may be open.
+    pub fn clear(&self) {
+        let slots: Vec<_> = self.0.lock().pools.iter().map(|pool| pool.slots).collect();
+        self.resize(&vec![0; slots.len()]);
+        self.resize(&slots);
     }
 
     /// The slot in which an expert is published.

@@ -3,6 +3,7 @@
 //! [`Cache`] decides which expert lives in which slot, wherever the slots are. [`Store`] adds slots in host
 //! memory and the reads that fill them.
 
+mod arenas;
 mod buffer;
 mod cache;
 mod layout;

@@ -2,20 +2,19 @@
 
 use std::cell::{Cell, RefCell};
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use memmap2::{MmapRaw, UncheckedAdvice};
 use redlite_gguf::Error;
 use redlite_model::{Model, RoutedExperts};
 
+use crate::arenas::{Arena, Arenas, HUGE_PAGE};
 use crate::layout::region_bytes;
 use crate::pace::{Filler, Pace};
 use crate::reader::{Read, Reader, Ticket, lead};
 use crate::{Cache, Counters, Layout, Lease, Place, Policy, ReadMode, Reservation, buffer};
 
-/// Memory goes back to the system in pieces of this size, a multiple of every system's page.
-const RELEASE_STEP: usize = 1 << 16;
-const HUGE_PAGE: usize = 2 << 20;
 /// Huge pages that are provided before their cost is weighed again.
 const GROWTH_PAGES: usize = 32;
 /// Bytes read by one call of [`Store::warm`]: enough to fill the disk's queue, and over in a moment.
@@ -24,18 +23,14 @@ const WARM_BYTES: usize = 64 << 20;
 /// Routed experts in a bounded amount of host memory.
 #[derive(Debug)]
 pub struct Store {
-    /// Guesses under way, one expert each. First, so that their reads end before the arenas are unmapped.
+    /// Guesses under way, one expert each.
     ahead: RefCell<Vec<Filling>>,
-    cache: Cache,
     layout: Layout,
     layers: Vec<RoutedExperts>,
     experts_per_layer: usize,
     reader: Reader,
-    /// The slots of each pool. A slot is written only under a reservation, and read only under a pin.
-    arenas: Vec<MmapRaw>,
+    arenas: Arc<Arenas>,
     slots: Vec<usize>,
-    /// How many bytes of each arena [`Store::grow`] has had the system provide.
-    touched: Vec<Cell<usize>>,
     pace: RefCell<Pace>,
     bytes_read: Cell<u64>,
     waited: Cell<Duration>,
@@ -48,6 +43,8 @@ struct Filling {
     ticket: Ticket,
     reservation: Reservation,
     layer: usize,
+    /// Keeps the slots mapped for as long as the reads may go on, which is for ever if this is leaked.
+    _arenas: Arc<Arenas>,
 }
 
 impl Filling {
@@ -66,16 +63,14 @@ impl Store {
     pub fn new(model: &Model, bytes: u64, mode: ReadMode) -> io::Result<Self> {
         let layout = Layout::new(model);
         let slots = layout.slots(bytes);
-        let arena = |(pool, slots): (usize, &usize)| buffer::map(slots * layout.slot_bytes(pool)).map(MmapRaw::from);
+        let cache = Cache::new(layout.pool_of_layer(), model.shape.experts, &slots, Policy::default());
         Ok(Self {
             ahead: RefCell::default(),
-            cache: Cache::new(layout.pool_of_layer(), model.shape.experts, &slots, Policy::default()),
             layers: model.layers.iter().map(|layer| layer.moe.routed.clone()).collect(),
             experts_per_layer: model.shape.experts,
             reader: Reader::new(model.file.clone(), mode),
-            arenas: slots.iter().enumerate().map(arena).collect::<Result<_, _>>()?,
+            arenas: Arc::new(Arenas::new(cache, &layout, &slots)?),
             pace: RefCell::new(Pace::new(Instant::now())),
-            touched: vec![Cell::new(0); slots.len()],
             layout,
             slots,
             bytes_read: Cell::new(0),
@@ -83,14 +78,14 @@ impl Store {
         })
     }
 
-    /// How many slots a layer can draw on.
+    /// How many slots a layer can draw on. If the [valve](Store::valve) lowers it, an earlier answer still works.
     pub fn slots(&self, layer: usize) -> usize {
-        self.slots[self.layout.pool_of_layer()[layer]]
+        self.arenas.cache.usable_slots(self.layout.pool_of_layer()[layer])
     }
 
     /// Tells the policy what a step's tokens chose in one layer, as `[token][top_k]`.
     pub fn record(&self, layer: usize, chosen: &[u32], top_k: usize) {
-        self.cache.record(layer, chosen, top_k);
+        self.arenas.cache.record(layer, chosen, top_k);
     }
 
     /// Pins those of some distinct experts that are here, and starts to read the rest. Gives `None` if other
@@ -100,9 +95,9 @@ impl Store {
         let wanted = |guess: &Filling| experts.iter().any(|&expert| guess.guesses(layer, expert));
         let mut rest = experts.to_vec();
         rest.retain(|&expert| !ahead.iter().any(|guess| guess.guesses(layer, expert)));
-        let reservation = self.cache.prepare(layer, &rest).or_else(|| {
+        let reservation = self.arenas.cache.prepare(layer, &rest).or_else(|| {
             settle(&mut ahead, |guess| !wanted(guess));
-            self.cache.prepare(layer, &rest)
+            self.arenas.cache.prepare(layer, &rest)
         })?;
         let fillings = ahead.extract_if(.., |guess| wanted(guess)).chain(self.fill(layer, vec![reservation])).collect();
         Some(Fetch { store: self, layer, fillings })
@@ -113,14 +108,15 @@ impl Store {
         let mut ahead = self.ahead.borrow_mut();
         settle(&mut ahead, |guess| guess.ticket.is_done());
         let mut reservations: Vec<Reservation> = Vec::new();
+        let most = self.slots(layer) / 4;
         for expert in experts {
-            if ahead.len() + reservations.len() >= self.slots(layer) / 4 {
+            if ahead.len() + reservations.len() >= most {
                 break;
             }
             let coming = ahead.iter().any(|guess| guess.guesses(layer, expert))
                 || reservations.iter().any(|reservation| reservation.places()[0].expert == expert);
             if !coming && !self.holds(layer, expert) {
-                reservations.extend(self.cache.prepare(layer, &[expert]));
+                reservations.extend(self.arenas.cache.prepare(layer, &[expert]));
             }
         }
         ahead.extend(self.fill(layer, reservations));
@@ -136,18 +132,21 @@ impl Store {
     /// is to call a function with each number below a count, on any threads.
     pub fn grow(&self, layer: usize, misses: usize, filler: Filler, spread: impl Fn(usize, &(dyn Fn(usize) + Sync))) {
         let pool = self.layout.pool_of_layer()[layer];
-        let (arena, slot_bytes, touched) = (&self.arenas[pool], self.layout.slot_bytes(pool), &self.touched[pool]);
+        let Arena { map, slot_bytes, touched } = &self.arenas.pools[pool];
         // Empty slots are taken from the lowest up.
-        let needed = (self.slots[pool] - self.cache.empty_slots(layer) + misses) * slot_bytes;
-        let end = needed.next_multiple_of(8 * HUGE_PAGE).min(self.slots[pool] * slot_bytes / HUGE_PAGE * HUGE_PAGE);
-        while touched.get() < end && self.pace.borrow_mut().may_grow(Instant::now(), filler) {
-            let (start, pages, began) =
-                (touched.get(), ((end - touched.get()) / HUGE_PAGE).min(GROWTH_PAGES), Instant::now());
-            spread(pages, &|page| buffer::populate(arena, start + page * HUGE_PAGE, HUGE_PAGE));
-            touched.set(start + pages * HUGE_PAGE);
+        let needed = (self.arenas.cache.filled_slots(pool) + misses) * slot_bytes;
+        let end = || needed.next_multiple_of(8 * HUGE_PAGE).min(self.slots(layer) * slot_bytes / HUGE_PAGE * HUGE_PAGE);
+        let spared = loop {
+            let (start, end, began) = (touched.load(Ordering::Relaxed), end(), Instant::now());
+            if start >= end || !self.pace.borrow_mut().may_grow(began, filler) {
+                break (start < end).then_some(start / slot_bytes);
+            }
+            let pages = ((end - start) / HUGE_PAGE).min(GROWTH_PAGES);
+            touched.store(start + pages * HUGE_PAGE, Ordering::Relaxed);
+            spread(pages, &|page| buffer::populate(map, start + page * HUGE_PAGE, HUGE_PAGE));
             self.pace.borrow_mut().grew_for(began.elapsed());
-        }
-        self.cache.spare_slots(pool, (touched.get() < end).then_some(touched.get() / slot_bytes));
+        };
+        self.arenas.cache.spare_slots(pool, spared);
     }
 
     /// How long [`Fetch::wait`] has taken in all.
@@ -157,12 +156,12 @@ impl Store {
 
     /// Whether an expert is here.
     pub fn holds(&self, layer: usize, expert: u32) -> bool {
-        self.cache.find(layer, expert).is_some()
+        self.arenas.cache.find(layer, expert).is_some()
     }
 
     /// Reads some absent experts if there is a slot for every expert. False when there is nothing to read.
     pub fn warm(&mut self) -> Result<bool, Error> {
-        if self.slots != self.layout.slots(u64::MAX) {
+        if (0..self.slots.len()).map(|pool| self.arenas.cache.usable_slots(pool)).ne(self.layout.slots(u64::MAX)) {
             return Ok(false);
         }
         self.finish_guesses();
@@ -170,45 +169,54 @@ impl Store {
         else {
             return Ok(false);
         };
-        self.cache.spare_slots(self.layout.pool_of_layer()[layer], None);
+        self.arenas.cache.spare_slots(self.layout.pool_of_layer()[layer], None);
         let absent = (0..self.experts_per_layer as u32).filter(|&expert| !self.holds(layer, expert));
         let some: Vec<_> = absent.take(WARM_BYTES.div_ceil(self.layers[layer].expert_bytes())).collect();
-        let reservation = self.cache.prepare(layer, &some).expect("every expert has a slot");
+        let reservation = self.arenas.cache.prepare(layer, &some).expect("every expert has a slot");
         self.fill(layer, vec![reservation]).remove(0).commit().map(|_| true)
     }
 
     /// Shrinks the store to `bytes`, giving memory back to the system, or lets it grow up to its first size.
     pub fn resize(&mut self, bytes: u64) {
         let mut slots = self.layout.slots(bytes);
-        for (pool, slots) in slots.iter_mut().enumerate() {
-            *slots = (self.arenas[pool].len() / self.layout.slot_bytes(pool)).min(*slots);
-        }
+        slots.iter_mut().zip(&self.arenas.pools).for_each(|(slots, arena)| *slots = arena.capacity().min(*slots));
         if slots == self.slots {
             return;
         }
         self.finish_guesses();
-        self.cache.resize(&slots);
-        for (pool, arena) in self.arenas.iter().enumerate() {
-            let start = (slots[pool] * self.layout.slot_bytes(pool)).next_multiple_of(RELEASE_STEP);
-            self.touched[pool].update(|touched| touched.min(start / HUGE_PAGE * HUGE_PAGE));
-            if slots[pool] < self.slots[pool] && start < arena.len() {
-                let advice = if cfg!(target_os = "linux") { UncheckedAdvice::DontNeed } else { UncheckedAdvice::Free };
-                // SAFETY: these slots hold no expert now, and `&mut self` rules out any borrow of them.
-                // If the system declines, the memory merely stays ours.
-                let _ = unsafe { arena.unchecked_advise_range(advice, start, arena.len() - start) };
-            }
+        self.arenas.cache.resize(&slots);
+        for pool in (0..slots.len()).filter(|&pool| slots[pool] < self.slots[pool]) {
+            self.arenas.vacate(pool, slots[pool]);
         }
         self.slots = slots;
     }
 
+    /// Drops every expert, and gives its memory back.
+    pub fn forget(&mut self) {
+        self.finish_guesses();
+        (0..self.slots.len()).for_each(|pool| self.arenas.vacate(pool, 0));
+    }
+
+    /// The memory that it takes from the system now.
+    pub fn held_bytes(&self) -> u64 {
+        self.arenas.held().iter().sum::<usize>() as u64
+    }
+
+    /// A function that any thread may call at any time, with the bytes by which the store may grow from its present
+    /// size, or if negative those to give back. Experts that are in use stay, and no fetch fails because of it.
+    pub fn valve(&self) -> impl Fn(i64) + Send + use<> {
+        let arenas = Arc::downgrade(&self.arenas);
+        move |spare| arenas.upgrade().into_iter().for_each(|arenas| arenas.allow(spare))
+    }
+
     /// Whether each expert is here, as `[layer][expert]`.
     pub fn published(&self) -> Vec<bool> {
-        self.cache.published()
+        self.arenas.cache.published()
     }
 
     /// The cache's counters. A guess counts as a miss, since it was read.
     pub fn counters(&self) -> Counters {
-        self.cache.counters()
+        self.arenas.cache.counters()
     }
 
     /// Bytes of experts asked of the file.
@@ -220,7 +228,7 @@ impl Store {
     fn reads(&self, layer: usize, place: Place) -> [Read; 3] {
         let mut offset = place.slot.index * self.layout.slot_bytes(place.slot.pool);
         self.layers[layer].tensors().map(|tensor| {
-            let region = self.arenas[place.slot.pool].as_mut_ptr().wrapping_add(offset);
+            let region = self.arenas.pools[place.slot.pool].map.as_mut_ptr().wrapping_add(offset);
             offset += region_bytes(tensor);
             Read { extent: tensor.extent(place.expert as usize), region }
         })
@@ -233,10 +241,13 @@ impl Store {
         };
         let reads: Vec<_> = reservations.iter().map(reads).collect();
         self.bytes_read.update(|total| total + reads.iter().flatten().map(|read| read.extent.len as u64).sum::<u64>());
-        // SAFETY: the regions are aligned parts of slots that the reservations hold, and each outlives its ticket.
+        // SAFETY: the regions are aligned parts of slots that the reservations hold, and each filling keeps its
+        // reservation and the memory for longer than its ticket.
         let tickets = unsafe { self.reader.start(&reads) };
         let fillings = tickets.into_iter().zip(reservations);
-        fillings.map(|(ticket, reservation)| Filling { ticket, reservation, layer }).collect()
+        fillings
+            .map(|(ticket, reservation)| Filling { ticket, reservation, layer, _arenas: self.arenas.clone() })
+            .collect()
     }
 
     /// # Safety

@@ -1,9 +1,12 @@
 //! Slots filled from a real file.
 
-use redlite_experts::{BulkReader, Counters, Layout, ReadMode, Store};
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::Duration;
+
+use redlite_experts::{Buffer, BulkReader, Counters, Layout, ReadMode, Store};
 use redlite_gguf::BlockType;
 use redlite_model::Model;
-use redlite_synth::{Mix, Size, Spec, TempModel};
+use redlite_synth::{Mix, Random, Size, Spec, TempModel};
 
 fn model(size: Size, mix: Mix) -> (TempModel, Model) {
     let file = Spec { size, mix, ..Spec::qwen3next() }.temp();
@@ -86,5 +89,68 @@ fn uncached_bulk_reads_give_the_stored_bytes() {
         let mut found = vec![0; matrix.bytes()];
         reader.read(matrix, &mut found).unwrap();
         assert!(found == matrix.read(&model.file).unwrap(), "{}", matrix.name);
+    }
+}
+
+#[test]
+fn the_valve_sheds_all_but_pinned_experts_and_holds_the_store_down_until_it_opens() {
+    let (_file, model) = model(Size::TINY, Mix::All(BlockType::F32));
+    let (all, experts) = (Layout::new(&model).all_bytes(), model.shape.experts as u32);
+    let mut store = Store::new(&model, all, ReadMode::Uncached).unwrap();
+    while store.warm().unwrap() {}
+    assert_eq!(store.held_bytes(), all);
+
+    let (valve, last) = (store.valve(), model.layers.len() - 1);
+    let pinned = store.fetch(last, &[experts - 2]).unwrap().wait().unwrap();
+    valve(-(all as i64) / 2);
+    assert!((all / 2..all * 3 / 5).contains(&store.held_bytes()));
+    assert!(store.holds(last, experts - 2) && !store.holds(last, experts - 1));
+    check(&store, &model, last, &[experts - 2]);
+    drop(pinned);
+    (0..experts).for_each(|expert| check(&store, &model, last, &[expert]));
+    assert!(!store.warm().unwrap() && store.held_bytes() < all * 3 / 5);
+
+    valve(i64::MAX);
+    while store.warm().unwrap() {}
+    assert_eq!(store.held_bytes(), all);
+    store.forget();
+    assert!(store.held_bytes() == 0 && !store.published().contains(&true));
+}
+
+#[test]
+fn fetches_give_the_stored_bytes_while_another_thread_works_the_valve() {
+    let (_file, model) = model(Size::TINY, Mix::All(BlockType::F32));
+    let store = Store::new(&model, u64::MAX, ReadMode::Uncached).unwrap();
+    let (valve, (working, done)) = (store.valve(), std::sync::mpsc::channel::<()>());
+    let other = std::thread::spawn(move || {
+        for spare in [i64::MIN, i64::MAX, -1 << 20].into_iter().cycle() {
+            valve(spare);
+            if done.recv_timeout(Duration::from_micros(100)) == Err(RecvTimeoutError::Disconnected) {
+                return;
+            }
+        }
+    });
+    let mut random = Random::new(3);
+    for _ in 0..100 {
+        let (layer, first) = (random.below(model.layers.len()), random.below(model.shape.experts - 4) as u32);
+        store.prefetch(layer, [first + 3, first + 4]);
+        check(&store, &model, layer, &[first, first + 1, first + 2, first + 3]);
+    }
+    drop(working);
+    other.join().unwrap();
+}
+
+#[test]
+fn the_reads_of_a_forgotten_fetch_write_to_no_one_elses_memory() {
+    let (_file, model) = model(Size::TINY, Mix::All(BlockType::F32));
+    let (bytes, experts) = (Layout::new(&model).all_bytes(), Vec::from_iter(0..model.shape.experts as u32));
+    for mode in [ReadMode::Cached, ReadMode::Uncached] {
+        let store = Store::new(&model, bytes, mode).unwrap();
+        (0..model.layers.len()).for_each(|layer| std::mem::forget(store.fetch(layer, &experts)));
+        drop(store);
+        // It would be given the addresses that the store had.
+        let next = Buffer::<u8>::zeroed(bytes as usize).unwrap();
+        std::thread::sleep(Duration::from_millis(20));
+        assert!(next.iter().all(|&byte| byte == 0));
     }
 }

@@ -36,6 +36,10 @@ pub enum Fault {
     Version(u32),
     #[error("is truncated: {0}; download it again")]
     Truncated(String),
+    #[error("is incomplete: bytes {start} to {end} are zeros; wait until it has been copied, or download it again")]
+    Incomplete { start: u64, end: u64 },
+    #[error("was written to while in use; wait until it has been copied, then start again")]
+    Changed,
     #[error("tensor {name:?} has type {id}, which is not supported; choose another quantization of the model")]
     UnknownType { name: String, id: u32 },
     #[error("has {found} {what}, above the limit of {limit}; the file is probably damaged, so download it again")]

@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::{BlockType, Error, Fault, Header, Locate, Metadata, TensorInfo};
+use crate::{BlockType, Error, Fault, Header, Locate, Metadata, Stamp, TensorInfo, zeros};
 
 /// Shard names have five digits.
 const MAX_SHARDS: u64 = 99_999;
@@ -55,6 +55,8 @@ pub struct Shard {
     pub len: u64,
     /// The bytes before its first tensor.
     pub header_len: u64,
+    /// How it was before its header was read.
+    pub stamp: Stamp,
 }
 
 impl Shard {
@@ -65,11 +67,19 @@ impl Shard {
                 return Err(Fault::NotGguf(if kind.is_dir() { "a folder" } else { "a pipe or a device" }));
             }
             let file = File::open(path)?;
-            let header = Header::parse(BufReader::with_capacity(1 << 18, &file), kind.len())?;
-            let header_len = header.tensors.iter().map(|tensor| tensor.offset).min().unwrap_or(kind.len());
-            Ok((Self { path: path.to_owned(), file, len: kind.len(), header_len }, header))
+            let stamp = Stamp::new(&file, path)?;
+            let len = stamp.file_len();
+            let header = Header::parse(BufReader::with_capacity(1 << 18, &file), len)?;
+            zeros::check(&file, &header.tensors)?;
+            let header_len = header.tensors.iter().map(|tensor| tensor.offset).min().unwrap_or(len);
+            Ok((Self { path: path.to_owned(), file, len, header_len, stamp }, header))
         };
         open().map_err(|fault| fault.at(path))
+    }
+
+    /// How it is now. If it is still as `earlier`, that takes one call to the system.
+    pub fn stamp_after(&self, earlier: &Stamp) -> Result<Stamp, Error> {
+        Stamp::after(Some(earlier), &self.file, &self.path).map_err(|error| Fault::Io(error).at(&self.path))
     }
 }
 
@@ -159,6 +169,16 @@ impl Gguf {
         self.count_read();
         let shard = &self.shards[extent.shard];
         shard.file.read_exact_at(into, extent.offset).map_err(|error| Fault::from(error).at(&shard.path))
+    }
+
+    /// Fails if a shard may have been written to since it was opened, so that what was read cannot be trusted.
+    pub fn check_unchanged(&self) -> Result<(), Error> {
+        self.shards.iter().try_for_each(|shard| {
+            match shard.stamp_after(&shard.stamp)?.shows_a_write_since(&shard.stamp) {
+                true => Err(Fault::Changed.at(&shard.path)),
+                false => Ok(()),
+            }
+        })
     }
 
     /// Records a read of tensor data that was made without [`Gguf::read`].

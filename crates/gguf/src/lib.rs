@@ -6,11 +6,14 @@ mod error;
 mod file;
 mod header;
 mod metadata;
+mod stamp;
 mod writer;
+mod zeros;
 
 pub use block::BlockType;
 pub use error::{Error, Fault, Locate, Located};
 pub use file::{Extent, Gguf, Shard, Tensor};
 pub use header::{Header, TensorInfo};
 pub use metadata::{Array, Metadata, Value};
+pub use stamp::Stamp;
 pub use writer::Writer;

@@ -24,6 +24,10 @@ impl<'a> Directory<'a> {
         Self { file, architecture, problems: RefCell::default(), used: RefCell::default() }
     }
 
+    pub fn is_sound(&self) -> bool {
+        self.problems.borrow().is_empty()
+    }
+
     pub fn into_problems(self) -> Vec<String> {
         self.problems.into_inner()
     }

@@ -46,6 +46,7 @@ impl Model {
             }
             applied = true;
         }
+        file.check_unchanged()?;
         let (first, last) = (vector.layers.start(), vector.layers.end().min(&depth));
         if applied { Ok(self) } else { Err(unfit(format!("it has no direction for layers {first} to {last}"))) }
     }

@@ -3,7 +3,7 @@
 use std::fs;
 
 use redlite_gguf::BlockType::{self, F32, IQ2_XS, Q8_0};
-use redlite_gguf::Header;
+use redlite_gguf::{Header, Value};
 use redlite_model::{Error, Matrix, Model};
 use redlite_synth::{Architecture, Draft, Head, Layout, Mtp, Size, Spec, Tensor, fuzz};
 
@@ -257,4 +257,56 @@ fn fuzz_gguf() {
         Model::open(file.path()).is_ok_and(|model| !weights(&model).is_empty())
     });
     assert!(accepted > 0 && refused > 0);
+}
+
+#[test]
+fn keys_that_change_the_arithmetic_are_refused_by_name_unless_neutral() {
+    let qwen35 = Spec { architecture: Architecture::Qwen35Moe, ..micro() };
+    let granite = Spec { size: Size::MICRO, ..Spec::granitemoe() };
+    let cases: [(&Spec, &str, Value, Value); 9] = [
+        (&micro(), "prism.hadamard.tied_output", true.into(), false.into()),
+        (&micro(), "qwen3next.attention.causal", false.into(), true.into()),
+        (&micro(), "qwen3next.expert_group_count", 4u32.into(), 1u32.into()),
+        (&micro(), "qwen3next.rope.scaling.factor", 2f32.into(), 1f32.into()),
+        (&micro(), "qwen3next.rope.scale_linear", 2f32.into(), 0f32.into()),
+        (&micro(), "qwen3next.rope.scaling.attn_factor", 1.2f32.into(), 1f32.into()),
+        (&granite, "granitemoe.rope.scaling.finetuned", false.into(), true.into()),
+        (&granite, "granitemoe.expert_group_count", 2u32.into(), 0u32.into()),
+        (&qwen35, "qwen35moe.rope.dimension_sections", vec![1, 1, 1, 1].into(), vec![11, 11, 10, 0].into()),
+    ];
+    for (spec, key, active, neutral) in cases {
+        let mut draft = spec.draft();
+        draft.metadata.insert(key, neutral);
+        open(&draft).unwrap();
+        draft.metadata.insert(key, active);
+        assert!(matches!(&problems(&draft)[..], [only] if only.contains(key)), "{key}");
+    }
+}
+
+#[test]
+fn a_stretch_that_a_copy_has_not_reached_is_refused_and_weights_that_are_zero_are_not() {
+    let mut draft = Spec { size: Size::TINY, ..Spec::qwen3next() }.draft();
+    let file = draft.temp();
+    let (bytes, model) = (fs::read(file.path()).unwrap(), Model::open(file.path()).unwrap());
+    let start_of = |layer: usize| model.layers[layer].mixer_norm.extent.offset as usize;
+    let stretches = (1..10)
+        .map(|tenth| bytes.len() * tenth / 10 / 4096 * 4096)
+        .flat_map(|start| [start..bytes.len(), start..start + bytes.len() / 20]);
+    for stretch in stretches.chain([start_of(1)..start_of(2), start_of(0)..bytes.len()]) {
+        let mut holed = bytes.clone();
+        holed[stretch.clone()].fill(0);
+        fs::write(file.path(), holed).unwrap();
+        let refusal = Model::open(file.path()).map(drop).expect_err(&format!("{stretch:?}"));
+        assert!(refusal.to_string().contains("is incomplete"), "{refusal}");
+    }
+
+    for tensor in &mut draft.tensors {
+        let row = tensor.kind.bytes_for(tensor.shape[0]);
+        match tensor.name.as_str() {
+            "token_embd.weight" | "output.weight" => tensor.data[100 * row..].fill(0),
+            name if name.contains("_exps") || name.contains("ssm_out") => tensor.data.fill(0),
+            _ => {}
+        }
+    }
+    open(&draft).unwrap();
 }

@@ -27,16 +27,24 @@ impl BulkReader {
 
     /// Reads a matrix's rows, as stored, into the start of a buffer.
     pub fn read(&self, matrix: &Matrix, into: &mut [u8]) -> Result<(), Error> {
+        self.read_extents(&matrix.extents, into)
+    }
+
+    /// Reads runs of bytes, one after another, into the start of a buffer.
+    pub fn read_extents(&self, extents: &[Extent], mut into: &mut [u8]) -> Result<(), Error> {
         let spare = || self.spare.lock().unwrap_or_else(PoisonError::into_inner);
-        let buffer = self.source.uncached.as_ref().and_then(|_| spare().pop().or_else(|| Buffer::zeroed(PIECE).ok()));
-        let Some(mut buffer) = buffer else { return matrix.read_into(&self.source.file, &mut into[..matrix.bytes()]) };
-        let mut done = 0;
-        for extent in matrix.extents.iter().flat_map(|&extent| pieces(extent)) {
-            self.source.read(Read { extent, region: buffer.as_mut_ptr() })?;
-            into[done..][..extent.len].copy_from_slice(&buffer[lead(extent)..][..extent.len]);
-            done += extent.len;
+        let mut buffer =
+            self.source.uncached.as_ref().and_then(|_| spare().pop().or_else(|| Buffer::zeroed(PIECE).ok()));
+        for extent in extents.iter().flat_map(|&extent| pieces(extent)) {
+            let part = into.split_off_mut(..extent.len).expect("the buffer is large enough");
+            if let Some(buffer) = &mut buffer {
+                self.source.read(Read { extent, region: buffer.as_mut_ptr() })?;
+                part.copy_from_slice(&buffer[lead(extent)..][..extent.len]);
+            } else {
+                self.source.file.read(extent, part)?;
+            }
         }
-        spare().push(buffer);
+        spare().extend(buffer);
         Ok(())
     }
 }

@@ -160,7 +160,7 @@ impl Reader {
     ///
     /// # Safety
     /// Each region must be aligned to [`ALIGN`], cover its extent's disk blocks, and be used by nothing else
-    /// until its ticket has been waited for or dropped. No ticket may be leaked.
+    /// until its ticket has been waited for or dropped. If the ticket is leaked, that is never.
     pub unsafe fn start(&self, sets: &[Vec<Read>]) -> Vec<Ticket> {
         let (mut jobs, mut tickets) = (Vec::new(), Vec::new());
         for reads in sets {

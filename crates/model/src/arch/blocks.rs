@@ -21,6 +21,7 @@ pub(super) const ATTENTION_SIGNATURE: &[&str] =
 
 /// The shape of a plain mixture-of-experts transformer, whose experts' width is under `width_key`.
 pub(super) fn transformer_shape(directory: &Directory, width_key: &str, pairs: RopePairs) -> Option<Shape> {
+    super::keys::refuse_unknown_arithmetic(directory);
     let hidden = directory.width("embedding_length", None, MAX_WIDTH);
     let context = directory.count("context_length", None, 1..=MAX_CONTEXT);
     let epsilon = directory.factor("attention.layer_norm_rms_epsilon", None);
@@ -62,9 +63,6 @@ fn attention_shape(directory: &Directory, hidden: usize, pairs: RopePairs) -> Op
     let dims = directory.count("rope.dimension_count", Some(head_dim), 2..=head_dim)?;
     directory.require(dims.is_multiple_of(2), || format!("{} is odd", directory.key("rope.dimension_count")))?;
     let base = directory.factor("rope.freq_base", Some(10_000.0))?;
-    let scaling = directory.file.metadata().str(&directory.key("rope.scaling.type")).unwrap_or("none");
-    let unscaled = scaling == "none" || directory.factor("rope.scaling.factor", Some(1.0))? == 1.0;
-    directory.require(unscaled, || format!("RoPE scaling {scaling:?} is not supported; use a file without it"))?;
 
     let score_scale = directory.factor("attention.scale", Some((head_dim as f32).sqrt().recip()))?;
     Some(AttentionShape { heads, kv_heads, head_dim, score_scale, rope: Rope { dims, base, pairs } })

@@ -3,6 +3,7 @@
 mod blocks;
 mod granitemoe;
 mod hybrid;
+mod keys;
 mod mtp;
 mod qwen35moe;
 mod qwen3moe;

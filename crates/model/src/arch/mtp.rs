@@ -49,7 +49,10 @@ impl Architecture {
             return Err(format!("it has no MTP block after {} layers", model.depth()));
         }
         let directory = Directory::new(file, self.name);
-        let shape = (self.shape)(&directory).ok_or_else(|| directory.into_problems().swap_remove(0))?;
+        let shape = (self.shape)(&directory);
+        let Some(shape) = shape.filter(|_| directory.is_sound()) else {
+            return Err(directory.into_problems().swap_remove(0));
+        };
         let same = Shape { context: model.shape.context, top_k: model.shape.top_k, ..shape } == model.shape;
         if same { Ok(()) } else { Err("its sizes or constants differ from the model's".into()) }
     }

@@ -1,0 +1,51 @@
+//! Keys that change llama.cpp's arithmetic without adding a tensor, and that nothing here obeys.
+
+use redlite_gguf::Value;
+
+use crate::directory::Directory;
+
+/// Records a problem for each such key whose value is not the neutral one.
+pub(super) fn refuse_unknown_arithmetic(directory: &Directory) {
+    let (metadata, prefix) = (directory.file.metadata(), directory.key(""));
+    let own = |key: &str| metadata.get(&directory.key(key));
+    // Without a type, a factor scales linearly.
+    let scaling = metadata.str(&directory.key("rope.scaling.type")).unwrap_or("linear");
+    for (key, value) in metadata.iter() {
+        let is_false = *value == Value::Bool(false);
+        let (what, is_neutral) = match key.strip_prefix(&prefix) {
+            _ if key.starts_with("prism.hadamard.") => ("weights under a Hadamard transform".into(), is_false),
+            Some("attention.causal") => ("attention to later tokens".into(), !is_false),
+            Some("expert_group_count") => {
+                let used = own("expert_group_used_count").and_then(Value::as_u64).unwrap_or(0);
+                ("routing by groups of experts".into(), value.as_u64().is_some_and(|groups| groups <= used.max(1)))
+            }
+            Some("rope.scale_linear") if own("rope.scaling.factor").is_some() => continue,
+            Some("rope.scaling.factor" | "rope.scale_linear") => {
+                (format!("RoPE scaling {scaling:?}"), scaling == "none" || matches!(value.as_f32(), Some(0.0 | 1.0)))
+            }
+            Some("rope.scaling.attn_factor") => ("a factor on rotated heads".into(), value.as_f32() == Some(1.0)),
+            // Granite's files use it as a switch for the rotation as a whole.
+            Some("rope.scaling.finetuned") if prefix.starts_with("granite") => {
+                ("attention without RoPE".into(), !is_false)
+            }
+            Some("rope.dimension_sections") if prefix.starts_with("qwen35") => {
+                let pairs =
+                    own("rope.dimension_count").and_then(Value::as_u64).map_or(i64::MAX, |dims| dims as i64 / 2);
+                ("dimensions that do not turn in text".into(), metadata.i32s(key).is_some_and(|s| all_turn(s, pairs)))
+            }
+            _ => continue,
+        };
+        directory.require(is_neutral, || {
+            format!("the key {key} asks for {what}, which is not supported; use a file without it")
+        });
+    }
+}
+
+/// Pairs go to time, height and width in turn while those sections last. Any other gets position 0 in text.
+fn all_turn(sections: &[i32], pairs: i64) -> bool {
+    /// More than any head has.
+    const MOST_PAIRS: i64 = 256;
+    let cycle = sections.iter().map(|&count| i64::from(count)).sum::<i64>();
+    let lasts = |pair: i64| sections.get(pair as usize % 3).is_some_and(|&count| pair < 3 * i64::from(count));
+    (0..cycle.min(pairs).min(MOST_PAIRS)).all(lasts)
+}
