@@ -8,11 +8,14 @@ use std::time::{Duration, Instant};
 use redlite_backend::{Backend, KvType, Plan, Progress};
 use redlite_model::Model;
 
-use crate::Speculation;
+use crate::integrity::Integrity;
 use crate::mtp::Head;
+use crate::periodic::Periodic;
+use crate::pressure::{Gauge, Watcher};
 use crate::scheduler::Scheduler;
-use crate::state::{Disk, Store, model_key};
+use crate::state::{Disk, Share, Store, model_key};
 use crate::{Error, Event, ExpertMap, Generation, Layout, Request, Resources, Result, Scheduling, Stats, load_backend};
+use crate::{MemoryUse, Speculation, host};
 
 /// How long [`Engine::expert_map`] waits for a step to end.
 const MAP_WAIT: Duration = Duration::from_millis(200);
@@ -29,6 +32,15 @@ pub struct Engine {
     has_mtp: bool,
     /// The most requests that may be running and waiting together.
     places: usize,
+    watch: Watch,
+}
+
+/// What follows the host's memory and the model's files. An engine without a real model has none of it.
+#[derive(Default)]
+struct Watch {
+    gauge: Arc<Gauge>,
+    integrity: Option<Arc<Integrity>>,
+    _threads: Vec<Periodic>,
 }
 
 pub(crate) enum Command {
@@ -70,8 +82,28 @@ impl Engine {
         let disk = scheduling.state_dir.as_ref().map(open).transpose()?;
         let buffers = if disk.is_some() { Disk::buffer_bytes(model) } else { 0 };
         let resources = Resources { reserved: resources.reserved + buffers, ..resources.clone() };
-        let backend = load_backend(model, &resources, scheduling.parallel.max(1), progress)?;
-        Ok(Self::start(Layout::from(model), Head::read(model)?, backend, disk, scheduling))
+        let budget = host::budget(resources.memory)?;
+        let (backend, integrity) = std::thread::scope(|scope| {
+            let integrity = scope.spawn(|| Integrity::new(model.file.clone(), budget));
+            (load_backend(model, &resources, scheduling.parallel.max(1), progress), integrity.join())
+        });
+        let (backend, head) = (backend?, Head::read(model)?);
+        let integrity = Arc::new(integrity.map_err(|_| Error::Stopped)??);
+        integrity.check()?;
+
+        let (shared, gauge) = (Arc::<Shared>::default(), Arc::<Gauge>::default());
+        let mut watcher = Watcher::new(Box::new(host::read), backend.valve(), gauge.clone(), Instant::now());
+        watcher.tick(Instant::now());
+        let (share, seen) = (Share::new(gauge.clone(), backend.as_ref()), shared.clone());
+        let is_idle = move || matches!(*seen.stats(), Stats { running: 0, waiting: 0, .. });
+        let threads =
+            [Periodic::spawn(move || watcher.tick(Instant::now())), Periodic::spawn(integrity.clone().tend(is_idle))];
+        let watch = Watch { gauge, integrity: Some(integrity.clone()), _threads: threads.into() };
+        let plan = backend.plan().clone();
+        let store = move || Store::new(backend, disk).watching(share, Some(integrity));
+        let mut engine = Self::spawn((Layout::from(model), head), (plan, store), scheduling, shared);
+        engine.watch = watch;
+        Ok(engine)
     }
 
     pub(crate) fn start(
@@ -81,13 +113,22 @@ impl Engine {
         disk: Option<Disk>,
         scheduling: &Scheduling,
     ) -> Self {
+        Self::spawn((layout, head), (backend.plan().clone(), || Store::new(backend, disk)), scheduling, Arc::default())
+    }
+
+    /// The store is made on the scheduler's thread, which it cannot leave.
+    fn spawn(
+        (layout, head): (Layout, Option<Head>),
+        (plan, store): (Plan, impl FnOnce() -> Store + Send + 'static),
+        scheduling: &Scheduling,
+        shared: Arc<Shared>,
+    ) -> Self {
         let (commands, inbox) = flume::unbounded();
-        let (plan, vocab, shared) = (backend.plan().clone(), layout.vocab, Arc::<Shared>::default());
-        let (settings, seen, has_mtp) = (scheduling.clone(), shared.clone(), head.is_some());
-        let run = move || Scheduler::new(layout, head, Store::new(backend, disk), &settings, (seen, inbox)).run();
+        let (vocab, settings, seen, has_mtp) = (layout.vocab, scheduling.clone(), shared.clone(), head.is_some());
+        let run = move || Scheduler::new(layout, head, store(), &settings, (seen, inbox)).run();
         let thread = Some(std::thread::spawn(run));
         let places = scheduling.parallel.max(1).saturating_add(scheduling.queue);
-        Self { commands, shared, thread, plan, vocab, has_mtp, places }
+        Self { commands, shared, thread, plan, vocab, has_mtp, places, watch: Watch::default() }
     }
 
     /// Checks a request and queues it. It never blocks.
@@ -131,9 +172,25 @@ impl Engine {
         !self.commands.is_disconnected()
     }
 
+    /// Why a request would fail now, if any would: the engine has stopped, or the model's file is not as it was loaded.
+    /// It never waits for a step.
+    pub fn health(&self) -> Result<()> {
+        if !self.is_running() {
+            return Err(Error::Stopped);
+        }
+        self.watch.integrity.as_ref().map_or(Ok(()), |integrity| integrity.check().map(drop))
+    }
+
     /// Load and totals, as of the last step. It never blocks for long.
     pub fn stats(&self) -> Stats {
-        *self.shared.stats()
+        let levels = *self.watch.gauge.levels();
+        let memory = levels.reading.map(|now| MemoryUse {
+            held: now.own,
+            ceiling: now.ceiling.min(self.plan.host.budget),
+            experts: levels.experts,
+            scratch: levels.scratch,
+        });
+        Stats { memory: memory.unwrap_or_default(), ..*self.shared.stats() }
     }
 
     /// The experts in the cache. It waits up to 200 ms for the step in progress, and else gives the previous map.

@@ -34,6 +34,9 @@ pub enum Error {
     UnknownMemory(Arc<io::Error>),
     #[error("{}: cannot hold conversation state: {reason}; choose another --state-dir", path.display())]
     StateDir { path: PathBuf, reason: Arc<io::Error> },
+    /// It lasts until the file has its old contents again.
+    #[error("{}: was overwritten or truncated while in use; put the same model back, or start again", path.display())]
+    ModelChanged { path: PathBuf },
     #[error(transparent)]
     Backend(Arc<redlite_backend::Error>),
     #[error("the engine has stopped")]

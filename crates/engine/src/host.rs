@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use crate::{Error, Result};
 
+#[cfg(any(target_os = "macos", test))]
+mod cores;
 #[cfg(not(target_os = "macos"))]
 #[path = "host/linux.rs"]
 mod system;
@@ -23,6 +25,19 @@ struct Limit {
     free: u64,
     /// Whether other programs can be expected to grow into it.
     shared: bool,
+    /// What can be pushed out to a disk before any process is killed.
+    swap: u64,
+}
+
+/// The host's memory at one moment, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Reading {
+    /// What the process holds.
+    pub own: u64,
+    /// What it may hold and still leave others room to grow: the default budget, if it were to start now.
+    pub ceiling: u64,
+    /// What it could hold before some process is killed.
+    pub brink: u64,
 }
 
 impl Limit {
@@ -32,14 +47,16 @@ impl Limit {
     }
 
     fn default_budget(&self) -> u64 {
-        let for_others = if self.shared { (256 << 20) + self.free / 32 } else { 0 };
+        // A container with nothing else in it needs no room for others. In any other, they get room to double.
+        let for_others =
+            if self.shared { (256 << 20) + self.free / 32 } else { (self.total - self.free).min(128 << 20) };
         self.free.saturating_sub(self.overhead() + for_others.min(self.free / 4))
     }
 }
 
 /// The ceiling on the process's memory: what was asked for, as far as it exists, or else what is free less a margin.
 pub fn budget(asked: Option<u64>) -> Result<u64> {
-    match system::limits() {
+    match system::limits(system::resident()) {
         Ok(limits) => Ok(budget_within(&limits, asked)),
         Err(error) => asked.ok_or(Error::UnknownMemory(Arc::new(error))),
     }
@@ -51,6 +68,17 @@ fn budget_within(limits: &[Limit], asked: Option<u64>) -> u64 {
         None => limit.default_budget(),
     };
     limits.iter().map(within).min().unwrap_or(0)
+}
+
+/// Reads the host. The process is taken to hold at least `least`, since a device's buffers may not count as its own.
+pub(crate) fn read(least: u64) -> io::Result<Reading> {
+    let own = system::resident().max(least);
+    Ok(reading(&system::limits(own)?, own))
+}
+
+fn reading(limits: &[Limit], own: u64) -> Reading {
+    let brinks = limits.iter().map(|limit| (limit.free + limit.swap).saturating_sub(limit.overhead()));
+    Reading { own, ceiling: budget_within(limits, None), brink: brinks.min().unwrap_or(0) }
 }
 
 /// One thread for each core that the process may use. Kernels fill a core's vector units, so its second hardware

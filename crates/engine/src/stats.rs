@@ -45,6 +45,21 @@ pub struct Stats {
     pub experts: ExpertStats,
     /// The most device memory held at once.
     pub peak_device_bytes: u64,
+    /// Host memory now.
+    pub memory: MemoryUse,
+}
+
+/// Host memory now, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct MemoryUse {
+    /// What the process holds.
+    pub held: u64,
+    /// What it may hold: the budget, or less while other programs need memory.
+    pub ceiling: u64,
+    /// The expert cache, as of the last step.
+    pub experts: u64,
+    /// Working space, likewise.
+    pub scratch: u64,
 }
 
 /// Which experts are cached, and which the last token used.

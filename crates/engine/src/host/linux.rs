@@ -33,8 +33,14 @@ const VERSIONS: [Version; 2] = [
     },
 ];
 
-pub(super) fn limits() -> io::Result<Vec<Limit>> {
-    limits_under(Path::new("/"))
+/// The limits on a process that holds `own` bytes.
+pub(super) fn limits(own: u64) -> io::Result<Vec<Limit>> {
+    limits_under(Path::new("/"), own)
+}
+
+/// What the process holds, apart from pages of files.
+pub(super) fn resident() -> u64 {
+    fs::read_to_string("/proc/self/status").and_then(|status| kibibytes(&status, "RssAnon:")).unwrap_or(0)
 }
 
 pub(super) fn fast_cores() -> usize {
@@ -45,12 +51,12 @@ pub(super) fn peak_memory() -> io::Result<u64> {
     kibibytes(&fs::read_to_string("/proc/self/status")?, "VmHWM:")
 }
 
-fn limits_under(root: &Path) -> io::Result<Vec<Limit>> {
+fn limits_under(root: &Path, own: u64) -> io::Result<Vec<Limit>> {
     let read = |path| fs::read_to_string(root.join(path));
-    let own = read("proc/self/status").and_then(|status| kibibytes(&status, "RssAnon:")).unwrap_or(0);
     let machine = read("proc/meminfo")?;
     let (total, free) = (kibibytes(&machine, "MemTotal:")?, kibibytes(&machine, "MemAvailable:")?);
-    let mut limits = vec![Limit { total, free: free + own, shared: true }];
+    let free = free + own + zfs_cache(&read("proc/spl/kstat/zfs/arcstats").unwrap_or_default());
+    let mut limits = vec![Limit { total, free, shared: true, swap: kibibytes(&machine, "SwapFree:").unwrap_or(0) }];
     for line in read("proc/self/cgroup").unwrap_or_default().lines() {
         let [_, controllers, group] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
         for version in VERSIONS.iter().filter(|version| controllers.split(',').any(|name| name == version.controller)) {
@@ -70,8 +76,14 @@ impl Version {
         let stat = fs::read_to_string(group.join("memory.stat")).unwrap_or_default();
         let reclaimable: u64 = self.reclaimable.iter().filter_map(|key| field(&stat, key)).sum();
         let others = number(self.usage).unwrap_or(0).saturating_sub(reclaimable + own);
-        Some(Limit { total, free: total.saturating_sub(others), shared: false })
+        Some(Limit { total, free: total.saturating_sub(others), shared: false, swap: 0 })
     }
+}
+
+/// What ZFS would give up of its cache, which `MemAvailable` leaves out. Each line has a name, a type and a number.
+fn zfs_cache(table: &str) -> u64 {
+    let number = |key| table.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().nth(1)?.parse().ok());
+    number("size ").unwrap_or(0u64).saturating_sub(number("c_min ").unwrap_or(0))
 }
 
 /// The number on the line that starts with `key`.
@@ -88,13 +100,13 @@ fn kibibytes(table: &str, key: &str) -> io::Result<u64> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::budget_within;
+    use super::super::{budget_within, reading};
     use super::*;
 
     const GIB: u64 = 1 << 30;
 
-    /// The budget in GiB on a 128 GiB host with 100 GiB free that has these files too.
-    fn budget(files: &[(&str, String)], asked: Option<u64>) -> f64 {
+    /// The limits on a 128 GiB host with 100 GiB free that has these files too.
+    fn limits(files: &[(&str, String)], own: u64) -> Vec<Limit> {
         let root = tempfile::tempdir().unwrap();
         let machine = format!("MemTotal: {} kB\nMemFree: 1 kB\nMemAvailable: {} kB\n", 128 << 20, 100 << 20);
         for (path, text) in files.iter().chain([&("proc/meminfo", machine)]) {
@@ -102,7 +114,12 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        budget_within(&limits_under(root.path()).unwrap(), asked) as f64 / GIB as f64
+        limits_under(root.path(), own).unwrap()
+    }
+
+    /// The budget there, in GiB.
+    fn budget(files: &[(&str, String)], asked: Option<u64>) -> f64 {
+        budget_within(&limits(files, 0), asked) as f64 / GIB as f64
     }
 
     #[test]
@@ -122,7 +139,7 @@ mod tests {
             ("sys/fs/cgroup/memory/memory.stat", format!("inactive_file 0\ntotal_inactive_file {}\n", 7 * GIB)),
         ];
         for files in [&v2[..], &v1] {
-            assert!((7.4..7.5).contains(&budget(files, None)));
+            assert!((7.3..7.4).contains(&budget(files, None)));
             assert_eq!(budget(files, Some(2 * GIB)), 2.0);
             assert!((7.9..8.0).contains(&budget(files, Some(64 * GIB))));
         }
@@ -136,6 +153,25 @@ mod tests {
             ("sys/fs/cgroup/user.slice/memory.high", format!("{}\n", 4 * GIB)),
         ];
         assert!((3.9..4.0).contains(&budget(&files, None)));
+    }
+
+    #[test]
+    fn the_ceiling_falls_faster_than_a_neighbour_grows_and_not_with_our_own_growth() {
+        let ceiling = |own: u64, others: u64| {
+            let files = [
+                ("proc/self/cgroup", "0::/pod/server\n".into()),
+                ("sys/fs/cgroup/pod/memory.max", format!("{}\n", 1200 << 20)),
+                ("sys/fs/cgroup/pod/memory.current", format!("{}\n", (own + others) << 20)),
+            ];
+            reading(&limits(&files, own << 20), own << 20).ceiling >> 20
+        };
+        assert_eq!([ceiling(100, 0), ceiling(1100, 0), ceiling(1000, 50), ceiling(700, 300)], [1163, 1163, 1063, 736]);
+    }
+
+    #[test]
+    fn the_cache_of_zfs_is_free() {
+        let table = format!("name type data\nc_min   4   {GIB}\nsize   4   {}\nl2_size   4   7\n", 21 * GIB);
+        assert_eq!(limits(&[("proc/spl/kstat/zfs/arcstats", table)], 0)[0].free, 120 * GIB);
     }
 
     #[test]

@@ -16,6 +16,7 @@ use super::Key;
 use super::file::{self, Numbers};
 use super::folder::{Folder, Name};
 use super::prefix::PrefixCache;
+use super::quota::Quota;
 use crate::{Error, Result, StateDir};
 
 /// Reading a state from disk takes about as long as running this many tokens.
@@ -59,8 +60,8 @@ impl Disk {
         let refuse = |reason| Error::StateDir { path: dir.path.clone(), reason: Arc::new(reason) };
         let (root, folder) = (root.map_err(refuse)?, Folder::open(&dir.path, dir.limit).map_err(refuse)?);
         let ((pieces, inbox), (outbox, outcomes)) = (flume::unbounded(), flume::unbounded());
-        let mut writer = Writer { folder: folder.clone(), room: 0 };
-        std::thread::spawn(move || inbox.iter().try_for_each(|piece| outbox.send(writer.write(piece))));
+        let mut quota = Quota::new(folder.clone()).map_err(refuse)?;
+        std::thread::spawn(move || inbox.iter().try_for_each(|piece| outbox.send(write(&mut quota, piece))));
         Ok(Self {
             folder,
             root,
@@ -78,6 +79,11 @@ impl Disk {
         let state = model.recurrent_layers() * model.shape.delta_net.state_len();
         let page = model.attention_layers() * 2 * PAGE_TOKENS * model.shape.attention.kv_width();
         (size_of::<f32>() * (state + 2 * page)) as u64
+    }
+
+    /// From now on, shares no state with any other run: the model may no longer be the one that its key names.
+    pub fn disown(&mut self) {
+        (self.root, self.saving) = (Key(rand::random()), None);
     }
 
     /// The key at the start, and after each whole page.
@@ -102,16 +108,14 @@ impl Disk {
         let exists = |name| !self.unusable.contains(&name) && self.folder.path_of(name).exists();
         let chain = self.chain(tokens);
         let whole = chain[1..].iter().take_while(|&&key| exists(Name::Page(key))).count() * PAGE_TOKENS;
-        let mut lengths = self.folder.state_lengths();
-        lengths.retain(|len| (least..=tokens.len().min(whole + PAGE_TOKENS - 1)).contains(len));
-        lengths.sort_unstable();
-        lengths.dedup();
+        // Each length that is tried in vain is a token that will be run, which costs far more than the try.
+        let mut lengths = if recurrent { least } else { least.max(whole) }..=tokens.len().min(whole + PAGE_TOKENS - 1);
         let complete = |&len: &usize| {
             let key = last_key(&chain, &tokens[..len]);
             exists(Name::State(len, key)) && exists(Name::Page(key))
         };
         let pages_alone = (!recurrent && whole >= least).then_some(whole);
-        let len = lengths.into_iter().rfind(complete).max(pages_alone)?;
+        let len = lengths.rfind(complete).max(pages_alone)?;
         Some(Self::names(&chain, &tokens[..len]))
     }
 
@@ -135,7 +139,7 @@ impl Disk {
         }
         self.wait();
         let Some(mut saving) = self.saving.take().or_else(|| self.next_entry(cache)) else { return false };
-        let entry = cache.entries.iter().find(|entry| entry.id == saving.entry);
+        let entry = cache.entries.iter().find(|entry| entry.id == saving.entry && entry.is_worth_saving());
         let Some((entry, (index, name, time))) = entry.zip(saving.missing.pop()) else { return true };
         let values = match (name, &entry.point.state) {
             (Name::Page(_), _) => backend.read_page(entry.point.pages[index].id),
@@ -190,21 +194,7 @@ fn last_key(chain: &[Key], tokens: &[u32]) -> Key {
     }
 }
 
-struct Writer {
-    folder: Folder,
-    /// Bytes that can be written before the folder is measured again. Other processes may be filling it too.
-    room: u64,
-}
-
-impl Writer {
-    fn write(&mut self, Piece { name, values, time }: Piece) -> io::Result<()> {
-        let numbers = Numbers::from(values);
-        let bytes = numbers.file_bytes();
-        if bytes > self.room || matches!(name, Name::State(..)) {
-            self.room = self.folder.make_room(bytes, time)?;
-        }
-        let too_large = || io::Error::new(io::ErrorKind::FileTooLarge, "it is larger than --state-limit");
-        self.room = self.room.checked_sub(bytes).ok_or_else(too_large)?;
-        self.folder.write(name, &numbers, time)
-    }
+fn write(quota: &mut Quota, Piece { name, values, time }: Piece) -> io::Result<()> {
+    let numbers = Numbers::from(values);
+    quota.spend(numbers.file_bytes(), time, |folder| folder.write(name, &numbers, time))
 }

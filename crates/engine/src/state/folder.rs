@@ -1,4 +1,4 @@
-//! The files of a state folder: private, written atomically, and bounded in size.
+//! The files of a state folder: private, and written atomically.
 //!
 //! There is no index to go stale. A file's name says what it holds, and its time says when it was last wanted.
 
@@ -50,7 +50,6 @@ impl Folder {
         for name in folder.names()?.filter(|name| name.starts_with(UNFINISHED)) {
             fs::remove_file(folder.path.join(name)).ok();
         }
-        folder.make_room(0, SystemTime::now())?;
         Ok(folder)
     }
 
@@ -59,12 +58,6 @@ impl Folder {
             Name::Page(key) => format!("{}.page", key.hex()),
             Name::State(len, key) => format!("{len}-{}.state", key.hex()),
         })
-    }
-
-    /// The lengths of the prefixes that have a state, whatever their model and tokens.
-    pub fn state_lengths(&self) -> Vec<usize> {
-        let length = |name: String| name.strip_suffix(".state")?.split_once('-')?.0.parse().ok();
-        self.names().into_iter().flatten().filter_map(length).collect()
     }
 
     /// Marks a file as wanted at this time. False if it is not there.
@@ -78,23 +71,6 @@ impl Folder {
         file.as_file().set_modified(time)?;
         file.persist(self.path_of(name))?;
         Ok(())
-    }
-
-    /// Removes files last wanted before `time`, the oldest first, until `bytes` more fit. Gives the room there is.
-    pub fn make_room(&self, bytes: u64, time: SystemTime) -> io::Result<u64> {
-        let describe = |entry: io::Result<fs::DirEntry>| {
-            let (status, path) = entry.and_then(|entry| Ok((entry.metadata()?, entry.path()))).ok()?;
-            Some((status.modified().ok()?, status.len(), path))
-        };
-        let mut files: Vec<_> = fs::read_dir(&self.path)?.filter_map(describe).collect();
-        let mut total: u64 = files.iter().map(|&(_, len, _)| len).sum();
-        files.sort_unstable();
-        for (wanted, len, path) in files {
-            if total + bytes > self.limit && wanted < time && fs::remove_file(path).is_ok() {
-                total -= len;
-            }
-        }
-        Ok(self.limit.saturating_sub(total))
     }
 
     fn unfinished(&self) -> io::Result<tempfile::NamedTempFile> {

@@ -7,11 +7,16 @@ mod key;
 mod marks;
 mod pool;
 mod prefix;
+mod quota;
+mod share;
+mod watch;
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use redlite_backend::{Backend, PAGE_TOKENS, PageId, Result, StateId};
 
+use crate::integrity::{Integrity, Version};
 pub use disk::Disk;
 pub use key::{Key, model_key};
 pub use marks::{Mark, Outline};
@@ -19,9 +24,11 @@ pub use pool::State;
 use pool::{Held, Page, Pool, Unit};
 use prefix::{Hit, Point, PrefixCache};
 pub use prefix::{Kind, common_prefix};
+pub use share::Share;
 
 /// So many entries are kept even where they take room from the experts: reading a conversation again costs far more
-/// than a few more misses. They are enough for a chat's last prompt and answer, and one other request.
+/// than a few more misses. They are enough for a chat's last prompt and answer, and one other request. They go
+/// only when other programs leave the experts less room than these take.
 const ALWAYS_KEPT: usize = 3;
 
 /// What one running sequence holds.
@@ -55,11 +62,27 @@ pub struct Store {
     pub pool: Pool,
     pub cache: PrefixCache,
     disk: Option<Disk>,
+    share: Option<Share>,
+    /// The model's files, and the version of them that all experts and kept state have come from.
+    integrity: Option<Arc<Integrity>>,
+    version: Version,
 }
 
 impl Store {
     pub fn new(backend: Box<dyn Backend>, disk: Option<Disk>) -> Self {
-        Self { pool: Pool::new(backend), cache: PrefixCache::default(), disk }
+        Self {
+            pool: Pool::new(backend),
+            cache: PrefixCache::default(),
+            disk,
+            share: None,
+            integrity: None,
+            version: Version::default(),
+        }
+    }
+
+    /// The same, following the host's memory and the model's files.
+    pub fn watching(self, share: Share, integrity: Option<Arc<Integrity>>) -> Self {
+        Self { share: Some(share), integrity, ..self }
     }
 
     pub fn is_recurrent(&self) -> bool {
@@ -78,7 +101,8 @@ impl Store {
     }
 
     /// A timeline at the longest kept prefix of `tokens`, and the most tokens that they share with anything kept.
-    pub fn resume(&mut self, tokens: &[u32]) -> Result<(Timeline, usize)> {
+    pub fn resume(&mut self, tokens: &[u32]) -> crate::Result<(Timeline, usize)> {
+        self.await_file()?;
         let mut hit = if tokens.is_empty() { Hit::default() } else { self.cache.find(tokens) };
         if self.disk.as_ref().is_some_and(|disk| disk.find(tokens, hit.len, self.is_recurrent()).is_some()) {
             hit = self.restore(tokens, hit)?;
@@ -107,15 +131,25 @@ impl Store {
 
     /// A state or a page for a running sequence, at the cost of whatever is kept.
     pub fn allocate<U: Unit>(&mut self) -> Result<Held<U>> {
-        while !self.pool.has_room::<U>() && self.cache.evict_below(f32::INFINITY) {}
+        while !self.has_room::<U>() && self.cache.evict_below(f32::INFINITY) {}
+        self.check_host::<U>()?;
         self.pool.allocate()
+    }
+
+    fn has_room<U: Unit>(&self) -> bool {
+        self.pool.has_room::<U>() && self.check_host::<U>().is_ok()
+    }
+
+    fn check_host<U: Unit>(&self) -> Result<()> {
+        let bytes = self.pool.held_bytes() + U::bytes(&self.pool.capacity);
+        self.share.as_ref().map_or(Ok(()), |share| share.check_room(bytes))
     }
 
     /// A copy to write to; or the thing itself, if making room for a copy leaves it no other holder.
     fn own<U: Unit>(&mut self, shared: Rc<Held<U>>) -> Result<Held<U>> {
-        while Rc::strong_count(&shared) > 1 && !self.pool.has_room::<U>() && self.cache.evict_below(f32::INFINITY) {}
+        while Rc::strong_count(&shared) > 1 && !self.has_room::<U>() && self.cache.evict_below(f32::INFINITY) {}
         Rc::try_unwrap(shared).or_else(|shared| {
-            let copy = self.pool.allocate()?;
+            let copy = self.allocate()?;
             shared.id.copy(self.pool.backend.as_mut(), copy.id).map(|()| copy)
         })
     }
@@ -123,7 +157,7 @@ impl Store {
     /// A state for a snapshot, if it is worth more than what would have to go. `running` is the bytes that running
     /// sequences hold, and `pending` the snapshots that have a state but no entry yet.
     pub fn snapshot_state(&mut self, worth: f32, running: u64, pending: usize) -> Option<State> {
-        while !self.pool.has_room::<StateId>() || self.keeps_too_much(running, self.bytes_for(0), pending + 1) {
+        while !self.has_room::<StateId>() || self.keeps_too_much(running, self.bytes_for(0), pending + 1) {
             self.cache.evict_below(worth).then_some(())?;
         }
         self.pool.allocate().inspect_err(|error| tracing::debug!("no snapshot: {error}")).ok()
@@ -131,7 +165,12 @@ impl Store {
 
     fn keeps_too_much(&self, running: u64, more_bytes: u64, more_entries: usize) -> bool {
         let kept = self.pool.held_bytes().saturating_sub(running) + more_bytes;
-        kept > self.pool.capacity.spare_state_budget && self.cache.entries.len() + more_entries > ALWAYS_KEPT
+        let (shortage, room) = match &self.share {
+            Some(share) => (share.shortage(), share.room_beside(self.pool.held_bytes() + more_bytes)),
+            None => (0, None),
+        };
+        let spare = self.pool.capacity.spare_state_budget.saturating_sub(shortage);
+        kept > spare && (self.cache.entries.len() + more_entries > ALWAYS_KEPT || room.is_some_and(|room| kept > room))
     }
 
     /// Keeps a point along a running timeline. Without recurrent layers it needs no state.
@@ -157,7 +196,9 @@ impl Store {
 
     /// Hands the state folder's writer its next file, if it is free. False when everything has been handed over.
     pub fn save_some(&mut self) -> bool {
-        self.disk.as_mut().is_some_and(|disk| disk.save_some(&mut self.cache, self.pool.backend.as_mut()))
+        self.disk.is_some()
+            && self.is_current()
+            && self.disk.as_mut().is_some_and(|disk| disk.save_some(&mut self.cache, self.pool.backend.as_mut()))
     }
 
     /// Writes out everything that is not yet saved.

@@ -56,6 +56,8 @@ pub struct Entry {
     parent: Option<(u64, usize)>,
     /// Its conversation has moved on to a later turn.
     superseded: bool,
+    /// When it was kept, so was the end of the prompt that it follows.
+    follows_turn: bool,
     hits: u32,
     used: u64,
 }
@@ -63,6 +65,17 @@ pub struct Entry {
 impl Entry {
     fn len(&self) -> usize {
         self.point.tokens.len()
+    }
+
+    /// A turn saves one snapshot: that of its prompt, which serves the next turn whatever the client makes of the
+    /// answer, and only until a later turn has one.
+    pub fn is_worth_saving(&self) -> bool {
+        match self.kind {
+            Kind::Interval => false,
+            Kind::Answer => !self.superseded && !self.follows_turn,
+            Kind::Turn => !self.superseded,
+            Kind::Shared => true,
+        }
     }
 
     /// The logarithm of its worth, which would underflow with age.
@@ -154,7 +167,20 @@ impl PrefixCache {
             let passed_over = |entry: &&mut Entry| entry.kind == Kind::Answer && entry.parent == parent;
             self.entries.iter_mut().filter(passed_over).for_each(|entry| entry.superseded = true);
         }
-        self.entries.push(Entry { id, point, kind, saved: false, parent, superseded: false, hits: 0, used: self.now });
+        let is_parent = |entry: &&Entry| parent.is_some_and(|(id, _)| id == entry.id);
+        let follows_turn =
+            self.entries.iter().find(is_parent).is_some_and(|entry| entry.kind >= Kind::Turn && !entry.superseded);
+        self.entries.push(Entry {
+            id,
+            point,
+            kind,
+            saved: false,
+            parent,
+            superseded: false,
+            follows_turn,
+            hits: 0,
+            used: self.now,
+        });
         while self.entries.len() > MAX_ENTRIES || self.entries.iter().map(Entry::len).sum::<usize>() > MAX_TOKENS {
             self.evict_below(f32::INFINITY);
         }
@@ -179,7 +205,7 @@ impl PrefixCache {
     /// The entry most worth saving to disk, of those that have not been.
     pub fn unsaved(&mut self) -> Option<&mut Entry> {
         let now = self.now;
-        let unsaved = self.entries.iter_mut().filter(|entry| !entry.saved && entry.kind != Kind::Interval);
+        let unsaved = self.entries.iter_mut().filter(|entry| !entry.saved && entry.is_worth_saving());
         unsaved.max_by(|a, b| a.score(now).total_cmp(&b.score(now)))
     }
 
