@@ -105,7 +105,7 @@ pub fn for_each_logits<E: From<Error>>(
     let head = if feed.mtp { Head::read(model).map_err(Error::from)? } else { None };
     let state = backend.new_state().map_err(Error::from)?;
     let mut pages = Vec::new();
-    let outcome = feed.run((&Layout::from(model), head.as_ref()), backend, (state, &mut pages), visit);
+    let outcome = feed.run((model, head.as_ref()), backend, (state, &mut pages), visit);
     backend.free_state(state);
     pages.into_iter().for_each(|page| backend.free_page(page));
     outcome
@@ -122,12 +122,12 @@ impl Feed<'_> {
 
     fn run<E: From<Error>>(
         self,
-        (layout, head): (&Layout, Option<&Head>),
+        (model, head): (&Model, Option<&Head>),
         backend: &mut dyn Backend,
         (state, pages): (StateId, &mut Vec<PageId>),
         mut visit: impl FnMut(usize, &[f32]) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
-        let capacity = backend.plan().capacity;
+        let (layout, capacity) = (Layout::from(model), backend.plan().capacity);
         let chunk = self.chunk.unwrap_or(usize::MAX).clamp(1, capacity.step_tokens);
         let (mut position, mut following) = (0, head.map(|head| (head, head.start(0))));
         while position < self.tokens.len() {
@@ -139,6 +139,7 @@ impl Feed<'_> {
             let (tokens, outputs) = (&self.tokens[position..end], end.saturating_sub(first));
             layout.forward(backend, &[Span { tokens, position, state, pages, snapshots: &[], outputs }], |_| Ok(()))?;
             backend.finish().map_err(Error::from)?;
+            model.file.check_unchanged().map_err(|error| Error::from(redlite_backend::Error::from(error)))?;
             if let Some((head, backlog)) = &mut following {
                 head.note(backlog, position, &backend.read_hidden().map_err(Error::from)?);
                 let mut track = Track { backend, backlog, tokens: self.tokens, state, pages };

@@ -106,6 +106,9 @@ impl Scheduler {
             return false;
         }
         let mut tasks = self.running.iter().map(|sequence| &sequence.task).chain(&self.waiting);
-        tasks.any(|task| task.is_abandoned()) || self.take_requests() || self.turns.is_over(turn, &self.running, time)
+        tasks.any(|task| task.is_abandoned())
+            || self.store.is_pressed()
+            || self.take_requests()
+            || self.turns.is_over(turn, &self.running, time)
     }
 }

@@ -14,8 +14,6 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use flume::RecvTimeoutError;
-
 use crate::engine::{Command, Shared};
 use crate::mtp::Head;
 use crate::settings::tokens_aside;
@@ -29,6 +27,8 @@ use turns::Turns;
 
 /// How often a scheduler whose answers all wait for their readers looks whether one has read on.
 const READER_POLL: Duration = Duration::from_millis(10);
+/// How often an idle scheduler looks whether other programs need memory.
+const MEMORY_POLL: Duration = Duration::from_millis(100);
 /// How often an idle scheduler looks whether the state folder's writer is free.
 const WRITER_POLL: Duration = Duration::from_millis(1);
 /// While requests run, saving state gets one part of the time in this many.
@@ -98,6 +98,7 @@ impl Scheduler {
     pub fn run(mut self) {
         let (mut may_warm, mut stepped) = (self.warm_when_idle, false);
         loop {
+            may_warm |= self.heed_memory() && self.warm_when_idle;
             let command = if self.has_requests() || !self.deferred.is_empty() {
                 self.inbox.recv_timeout(if stepped { Duration::ZERO } else { READER_POLL })
             } else if self.inbox.is_empty() && self.store.save_some() {
@@ -106,7 +107,7 @@ impl Scheduler {
                 may_warm = self.warm_some().inspect_err(|error| tracing::warn!("{error}")).unwrap_or(false);
                 continue;
             } else {
-                self.inbox.recv().map_err(RecvTimeoutError::from)
+                self.inbox.recv_timeout(MEMORY_POLL)
             };
             self.deferred.extend(command.into_iter().chain(self.inbox.try_iter()));
             for command in std::mem::take(&mut self.deferred) {
@@ -119,6 +120,22 @@ impl Scheduler {
                 may_warm = self.warm_when_idle;
             }
         }
+    }
+
+    /// Gives other programs the memory that they need. True if the expert cache has room to be warmed again.
+    fn heed_memory(&mut self) -> bool {
+        if self.store.is_pressed() {
+            self.abandoned = Abandoned::default();
+        }
+        let (version, held) = (self.store.version, self.store.pool.held_bytes());
+        let may_warm = self.store.heed_memory(self.running_bytes());
+        if version != self.store.version {
+            self.abandoned = Abandoned::default();
+        }
+        if held != self.store.pool.held_bytes() {
+            self.publish();
+        }
+        may_warm
     }
 
     fn has_requests(&self) -> bool {
@@ -223,6 +240,7 @@ impl Scheduler {
     }
 
     fn warm_some(&mut self) -> Result<bool> {
+        self.heed_memory();
         let more = self.store.pool.backend.warm()?;
         if !more {
             self.read_counters();

@@ -32,6 +32,11 @@ impl Scheduler {
             Err(Error::Backend(_)) => outcome,
             _ => self.store.pool.backend.finish().map_err(Error::from).and(outcome),
         };
+        if let Err(error) = self.store.check_file() {
+            self.running.iter_mut().for_each(|sequence| sequence.task.end = Some(End::Failed(error.clone())));
+            self.abandoned = Default::default();
+            return;
+        }
         match outcome {
             Ok(midway) => {
                 let layers = midway.as_ref().map_or(self.layout.layers(), |midway| midway.layers) - first_layer;

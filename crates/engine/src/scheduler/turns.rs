@@ -33,6 +33,8 @@ pub struct Turn {
 #[derive(Clone, Copy)]
 pub struct Room {
     pub tokens: usize,
+    /// The same for a step that goes on, which cannot be cut to suit a shortage of memory.
+    pub resumed: usize,
     /// Tokens whose residual stream there is memory to set aside.
     pub aside: usize,
 }
@@ -83,7 +85,7 @@ impl Turns {
         self.order(&mut prompts);
         let turn = match prompts.first().and_then(|(_, first)| first.unfinished.as_ref()) {
             Some(step) if answers.is_empty() => {
-                Turn { shares: resumed(&prompts, step.layers, room.tokens), is_long, can_yield: true }
+                Turn { shares: resumed(&prompts, step.layers, room.resumed), is_long, can_yield: true }
             }
             _ => self.fresh(answers, prompts, room, is_long),
         };

@@ -65,7 +65,7 @@ pub struct Store {
     share: Option<Share>,
     /// The model's files, and the version of them that all experts and kept state have come from.
     integrity: Option<Arc<Integrity>>,
-    version: Version,
+    pub version: Version,
 }
 
 impl Store {
