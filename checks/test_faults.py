@@ -1,4 +1,4 @@
-"""A process that is killed, a disk that is full and a model file that is cut, with the real binary."""
+"""A process that is killed, a disk that is full and a model file that changes, with the real binary."""
 
 import json
 import math
@@ -109,18 +109,30 @@ def test_results_that_find_no_room_are_an_error(tmp_path, twin):
         assert "No space left" in line and "standard output" in line
 
 
-def test_a_server_outlives_a_model_file_that_is_cut_mid_answer(tmp_path, twin):
-    model = shutil.copy(twin(), tmp_path / "model.gguf")
+def test_a_half_copied_file_is_refused(tmp_path, twin):
+    data, model = twin().read_bytes(), tmp_path / "model.gguf"
+    model.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    for command in [["run", model, "Hello"], ["audit", model], ["plan", model], ["tokenize", model]]:
+        assert "model.gguf: is incomplete" in refusal(attempt(REDLITE, *command))
+
+
+@pytest.mark.parametrize("change", ["cut", "overwritten"])
+def test_a_server_outlives_a_model_file_that_changes_mid_answer(tmp_path, twin, change):
+    model, other = shutil.copy(twin(), tmp_path / "model.gguf"), twin("--seed", 2)
     short = {"messages": [user("Hello")], "temperature": 0, "max_tokens": 8}
-    with serve(model, "--exact", "--cache-mib", 1) as server:
+    with serve(model, "--cache-mib", 1) as server:
         truth = server.json(CHAT, short)["choices"]
         with server.open(CHAT, {"messages": [user("Go on")], "ignore_eos": True, "stream": True}) as response:
             stream = events(response)
             wait_for("some text", lambda: next(stream)["choices"][0]["delta"].get("content"))
-            os.truncate(model, 1 << 20)
-            assert "truncated" in list(stream)[-1]["error"]["message"]
-        with pytest.raises(urllib.error.HTTPError, match="500"):
-            server.open(CHAT, short)
-        server.open("/health").close()
+            if change == "cut":
+                os.truncate(model, 1 << 20)
+            else:
+                shutil.copy(other, model)
+            assert "model.gguf: was overwritten or truncated" in list(stream)[-1]["error"]["message"]
+        for request in [(CHAT, short), ("/health",)]:
+            with pytest.raises(urllib.error.HTTPError, match="503"):
+                server.open(*request)
         shutil.copy(twin(), model)
         assert server.json(CHAT, short)["choices"] == truth
+        server.open("/health").close()

@@ -126,9 +126,11 @@ impl Integrity {
             }
         }
         let mut known = lock(&self.known);
-        let is_proven = checksums.is_exhaustive && checksums.pending.is_empty();
+        // What is read from now on may not be the model that was loaded, so it cannot stand for that.
+        checksums.is_exhaustive &= std::mem::take(&mut checksums.pending).is_empty();
         let Version { recoveries, unproven } = known.1;
-        *known = (stamps, Version { recoveries: recoveries + 1, unproven: unproven + u32::from(!is_proven) });
+        *known =
+            (stamps, Version { recoveries: recoveries + 1, unproven: unproven + u32::from(!checksums.is_exhaustive) });
         drop(known);
         // A write during the comparison shows here.
         self.check()

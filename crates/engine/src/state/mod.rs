@@ -28,7 +28,7 @@ pub use share::Share;
 
 /// So many entries are kept even where they take room from the experts: reading a conversation again costs far more
 /// than a few more misses. They are enough for a chat's last prompt and answer, and one other request. They go
-/// only when other programs leave the experts less room than these take.
+/// only when the experts are left less room than these take, and less than other programs have taken.
 const ALWAYS_KEPT: usize = 3;
 
 /// What one running sequence holds.
@@ -170,7 +170,9 @@ impl Store {
             None => (0, None),
         };
         let spare = self.pool.capacity.spare_state_budget.saturating_sub(shortage);
-        kept > spare && (self.cache.entries.len() + more_entries > ALWAYS_KEPT || room.is_some_and(|room| kept > room))
+        kept > spare
+            && (self.cache.entries.len() + more_entries > ALWAYS_KEPT
+                || room.is_some_and(|room| room < kept.min(shortage)))
     }
 
     /// Keeps a point along a running timeline. Without recurrent layers it needs no state.

@@ -8,6 +8,9 @@ use redlite_engine::{Error, StateDir};
 
 use crate::*;
 
+/// Tokens read for a message of 30, when the snapshot is from before the last answer.
+const AFTER_RESTART: usize = 23 + 33;
+
 fn try_open(model: &Scripted, path: &Path, limit: u64) -> Result<Engine, Error> {
     model.start(&Scheduling { state_dir: Some(StateDir { path: path.to_owned(), limit }), ..Scheduling::default() })
 }
@@ -30,7 +33,8 @@ fn a_chat_resumes_after_each_restart() {
         let (folder, mut chat) = (tempfile::tempdir().unwrap(), Chat::default());
         assert_eq!(chat.add(&text(0, 1000)).say(&open(&model, folder.path()), &text(1, 21)), 1024);
         for turn in 2..5 {
-            assert_eq!(chat.say(&open(&model, folder.path()), &text(turn, 30)), 34);
+            let read = if model.capacity.state_bytes > 0 { AFTER_RESTART } else { 34 };
+            assert_eq!(chat.say(&open(&model, folder.path()), &text(turn, 30)), read);
         }
         let other_user = Chat::default().add(&text(0, 1000)).say(&open(&model, folder.path()), &text(9, 30));
         assert_eq!(other_user, if model.capacity.state_bytes > 0 { 33 } else { 33 + 1000 % 64 });
@@ -43,8 +47,8 @@ fn state_is_saved_without_a_clean_stop_and_only_for_its_user() {
     let path = folder.path().join("new folder");
     let (engine, mut chat) = (open(&model(), &path), Chat::default());
     chat.say(&engine, &text(0, 200));
-    wait_until(|| states(&path).len() == 2);
-    assert_eq!(chat.say(&open(&model(), &path), &text(1, 30)), 34);
+    wait_until(|| states(&path).len() == 1);
+    assert_eq!(chat.say(&open(&model(), &path), &text(1, 30)), AFTER_RESTART);
     for path in files(&path).into_iter().chain([path.join("redlite-state-1"), path]) {
         assert_eq!(path.metadata().unwrap().permissions().mode() & 0o077, 0, "{path:?}");
     }
@@ -119,4 +123,34 @@ fn a_folder_that_cannot_be_written_is_refused_at_the_start_and_survived_later() 
     chat.say(&engine, &text(0, 200));
     assert_eq!(chat.say(&engine, &text(1, 30)), 34);
     assert!(matches!(try_open(&model(), &path, 1 << 20), Err(Error::StateDir { .. })));
+}
+
+#[test]
+fn a_turn_writes_one_snapshot_and_none_that_is_overtaken_first() {
+    let (folder, mut chat) = (tempfile::tempdir().unwrap(), Chat::default());
+    for turn in 1..5 {
+        chat.say(&open(&model(), folder.path()), &text(turn, 17));
+        assert_eq!(states(folder.path()).len(), turn as usize);
+    }
+
+    // Saving gets no time before the second of these turns has overtaken the first, whose pages alone take 40 goes.
+    let folder = tempfile::tempdir().unwrap();
+    let (engine, first) = (open(&model(), folder.path()), text(0, 2560));
+    let turns = [first.clone(), [first, text(1, 17)].concat()].map(|prompt| request(&prompt, 1));
+    engine.submit_all(turns.into()).unwrap().into_iter().for_each(|turn| drop(turn.wait().unwrap()));
+    drop(engine);
+    let names =
+        states(folder.path()).into_iter().map(|path| path.file_name().unwrap().to_str().unwrap()[..5].to_owned());
+    assert_eq!(Vec::from_iter(names), ["2576-"]);
+}
+
+/// It has the names and bytes that release 0.1.0 gave the state after the tokens from 4 to 73.
+#[test]
+fn a_folder_of_version_1_still_opens() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::create_dir(folder.path().join("redlite-state-1")).unwrap();
+    for file in files(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored")) {
+        fs::copy(&file, folder.path().join("redlite-state-1").join(file.file_name().unwrap())).unwrap();
+    }
+    assert_eq!(ask(&open(&model(), folder.path()), request(&Vec::from_iter(4..90), 5)).1.cached_tokens, 70);
 }

@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::options::MODEL_HELP;
 use crate::{download, terminal};
 
-/// Check a model's structure, from its header alone
+/// Check a model's structure, without loading its weights
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  redlite audit model.gguf --tensors")]
 pub struct Args {
