@@ -1,5 +1,6 @@
 //! Requests to the Hub, and their retries.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{io, thread};
@@ -14,7 +15,7 @@ use crate::variant::Entry;
 use crate::{Error, Observer, Remote, Result, Settings};
 
 /// As in `huggingface_hub`.
-const RETRIES: u32 = 5;
+pub(crate) const RETRIES: u32 = 5;
 const PASSING_STATUSES: [u16; 6] = [408, 429, 500, 502, 503, 504];
 /// The Hub counts requests in windows of five minutes, so it never asks for a longer wait.
 const LONGEST_PAUSE: Duration = Duration::from_secs(301);
@@ -57,6 +58,8 @@ impl From<Error> for Failure {
 pub(crate) struct Client<'a> {
     agent: Agent,
     settings: &'a Settings,
+    /// `None` once the Hub has refused it.
+    token: Cell<Option<&'a str>>,
     repo: String,
     observer: &'a dyn Observer,
 }
@@ -74,7 +77,13 @@ impl<'a> Client<'a> {
             .max_redirects(0)
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(SILENCE_TIMEOUT));
-        Self { agent: config.build().new_agent(), settings, repo: remote.id(), observer }
+        Self {
+            agent: config.build().new_agent(),
+            settings,
+            token: Cell::new(settings.token.as_deref()),
+            repo: remote.id(),
+            observer,
+        }
     }
 
     fn url(&self, path: &str) -> String {
@@ -86,7 +95,7 @@ impl<'a> Client<'a> {
     }
 
     /// Every file of the repository that is safe to store under its path and id.
-    pub fn files(&self) -> Result<Vec<Entry>> {
+    pub fn files(&self, retries: u32) -> Result<Vec<Entry>> {
         #[derive(Deserialize)]
         struct Item {
             r#type: String,
@@ -104,7 +113,7 @@ impl<'a> Client<'a> {
         let mut files = Vec::new();
         for _ in 0..MAX_PAGES {
             let Some(url) = next.take() else { break };
-            let page: Vec<Item> = self.retry(&url, || {
+            let page: Vec<Item> = self.retry(&url, retries, || {
                 let mut response = self.get(&url, 0)?;
                 next = next_page(response.headers()).filter(|next| origin(next) == origin(&url));
                 let body = response.body_mut().read_to_vec().map_err(Failure::passing)?;
@@ -123,9 +132,7 @@ impl<'a> Client<'a> {
         let mut url = url.to_owned();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = self.agent.get(&url);
-            if let Some(token) =
-                self.settings.token.as_ref().filter(|_| origin(&url) == origin(&self.settings.endpoint))
-            {
+            if let Some(token) = self.token.get().filter(|_| origin(&url) == origin(&self.settings.endpoint)) {
                 request = request.header("Authorization", format!("Bearer {token}"));
             }
             if start > 0 {
@@ -155,6 +162,15 @@ impl<'a> Client<'a> {
         let is_gated = header(response.headers(), "x-error-code") == Some("GatedRepo");
         match status.as_u16() {
             200 | 206 => Ok(response),
+            // The Hub refuses a token that has expired even where none is needed.
+            401 if !is_gated && self.token.take().is_some() => {
+                let response = self.get(url, start);
+                if response.is_ok() {
+                    self.observer
+                        .waiting("the Hub refused the token, so this goes on without; renew or unset HF_TOKEN");
+                }
+                response
+            }
             status if is_gated || status == 403 => Err(Error::Refused { repo, status }.into()),
             // The Hub does not tell a stranger whether a private repository exists.
             401 | 404 => Err(Error::NoRepository { repo }.into()),
@@ -166,7 +182,12 @@ impl<'a> Client<'a> {
     }
 
     /// Repeats an attempt, with growing pauses, while its failure may pass.
-    pub fn retry<T>(&self, url: &str, mut attempt: impl FnMut() -> std::result::Result<T, Failure>) -> Result<T> {
+    pub fn retry<T>(
+        &self,
+        url: &str,
+        retries: u32,
+        mut attempt: impl FnMut() -> std::result::Result<T, Failure>,
+    ) -> Result<T> {
         let mut failures = 0;
         loop {
             let (reason, wait) = match attempt() {
@@ -178,7 +199,7 @@ impl<'a> Client<'a> {
                     (reason, None)
                 }
             };
-            if failures == RETRIES {
+            if failures == retries {
                 return Err(Error::Network { url: url.to_owned(), reason });
             }
             let pause = wait.unwrap_or(self.settings.first_pause * (1 << failures.min(3))).min(LONGEST_PAUSE);

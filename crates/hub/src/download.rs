@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use crate::client::{Client, Failure, header};
+use crate::client::{Client, Failure, RETRIES, header};
 use crate::error::at;
 use crate::variant::Entry;
 use crate::{Error, Result};
@@ -26,7 +26,7 @@ pub(crate) fn download(client: &Client, file: &Entry, path: &Path, progress: &dy
     let mut transfer = Transfer { file, out: opened, path: &partial, hash: Sha256::new(), len: 0, most: 0, progress };
     transfer.resume().map_err(at(&partial))?;
     let url = client.file_url(file);
-    client.retry(&url, || transfer.attempt(client, &url))?;
+    client.retry(&url, RETRIES, || transfer.attempt(client, &url))?;
 
     let digest: String = transfer.hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect();
     if file.id.len() == SHA256_DIGITS && !digest.eq_ignore_ascii_case(&file.id) {

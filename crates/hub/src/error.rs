@@ -9,9 +9,11 @@ use redlite_backend::Bytes;
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum Error {
-    #[error("{repo}: no such repository, or a private one; check the name or path, or set HF_TOKEN")]
+    #[error("{repo}: no such repository, or a private one; check the name or path, or set HF_TOKEN to a valid token")]
     NoRepository { repo: String },
-    #[error("{repo}: access was refused (HTTP {status}); accept the model's terms on its page and set HF_TOKEN")]
+    #[error(
+        "{repo}: access was refused (HTTP {status}); accept the model's terms on its page and set HF_TOKEN to a valid token"
+    )]
     Refused { repo: String, status: u16 },
     #[error("{repo}: has neither GGUF files nor a safetensors checkpoint; name a repository that has")]
     NoModel { repo: String },

@@ -35,7 +35,7 @@ impl Hub {
         Self { settings }
     }
 
-    /// A model's GGUF file. The network is used only if the model is not on this machine.
+    /// A model's GGUF file. The network is used only if no model on this machine has exactly this name.
     pub fn resolve(&self, remote: &Remote, observer: &dyn Observer) -> Result<PathBuf> {
         self.find(remote).map_or_else(|| self.pull(remote, observer), Ok)
     }

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use redlite_convert::Precision;
 
-use crate::client::Client;
+use crate::client::{Client, RETRIES};
 use crate::download::{download, partial_path};
 use crate::error::at;
-use crate::store::{CHECKPOINT, lock};
+use crate::store::{CHECKPOINT, LISTING, lock};
 use crate::variant::{self, Entry};
 use crate::{Error, Hub, Remote, Result};
 
@@ -40,7 +40,7 @@ pub trait Observer {
     fn approve(&self, offer: &Offer) -> bool;
     /// Told the bytes done and their total.
     fn progress(&self, stage: Stage, done: u64, total: u64);
-    /// Told why nothing will happen for a while.
+    /// Told why nothing will happen for a while, or why the pull takes another way.
     fn waiting(&self, reason: &str);
 }
 
@@ -48,15 +48,28 @@ impl Hub {
     /// Asks the Hub what a name means, fetches what this machine lacks, and gives the GGUF file or its first shard.
     /// A repository without GGUF files has its checkpoint converted.
     pub fn pull(&self, remote: &Remote, observer: &dyn Observer) -> Result<PathBuf> {
+        let near = self.find_near(remote);
+        let settle = |error| {
+            let near = near.clone().ok_or(error)?;
+            observer
+                .waiting(&format!("the Hub cannot be asked what {remote} means, so it is taken as {}", near.display()));
+            Ok(near)
+        };
         if self.settings.offline {
-            return self.find(remote).ok_or_else(|| Error::Offline { name: remote.to_string() });
+            return self.find(remote).map_or_else(|| settle(Error::Offline { name: remote.to_string() }), Ok);
         }
         let client = Client::new(&self.settings, remote, observer);
-        let files = client.files()?;
+        // Someone who has no network should not sit through the retries to open a file that they have.
+        let is_inexact = near.is_some() && self.find(remote).is_none();
+        let files = match client.files(if is_inexact { 0 } else { RETRIES }) {
+            Err(error @ Error::Network { .. }) if is_inexact => return settle(error),
+            files => files?,
+        };
         let pull = Pull { client, observer, folder: self.folder(remote), blobs: self.cached(remote).join("blobs") };
-        match &variant::group(files.clone())[..] {
-            [] => pull.checkpoint(remote, files),
-            variants => pull.gguf(remote, variant::choose(variants, remote)?),
+        let variants = variant::group(files.clone());
+        match variants.iter().any(|variant| variant.is_model) {
+            true => pull.gguf(remote, variant::choose(&variants, remote)?, &files),
+            false => pull.checkpoint(remote, files),
         }
     }
 }
@@ -71,12 +84,14 @@ struct Pull<'a> {
 }
 
 impl Pull<'_> {
-    fn gguf(&self, remote: &Remote, variant: &variant::Variant) -> Result<PathBuf> {
+    fn gguf(&self, remote: &Remote, variant: &variant::Variant, all: &[Entry]) -> Result<PathBuf> {
         let name = remote.with_quant(&variant.label);
         if !variant.is_whole() {
             return Err(Error::MissingShards { name: name.to_string() });
         }
         let _lock = lock(&self.folder, self.observer)?;
+        // Without it, only a guess that is made offline is less well informed.
+        fs::write(self.folder.join(LISTING), all.iter().map(|file| file.path.clone() + "\n").collect::<String>()).ok();
         self.approve(name, &variant.files, &self.folder, 0)?;
         self.fetch(&variant.files, &self.folder)?;
         Ok(self.folder.join(&variant.files[0].path))

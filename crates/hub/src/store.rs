@@ -3,12 +3,16 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use redlite_convert::Precision;
+
 use crate::error::at;
 use crate::variant::{self, Entry, Variant};
 use crate::{Error, Hub, Observer, Remote, Result};
 
 /// In a repository's folder: a checkpoint that is not converted yet.
 pub(crate) const CHECKPOINT: &str = "checkpoint.part";
+/// In a repository's folder: the paths of its files at the last pull, one a line. Another form gets another name.
+pub(crate) const LISTING: &str = ".listing-1";
 /// Repositories keep shards one folder down; the limit only ends a loop of links.
 const MAX_DEPTH: usize = 8;
 
@@ -25,15 +29,28 @@ pub struct Stored {
 }
 
 impl Hub {
-    /// The model's file, if it is whole in the store or in the Hugging Face cache.
+    /// The model's file, if the name spells it out and it is whole in the store or in the Hugging Face cache.
     pub fn find(&self, remote: &Remote) -> Option<PathBuf> {
+        self.candidates(remote).find(|(variant, _)| variant.is_named(remote)).map(|(_, path)| path)
+    }
+
+    /// A file that is near to the name, unless the repository is known to have one that is nearer.
+    pub(crate) fn find_near(&self, remote: &Remote) -> Option<PathBuf> {
+        let listing = fs::read_to_string(self.folder(remote).join(LISTING)).unwrap_or_default();
+        let listed = listing.lines().map(|path| Entry { path: path.into(), size: 0, id: String::new() });
+        let has_exact = variant::group(listed.collect()).iter().any(|variant| variant.is_named(remote));
+        self.candidates(remote).next().filter(|_| !has_exact).map(|(_, path)| path)
+    }
+
+    /// What the name would mean if the store, and then the cache, were the whole repository.
+    fn candidates(&self, remote: &Remote) -> impl Iterator<Item = (Variant, PathBuf)> {
         let cached = self.cached(remote);
         let commit = fs::read_to_string(cached.join("refs/main")).ok();
         let snapshot = commit.map(|commit| cached.join("snapshots").join(commit.trim()));
-        [self.folder(remote)].into_iter().chain(snapshot).find_map(|folder| {
+        [self.folder(remote)].into_iter().chain(snapshot).filter_map(|folder| {
             let variants = variant::group(files_in(&folder));
             let variant = variant::choose(&variants, remote).ok().filter(|variant| variant.is_whole())?;
-            Some(folder.join(&variant.files[0].path))
+            Some((variant.clone(), folder.join(&variant.files[0].path)))
         })
     }
 
@@ -46,7 +63,7 @@ impl Hub {
         ids.filter_map(|id| Remote::parse(&id)).flat_map(|remote| self.stored(&remote)).collect()
     }
 
-    /// Deletes a model from the store, whole or not, and gives what it deleted.
+    /// Deletes a model from the store, whole or not, and gives what it deleted. A name that is only near deletes nothing.
     pub fn remove(&self, remote: &Remote, observer: &dyn Observer) -> Result<Stored> {
         let (folder, not_stored) = (self.folder(remote), || Error::NotStored { name: remote.to_string() });
         if !folder.is_dir() {
@@ -54,9 +71,14 @@ impl Hub {
         }
         let _lock = lock(&folder, observer)?;
         let (variants, mut stored) = (variant::group(finished_names(&folder).0), self.stored(remote));
+        let has_checkpoint = stored.iter().any(|entry| entry.name.quant.is_none());
         let label = match variant::choose(&variants, remote) {
-            Ok(Variant { label, .. }) => Some(label.clone()),
-            Err(_) if stored.iter().any(|entry| entry.name.quant.is_none()) => None,
+            _ if has_checkpoint && remote.quant.is_none() => None,
+            Ok(variant) if variant.is_named(remote) => Some(variant.label.clone()),
+            Ok(near) => {
+                return Err(variant::unclear(remote, "nothing was removed, since that is not its name", vec![near]));
+            }
+            Err(_) if has_checkpoint && remote.quant.as_deref().and_then(Precision::from_name).is_some() => None,
             Err(_) if variants.is_empty() => return Err(not_stored()),
             Err(error) => return Err(error),
         };

@@ -17,19 +17,28 @@ pub(crate) struct Entry {
     pub id: String,
 }
 
-/// One GGUF model: a file, or its shards in order.
+/// One GGUF model, or a companion to one: a file, or its shards in order.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Variant {
     /// Its quantization or, where that is unclear or shared, its path without a shard's number and the extension.
     pub label: String,
     stem: String,
     shards: usize,
+    /// A companion is never a choice: only its file's name means it.
+    pub is_model: bool,
     pub files: Vec<Entry>,
 }
 
 impl Variant {
     pub fn is_whole(&self) -> bool {
         self.files.len() == self.shards
+    }
+
+    /// Whether a name spells this one out: by its label, its file, or its whole quantization.
+    pub fn is_named(&self, remote: &Remote) -> bool {
+        let quant = quant(&self.stem).filter(|_| self.is_model);
+        let mut names = [&self.label, &self.stem, file_name(&self.stem)].into_iter().chain(quant);
+        wanted(remote).map_or(self.is_model, |wanted| names.any(|name| wanted.eq_ignore_ascii_case(name)))
     }
 
     pub fn bytes(&self) -> u64 {
@@ -46,10 +55,12 @@ pub(crate) fn group(mut files: Vec<Entry>) -> Vec<Variant> {
             by_stem.entry((stem.to_owned(), shards)).or_default().push(file);
         }
     }
-    let quants: Vec<_> = by_stem.keys().map(|(stem, _)| quant(stem).map(str::to_owned)).collect();
+    let quants: Vec<_> =
+        by_stem.keys().map(|(stem, _)| quant(stem).filter(|_| is_model(stem)).map(str::to_owned)).collect();
     let is_unique = |quant: &String| quants.iter().flatten().filter(|other| *other == quant).count() == 1;
     let variants = by_stem.into_iter().zip(&quants).map(|(((stem, shards), files), quant)| Variant {
         label: quant.clone().filter(is_unique).unwrap_or_else(|| stem.clone()),
+        is_model: is_model(&stem),
         stem,
         shards,
         files,
@@ -61,35 +72,55 @@ pub(crate) fn group(mut files: Vec<Entry>) -> Vec<Variant> {
 
 /// The one variant that a name means. Failing an exact match, `Q4_K_XL` also means `UD-Q4_K_XL`.
 pub(crate) fn choose<'a>(variants: &'a [Variant], remote: &Remote) -> Result<&'a Variant> {
-    let wanted = remote.quant.as_deref().map(|name| stem_and_shards(name).map_or(name, |(stem, _)| stem));
-    let is_wanted = |name: &str| wanted.is_none_or(|wanted| wanted.eq_ignore_ascii_case(name));
-    let exact = |v: &&Variant| [&v.label, &v.stem, file_name(&v.stem)].into_iter().any(is_wanted);
-    let loose = |v: &&Variant| quant(&v.stem).is_some_and(|q| is_wanted(q) || is_wanted(q.trim_start_matches("UD-")));
-    let mut found: Vec<_> = variants.iter().filter(exact).collect();
-    if found.is_empty() {
-        found = variants.iter().filter(loose).collect();
-    }
+    let models = || variants.iter().filter(|variant| variant.is_model);
+    let is_near = |variant: &&Variant| {
+        let plain = quant(&variant.stem).and_then(|quant| Some(quant.split_once('-')?.1));
+        plain.zip(wanted(remote)).is_some_and(|(plain, wanted)| plain.eq_ignore_ascii_case(wanted))
+    };
+    let is_file = |variant: &&Variant| wanted(remote).is_some_and(|wanted| variant.stem.eq_ignore_ascii_case(wanted));
+    let nearest_first: [Vec<_>; 3] = [
+        variants.iter().filter(is_file).collect(),
+        variants.iter().filter(|variant| variant.is_named(remote)).collect(),
+        models().filter(is_near).collect(),
+    ];
+    let found = nearest_first.into_iter().find(|found| !found.is_empty()).unwrap_or_default();
     let (problem, choices) = match found[..] {
         [only] => return Ok(only),
-        [] => ("there is no such quantization", variants.iter().collect()),
+        [] => ("there is no such quantization", models().collect()),
         _ => ("there are several quantizations", found),
     };
+    Err(unclear(remote, problem, choices))
+}
+
+/// The error that lists what a name might have meant.
+pub(crate) fn unclear(remote: &Remote, problem: &'static str, choices: Vec<&Variant>) -> Error {
     let choices = choices.iter().map(|variant| format!("{} ({})", variant.label, Bytes(variant.bytes()))).collect();
-    Err(Error::Choose { name: remote.to_string(), repo: remote.id(), problem, choices })
+    Error::Choose { name: remote.to_string(), repo: remote.id(), problem, choices }
+}
+
+fn wanted(remote: &Remote) -> Option<&str> {
+    remote.quant.as_deref().map(|name| stem_and_shards(name).map_or(name, |(stem, _)| stem))
+}
+
+/// Vision projectors, importance matrices and draft models are GGUF files too. `MTP` or `imatrix` in the middle of a
+/// name describes a whole model.
+fn is_model(stem: &str) -> bool {
+    let (path, name) = (stem.to_ascii_lowercase(), file_name(stem).to_ascii_lowercase());
+    let is_companion = |word| ["dflash", "dspark", "eagle3", "draft", "projector"].contains(&word);
+    !(path.split(['/', '-', '_', '.']).any(is_companion)
+        || path.contains("mmproj")
+        || ["mtp-", "mtp_", "mtp.", "imatrix"].iter().any(|start| name.starts_with(start))
+        || path.starts_with("mtp/")
+        || name.ends_with("imatrix"))
 }
 
 fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
-/// For the file of a language model, its path without `-00001-of-00003.gguf`, and how many shards it has.
+/// For a GGUF file, its path without `-00001-of-00003.gguf`, and how many shards it has.
 fn stem_and_shards(path: &str) -> Option<(&str, usize)> {
     let (stem, _) = path.rsplit_once('.').filter(|(_, extension)| extension.eq_ignore_ascii_case("gguf"))?;
-    // Vision projectors, importance matrices and draft heads are GGUF files too.
-    let name = file_name(stem).to_ascii_lowercase();
-    if name.contains("mmproj") || name.starts_with("mtp-") || name.starts_with("imatrix") || name.ends_with("imatrix") {
-        return None;
-    }
     let split = || {
         let (numbered, count) = stem.rsplit_once("-of-")?;
         let (stem, number) = numbered.rsplit_once('-')?;
@@ -107,7 +138,8 @@ fn quant(stem: &str) -> Option<&str> {
     };
     let word = name.rsplit(['-', '.']).find(|word| is_quant(word))?;
     let start = name.rfind(word)?;
-    Some(&name[name[..start].strip_suffix("UD-").map_or(start, str::len)..start + word.len()])
+    let first = name[..start].to_ascii_uppercase().strip_suffix("UD-").map_or(start, str::len);
+    Some(&name[first..start + word.len()])
 }
 
 #[cfg(test)]
@@ -126,6 +158,10 @@ mod tests {
             "mmproj-BF16.gguf",
             "BF16/Qwen3-A3B-BF16-00002-of-00002.gguf",
             "BF16/Qwen3-A3B-BF16-00001-of-00002.gguf",
+            "dflash-Qwen3-A3B-Q4_K.gguf",
+            "Qwen3-A3B-Eagle3-Q4_K.gguf",
+            "MTP/Qwen3-A3B-Q4_K.gguf",
+            "Qwen3-A3B-MTP-Q5_K.gguf",
             "a-Q8_0.gguf",
             "b-Q8_0.gguf",
         ];
@@ -141,6 +177,8 @@ mod tests {
         assert_eq!(chosen("o/r:UD-Q2_K_XL").unwrap(), ["Qwen3-A3B-UD-Q2_K_XL.gguf"]);
         assert_eq!(chosen("o/r:IQ2_XXS").unwrap(), ["Qwen3-A3B.i1-IQ2_XXS.gguf"]);
         assert_eq!(chosen("o/r:b-Q8_0.gguf").unwrap(), ["b-Q8_0.gguf"]);
+        assert_eq!(chosen("o/r:Q5_K").unwrap(), ["Qwen3-A3B-MTP-Q5_K.gguf"]);
+        assert_eq!(chosen("o/r:dflash-Qwen3-A3B-Q4_K").unwrap(), ["dflash-Qwen3-A3B-Q4_K.gguf"]);
         let shards = ["BF16/Qwen3-A3B-BF16-00001-of-00002.gguf", "BF16/Qwen3-A3B-BF16-00002-of-00002.gguf"];
         assert_eq!(chosen("o/r:bf16").unwrap(), shards);
     }
@@ -151,7 +189,7 @@ mod tests {
         for name in ["o/r", "o/r:Q4"] {
             let message = chosen(name).unwrap_err();
             assert!(message.contains("MXFP4_MOE (1 B)") && message.ends_with("BF16 (2 B)"), "{message}");
-            assert!(!message.contains("imatrix") && !message.contains("mmproj"), "{message}");
+            assert!(["imatrix", "mmproj", "dflash"].iter().all(|word| !message.contains(word)), "{message}");
         }
     }
 }

@@ -221,6 +221,43 @@ fn remove_deletes_one_model_and_will_not_guess() {
 }
 
 #[test]
+fn a_stale_token_is_given_up() {
+    let mut world = World::new(&[]);
+    (world.settings.token, world.mock.state().stale_token) = (Some("old".into()), Some("old".into()));
+    assert_eq!(fs::read(world.resolve("Q4_K_M").unwrap()).unwrap(), contents(SMALL));
+    assert_eq!(world.mock.state().requests.iter().filter(|request| request.token.is_some()).count(), 1);
+    assert!(matches!(&world.seen.waits.lock().unwrap()[..], [told] if told.contains("HF_TOKEN")));
+    let missing = world.hub().pull(&Remote::parse("no/such").unwrap(), &world.seen);
+    assert!(matches!(missing, Err(Error::NoRepository { .. })));
+}
+
+#[test]
+fn a_name_that_is_only_near_never_deletes_or_hides_the_exact_one() {
+    let names = [SMALL, "m-UD-Q4_K_M.gguf", "m-UD-Q2_K_XL.gguf"];
+    let mut world = World::with(names.map(|name| (name.to_owned(), contents(name))).into());
+    let [near, only] = ["UD-Q4_K_M", "Q2_K_XL"].map(|quant| world.resolve(quant).unwrap());
+    let refusal = world.hub().remove(&remote("Q4_K_M"), &world.seen).unwrap_err().to_string();
+    assert!(near.is_file() && refusal.contains("UD-Q4_K_M"), "{refusal}");
+    assert_eq!(world.resolve("Q2_K_XL").unwrap(), only);
+
+    world.settings.offline = true;
+    assert!(matches!(world.resolve("Q4_K_M"), Err(Error::Offline { .. })));
+    assert_eq!(world.resolve("Q2_K_XL").unwrap(), only);
+    world.settings.offline = false;
+    assert_eq!(fs::read(world.resolve("Q4_K_M").unwrap()).unwrap(), contents(SMALL));
+    assert_eq!(world.starts().len(), 3);
+}
+
+#[test]
+fn drafts_and_projectors_are_no_models() {
+    let names = ["m-Q8_0.gguf", "dflash-m-Q8_0.gguf", "eagle3-m-Q8_0.gguf", "mtp-m-Q8_0.gguf", "m.mmproj-Q8_0.gguf"];
+    for quant in ["", "Q8_0"] {
+        let world = World::with(names.map(|name| (name.to_owned(), contents(name))).into());
+        assert!(world.resolve(quant).unwrap().ends_with(names[0]));
+    }
+}
+
+#[test]
 fn two_pulls_at_once_download_one_copy() {
     let world = World::new(&[]);
     std::thread::scope(|scope| [(); 2].map(|()| drop(scope.spawn(|| world.resolve("Q8_0").unwrap()))));
@@ -245,6 +282,7 @@ fn an_unfinished_checkpoint_is_listed_and_can_be_removed() {
     world.seen.declines = true;
     world.resolve("Q8_0").unwrap_err();
     assert!(matches!(&world.listed()[..], [(name, false, _)] if name == REPO));
+    world.hub().remove(&remote("Q4_K_M"), &world.seen).unwrap_err();
     world.hub().remove(&remote("Q8_0"), &world.seen).unwrap();
     assert_eq!(world.listed(), []);
 }

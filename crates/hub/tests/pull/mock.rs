@@ -37,6 +37,8 @@ pub struct State {
     pub files: BTreeMap<String, Vec<u8>>,
     /// Listed in place of every true size.
     pub claimed_size: Option<u64>,
+    /// The Hub answers 401 to every request that has it.
+    pub stale_token: Option<String>,
     pub mishaps: VecDeque<Mishap>,
     pub requests: Vec<Request>,
 }
@@ -90,8 +92,11 @@ impl Mock {
     }
 
     /// The status, one header, the body, and how much of the body to send.
-    fn answer(&self, Request { path, start, .. }: &Request) -> (u16, String, Vec<u8>, usize) {
+    fn answer(&self, Request { path, start, token, .. }: &Request) -> (u16, String, Vec<u8>, usize) {
         let empty = |status, header: String| (status, header, Vec::new(), 0);
+        if token.is_some() && *token == self.state().stale_token {
+            return empty(401, "X-Error-Message: Invalid credentials in Authorization header".into());
+        }
         let tree = format!("/api/models/{REPO}/tree/main?recursive=true");
         if let Some(page) = path.to_lowercase().strip_prefix(&tree.to_lowercase()) {
             return self.listing(&tree, page.trim_start_matches("&cursor=").parse().unwrap_or(0));
