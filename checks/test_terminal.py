@@ -61,6 +61,20 @@ def test_ctrl_c_stops_the_answer_and_keeps_the_conversation(tmp_path, twin):
         assert question == "Go on" and answer
 
 
+def test_ctrl_c_during_a_long_message_leaves_it_out_until_a_retry(tmp_path, twin):
+    long, file = "0123456789" * 700, tmp_path / "chat.json"
+    with in_terminal("chat", twin(), "--no-history", "--exact", "--threads", 1, "--max-tokens", 1) as terminal:
+        terminal.expect(PROMPT)
+        for keys, kept in [("hi", "hi"), ("/retry", long)]:
+            say(terminal, "/reset")
+            terminal.type(f"\x1b[200~{long}\x1b[201~\r")
+            terminal.expect("Reading ")
+            terminal.type(CTRL_C)
+            assert "stopped before" in terminal.expect(PROMPT)
+            say(terminal, keys)
+            assert saved(terminal, file)[::2] == [kept]
+
+
 def test_a_long_prompt_shows_its_progress(twin):
     with in_terminal("run", twin(), "0123456789" * 700, "--max-tokens", 1, "--exact", "--threads", 1) as terminal:
         terminal.expect(r"Reading .* \d+/70\d\d tokens")

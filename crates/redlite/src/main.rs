@@ -6,6 +6,7 @@ mod download;
 mod input;
 mod load;
 mod options;
+mod output;
 mod terminal;
 
 use std::io;

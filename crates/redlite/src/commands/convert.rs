@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use redlite_convert::Precision;
 
-use crate::terminal;
+use crate::{output, terminal};
 
 /// Convert a Granite MoE checkpoint in safetensors to a GGUF file
 #[derive(clap::Args)]
@@ -26,8 +26,9 @@ fn parse_precision(name: &str) -> Result<Precision, &'static str> {
 }
 
 pub fn run(args: Args) -> Result<()> {
+    let out = output::target(&args.out).with_context(|| args.out.display().to_string())?;
     let bar = terminal::byte_bar("Converting");
-    Ok(redlite_convert::convert(&args.dir, &args.out, args.precision, &|done, total| {
+    Ok(redlite_convert::convert(&args.dir, &out, args.precision, &|done, total| {
         bar.set_length(total);
         bar.set_position(done);
     })?)

@@ -36,6 +36,18 @@ fn a_saved_conversation_carries_on_as_if_unbroken() {
 }
 
 #[test]
+fn saving_onto_a_link_writes_its_target() {
+    let model = micro().temp();
+    let [link, target] = ["my chat.json", "kept/chat.json"].map(|name| model.folder().join(name));
+    fs::create_dir(model.folder().join("kept")).unwrap();
+    std::os::unix::fs::symlink("kept/chat.json", &link).unwrap();
+    // The target does not exist at the first save, and does at the second.
+    chat(&model, &[], "/save FILE\nOne\n/save FILE\n").ok();
+    assert!(link.is_symlink() && target.is_file());
+    assert_eq!(saved(&model).len(), 2);
+}
+
+#[test]
 fn mistakes_are_explained_and_lose_nothing() {
     let model = micro().temp();
     let notes = model.folder().join("my chat.json");

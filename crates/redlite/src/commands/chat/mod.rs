@@ -58,7 +58,8 @@ pub fn run(args: Args) -> Result<()> {
     })?;
     let opening: Vec<_> = args.system.iter().map(|system| Message::new(Role::System, system)).collect();
     let keyboard = Keyboard::new(!args.no_history)?;
-    let mut session = Session { llm, keyboard, settings, messages: opening.clone(), opening, forgotten: 0 };
+    let mut session =
+        Session { llm, keyboard, settings, messages: opening.clone(), opening, forgotten: 0, unanswered: None };
     while let Some(line) = session.keyboard.read()? {
         match session.obey(&line) {
             Ok(true) => {}
@@ -83,6 +84,8 @@ struct Session {
     messages: Vec<Message>,
     /// Messages before this one no longer fit in the context, and only the system's are shown to the model.
     forgotten: usize,
+    /// The conversation with a message that was stopped before its answer began, for `/retry`.
+    unanswered: Option<Vec<Message>>,
 }
 
 impl Session {
@@ -94,21 +97,22 @@ impl Session {
             ("/exit" | "/quit" | "/bye", "") => return Ok(false),
             ("/help" | "/?", "") => tracing::info!("{HELP}"),
             ("/reset" | "/clear", "") => {
-                (self.messages, self.forgotten) = (self.opening.clone(), 0);
+                (self.messages, self.forgotten, self.unanswered) = (self.opening.clone(), 0, None);
                 tracing::info!("this is a new conversation");
             }
             ("/retry", "") => {
-                let Some(last) = self.messages.iter().rposition(|message| message.role == Role::User) else {
+                let messages = self.unanswered.as_ref().unwrap_or(&self.messages);
+                let Some(last) = messages.iter().rposition(|message| message.role == Role::User) else {
                     bail!("there is no message to answer again")
                 };
-                self.answer(self.messages[..=last].to_vec())?;
+                self.answer(messages[..=last].to_vec())?;
             }
             ("/save", file) => {
                 saved::write(&path(file)?, &self.messages)?;
                 tracing::info!("saved {} messages", self.messages.len());
             }
             ("/load", file) => {
-                (self.messages, self.forgotten) = (saved::read(&path(file)?)?, 0);
+                (self.messages, self.forgotten, self.unanswered) = (saved::read(&path(file)?)?, 0, None);
                 tracing::info!("loaded {} messages", self.messages.len());
             }
             // A message may well start with a path or a comment.
@@ -120,9 +124,10 @@ impl Session {
         Ok(true)
     }
 
-    /// Answers the last of these messages. They become the conversation unless they are refused.
-    fn answer(&mut self, messages: Vec<Message>) -> Result<()> {
-        let context = self.llm.chat().engine().context();
+    /// Answers the last of these messages. They become the conversation once the answer has begun: a long message
+    /// that was stopped while it was being read would otherwise hold up the next one too.
+    fn answer(&mut self, mut messages: Vec<Message>) -> Result<()> {
+        let (context, interrupt) = (self.llm.chat().engine().context(), self.keyboard.interrupt());
         let first = self.first_that_fits(&messages, context)?;
         let answer = self.llm.submit(&self.request(&messages, first))?;
         if first > self.forgotten {
@@ -131,15 +136,24 @@ impl Session {
                 "the context of {context} tokens is nearly full, so the model no longer sees the first {count} messages; /save still writes them"
             );
         }
-        (self.messages, self.forgotten) = (messages, first);
         // With one seed throughout, /retry would say the same again.
         self.settings.sampling.seed = self.settings.sampling.seed.map(|seed| seed.wrapping_add(1));
-        let shown = answer::follow(answer, true, self.keyboard.interrupt())?;
+        let shown = answer::follow(answer, true, interrupt);
+        let shown = match shown {
+            Ok(shown) if !shown.tokens.is_empty() || shown.outcome.is_some() => shown,
+            stopped => {
+                self.unanswered = Some(messages);
+                stopped?;
+                tracing::info!("stopped before the answer began, so the conversation is as it was; /retry asks again");
+                return Ok(());
+            }
+        };
         match &shown.outcome {
             Some(outcome) => answer::report(outcome, context),
             None => tracing::info!("stopped"),
         }
-        self.messages.extend((!shown.tokens.is_empty() || shown.outcome.is_some()).then_some(shown.message));
+        messages.push(shown.message);
+        (self.messages, self.forgotten, self.unanswered) = (messages, first, None);
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use redlite::{Message, Role};
 use serde::{Deserialize, Serialize};
 
-use crate::input;
+use crate::{input, output};
 
 const VERSION: u32 = 1;
 
@@ -50,12 +50,16 @@ pub fn read(path: &Path) -> Result<Vec<Message>> {
 /// It replaces a file only if that holds a conversation, and only once the new one is whole.
 pub fn write(path: &Path, messages: &[Message]) -> Result<()> {
     let write = || {
+        let path = &output::target(path)?;
         let replaceable = !path.exists() || (path.is_file() && read(path).is_ok());
         ensure!(replaceable, "is not a saved conversation, so it is not replaced; give another name");
         let message = |Message { role, content, reasoning, .. }| SavedMessage { role, content, reasoning };
         let saved = Saved { version: VERSION, messages: messages.iter().cloned().map(message).collect() };
         let mut file = tempfile::NamedTempFile::new_in(std::path::absolute(path)?.parent().context("is a folder")?)?;
         writeln!(file, "{}", serde_json::to_string_pretty(&saved)?)?;
+        if let Ok(old) = path.metadata() {
+            file.as_file().set_permissions(old.permissions())?;
+        }
         file.as_file().sync_all()?;
         file.persist(path)?;
         Ok(())
