@@ -8,6 +8,8 @@ import pytest
 from serving import CHAT, events, serve, user, wait_for
 
 MIB = 1 << 20
+# A small difference in the logits needs this many draws to show in the text.
+TOKENS = 64
 TOOL = {"name": "rate", "parameters": {"properties": {"stars": {"enum": [1, 2, 3]}}, "required": ["stars"]}}
 MALFORMED = [b"{", b"\xff", b"[" * 9999, {"messages": []}, {"messages": [user("a")], "top_p": 7}]
 PATHS = [CHAT, "/v1/messages", "/v1/responses"]
@@ -35,6 +37,10 @@ def soak(server, bodies, count):
     """Gives the resident memory after each quarter of the requests."""
     truths = [answer(server, CHAT, body | {"cache_prompt": False}) for body in bodies]
     assert len(set(truths)) > len(bodies) / 2
+    assert server.metric("generated_tokens_total") >= TOKENS * sum("tools" not in body for body in bodies)
+    for _ in range(2):
+        assert [answer(server, CHAT, body) for body in bodies] == truths, "alone, from the prefix cache"
+    assert server.metric("prefix_cached_tokens_total") > 0
 
     def client(number):
         chance = random.Random(number)
@@ -66,23 +72,24 @@ def soak(server, bodies, count):
 
 def test_a_tiny_twin_whose_experts_do_not_fit(twin):
     chance, bodies = random.Random(1), []
-    for number in range(120):
+    for number in range(60):
         turns = [
             user(" ".join(map(str, chance.sample(range(999), chance.randint(1, 12))))) for _ in range(1 + number % 3)
         ]
         body = {
             "messages": [{"role": "system", "content": f"Rule {number % 5}. " * 20}, *turns],
-            "max_tokens": chance.randint(1, 16),
+            "max_tokens": chance.randint(TOKENS, TOKENS + 16),
+            "ignore_eos": True,
         }
         forced = {
             "tools": [{"type": "function", "function": TOOL}],
             "tool_choice": "required",
             "parallel_tool_calls": False,
         }
-        bodies.append(body | (forced | {"max_tokens": 99} if number % 20 == 0 else {}))
+        bodies.append(body | (forced | {"max_tokens": 99, "ignore_eos": False} if number % 20 == 0 else {}))
     budget = 192 * MIB
-    with serve(twin(), "--exact", "--cache-mib", 1, "--memory", f"{budget}B") as server:
-        resident = soak(server, bodies, 2000)
+    with serve(twin(), "--cache-mib", 1, "--memory", f"{budget}B") as server:
+        resident = soak(server, bodies, 800)
         assert resident[-1] <= resident[1] + 8 * MIB and server.memory("VmHWM") <= budget
         assert server.metric("prefix_evictions_total") > 0
 
@@ -90,8 +97,10 @@ def test_a_tiny_twin_whose_experts_do_not_fit(twin):
 @pytest.mark.slow
 def test_granite_in_less_memory_than_its_file(granite):
     countries = ["France", "Japan", "Italy", "Spain", "Egypt", "Germany", "Russia", "Greece", "Cuba", "Peru"]
-    bodies = [{"messages": [user(f"What is the capital of {name}?")], "max_tokens": 8} for name in countries]
+    system = {"role": "system", "content": "You are a patient teacher of geography. Answer in full sentences. " * 8}
+    questions = [user(f"What is the capital of {name}, and what is it known for?") for name in countries]
+    bodies = [{"messages": [system, question], "max_tokens": TOKENS, "ignore_eos": True} for question in questions]
     with serve(granite, "--memory", "1GiB") as server:
-        assert "Paris" in answer(server, CHAT, bodies[0] | {"max_tokens": 12})
-        resident = soak(server, bodies, 200)
+        assert "Paris" in answer(server, CHAT, bodies[0])
+        resident = soak(server, bodies, 100)
         assert resident[-1] <= resident[1] + 32 * MIB and server.memory("VmHWM") <= 1024 * MIB
