@@ -1,11 +1,15 @@
-"""Bodies that are as costly as the limits allow stay within the memory that the server keeps for them."""
+"""Bodies, replies and connections stay within the memory that the server keeps for them."""
 
+import contextlib
+import http.client
 import json
+import resource
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from serving import CHAT, serve, user
+from serving import CHAT, serve, started, user
+from tools import REDLITE
 
 MIB = 1 << 20
 RESERVED = 112 * MIB
@@ -85,3 +89,30 @@ def test_costly_bodies_stay_within_the_reserve(twin):
                 print(f"{clients} of {size} bytes, {name}: {statuses}, {peak // MIB} MiB above idle")
                 assert peak < RESERVED, name
         assert send(server, CHAT, {"messages": [user("Hello")]}) == 200
+
+
+def test_log_probabilities_cost_little_more_than_their_numbers(twin):
+    long = {"max_tokens": 2000, "ignore_eos": True, "n_probs": 20}
+    bodies = {CHAT: {"messages": [user("Hi")], "n": 2}, COMPLETIONS: {"prompt": "Hi"}, RESPONSES: {"input": "Hi"}}
+    with serve(twin(), "--context", 2100) as server:
+        for path, body in bodies.items():
+            server.open(path, body | long | {"n_probs": 0}).read()
+            before = server.memory("VmHWM")
+            assert len(server.open(path, body | long).read()) > 500_000
+            assert server.memory("VmHWM") - before < 12 * MIB, path
+
+
+def test_more_connections_than_open_files(twin):
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 4096), most))
+    limited = ["sh", "-c", 'ulimit -n 512 && exec "$@"', "sh", REDLITE, "serve", twin(), "--port", 0]
+    body = json.dumps({"prompt": "Hi", "max_tokens": 1, "unused": "a" * 200_000})
+    with started(*limited, "--backend", "cpu") as server, contextlib.ExitStack() as connections:
+        send(server, COMPLETIONS, {"prompt": "Hi"})
+        idle = server.memory("VmRSS")
+        for _ in range(600):
+            connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=20)
+            connections.callback(connection.close)
+            connection.request("POST", COMPLETIONS, body)
+            assert json.load(connection.getresponse())["choices"]
+        assert server.json("/health") and server.memory("VmRSS") - idle < 24 * MIB

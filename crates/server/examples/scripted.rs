@@ -11,7 +11,7 @@ use redlite_chat::{Chat, Language, Tokenizer};
 use redlite_engine::scripted::Scripted;
 use redlite_engine::{Sampling, Scheduling, Speculation};
 use redlite_gguf::Gguf;
-use redlite_server::{Model, Server, Settings};
+use redlite_server::{MOST_UNREAD, Model, Server, Settings};
 
 /// Slow enough that a client can be seen to stream.
 const STEP: Duration = Duration::from_millis(3);
@@ -37,7 +37,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         std::thread::sleep(STEP);
         Ok(())
     });
-    let engine = slowed.start(&Scheduling { parallel: 4, ..Scheduling::default() })?;
+    let engine = slowed.start(&Scheduling { parallel: 4, most_unread: MOST_UNREAD, ..Scheduling::default() })?;
 
     let server = Server::start(Settings { address: "127.0.0.1:0".parse()?, ..Settings::default() })?;
 

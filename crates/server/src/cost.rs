@@ -2,7 +2,7 @@
 //!
 //! The factors are measured, on the bodies of `checks/test_serve_memory.py`.
 
-use redlite_chat::{Input, Message, Request, Tool, ToolChoice};
+use redlite_chat::{Event, Message, Request, ToolCall};
 use serde_json::Value;
 
 use crate::failure::Failure;
@@ -15,9 +15,8 @@ const PER_BYTE: usize = 8;
 const PER_VALUE: usize = 640;
 /// An item of a list that only the body encloses, such as a token id, is not copied as JSON.
 const PER_OUTER_ITEM: usize = 160;
-/// A grammar's parser and lexer, and what they take for each byte of its schema in memory.
-const PER_GRAMMAR: usize = 64 << 10;
-const GRAMMAR_FACTOR: usize = 16;
+/// A reply's text is in buffers that grow by doubling, and the last events of a Responses stream repeat it four times.
+const PER_REPLY_BYTE: usize = 8;
 
 /// The most that preparing a body takes. It is measured without building the JSON, which may not even be valid.
 pub fn to_prepare(json: &[u8]) -> Result<usize, Failure> {
@@ -69,18 +68,26 @@ fn quoted_values(string: &[u8]) -> usize {
 
 /// What each answer to a request keeps besides its tokens: the tools, the sampling and the grammar.
 pub fn to_keep(request: &Request) -> usize {
-    let tools = if let Input::Conversation(conversation) = &request.input { &conversation.tools[..] } else { &[] };
-    let tool = |tool: &Tool| tool.name.len() + tool.description.as_ref().map_or(0, String::len);
-    let schemas: usize = tools.iter().map(|tool| &tool.parameters).chain(&request.schema).map(of_json).sum();
-    let must_call = matches!(request.tool_choice, ToolChoice::Any | ToolChoice::Among(_));
-    let has_grammar = request.schema.is_some() || must_call || tools.iter().any(|tool| tool.strict);
-    let grammar = if has_grammar { PER_GRAMMAR + GRAMMAR_FACTOR * schemas } else { 0 };
+    request.held_bytes() + of_options(request)
+}
+
+/// The memory of a request that has no input yet.
+pub fn to_copy(request: &Request) -> usize {
+    request.schema.as_ref().map_or(0, of_json) + request.grammar.as_ref().map_or(0, String::len) + of_options(request)
+}
+
+fn of_options(request: &Request) -> usize {
     let stops: usize = request.stop.iter().map(|stop| size_of::<String>() + stop.len()).sum();
-    tools.iter().map(tool).sum::<usize>() + schemas + grammar + stops + 4 * size_of_val(&request.sampling.bias[..])
+    stops + 4 * size_of_val(&request.sampling.bias[..])
+}
+
+/// Text that is held, and its spelling in JSON.
+pub fn to_send(text: &str) -> usize {
+    text.bytes().map(|byte| if byte < b' ' && byte != b'\n' { 7 } else { 2 }).sum()
 }
 
 /// The memory of parsed JSON.
-pub fn of_json(value: &Value) -> usize {
+fn of_json(value: &Value) -> usize {
     size_of::<Value>()
         + match value {
             Value::String(text) => text.len(),
@@ -96,14 +103,34 @@ fn of_fields(fields: &serde_json::Map<String, Value>) -> usize {
     fields.iter().map(|(key, value)| PER_KEY + key.len() + of_json(value)).sum()
 }
 
-/// The memory of some messages.
-pub fn of_messages(messages: &[Message]) -> usize {
-    let size = |message: &Message| {
-        let calls = message.calls.iter().map(|call| call.id.len() + call.name.len() + of_fields(&call.arguments));
-        let texts = message.content.capacity() + message.reasoning.capacity();
-        size_of::<Message>() + texts + message.call_id.as_ref().map_or(0, String::len) + calls.sum::<usize>()
-    };
-    messages.iter().map(size).sum()
+fn of_call(call: &ToolCall) -> usize {
+    size_of::<ToolCall>() + call.id.len() + call.name.len() + of_fields(&call.arguments)
+}
+
+/// The memory of a message.
+pub fn of_message(message: &Message) -> usize {
+    let texts = message.content.len() + message.reasoning.len() + message.call_id.as_ref().map_or(0, String::len);
+    size_of::<Message>() + texts + message.calls.iter().map(of_call).sum::<usize>()
+}
+
+/// What a stored message adds to the preparing of a request: as much as if it had come in the body.
+pub fn to_recall(message: &Message) -> usize {
+    2 * PER_VALUE + PER_BYTE * of_message(message)
+}
+
+/// What an event adds to a reply that has not been sent.
+pub fn of_event(event: &Event) -> usize {
+    match event {
+        Event::Token(drawn) => drawn.logprobs.as_ref().map_or(0, |logprobs| of_logprobs(logprobs.best.len())),
+        Event::Reasoning(text) | Event::Text(text) => PER_REPLY_BYTE * text.len(),
+        Event::Call(call) => PER_REPLY_BYTE * of_call(call),
+        _ => 0,
+    }
+}
+
+/// One token's log-probabilities: an allocation of pairs, and its place in a list that grows by doubling.
+pub fn of_logprobs(alternatives: usize) -> usize {
+    40 + (1 + alternatives) * size_of::<(u32, f32)>()
 }
 
 #[cfg(test)]

@@ -1,46 +1,67 @@
 //! The life of a request for text, whichever API it came through and whether or not it streams.
+//!
+//! An answer's events are read only as fast as the client takes what they become, so the engine sees when it lags.
 
-use std::fmt::Write as _;
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
-use axum::Json;
+use axum::Extension;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
 use futures_util::future::select_all;
-use futures_util::{StreamExt, stream};
-use redlite_chat::{Answer, Event, Request};
+use futures_util::stream;
+use redlite_chat::{Answer, Event, Prompt, Request};
 use serde_json::{Value, json};
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout_at};
 
-use crate::Model;
 use crate::app::App;
-use crate::cost;
 use crate::failure::{Failure, Family};
 use crate::field::Field;
+use crate::output::{Frames, Output};
+use crate::peer::Peer;
+use crate::room::{self, Kept, Preparing};
+use crate::settings::Model;
+use crate::{body, cost};
+
+/// A larger body takes milliseconds to measure, which would hold up every stream's tokens.
+const QUICK_BYTES: usize = 256 << 10;
+/// A response up to this size is sent in one piece, with its length.
+const SHORT_BYTES: usize = 16 << 10;
+/// What `sse_ping_interval` is when it turns pings off.
+const NEVER: Duration = Duration::from_secs(i32::MAX as u64);
+
+/// What an API has at hand while it reads a request.
+pub struct Context<'a> {
+    pub app: &'a Arc<App>,
+    pub model: &'a Model,
+    pub share: &'a mut Preparing,
+}
 
 /// One API: how to read its request, and how to write what comes of it.
 pub trait Api: Sized + Send + 'static {
     const FAMILY: Family;
+    /// Whether a stream ends with the whole reply, which must then be held as if it did not stream.
+    const REPEATS_REPLY: bool = false;
 
     /// One request for each prompt, and the writer of the response.
-    fn read(body: &Field, app: &Arc<App>, model: &Model) -> Result<(Vec<Request>, Self), Failure>;
+    fn read(body: &Field, context: &mut Context) -> Result<(Vec<Request>, Self), Failure>;
 
     /// How many answers each prompt gets.
     fn copies(&self) -> usize {
         1
     }
 
-    /// The memory that it holds until the response is whole, if that depends on the request.
+    /// The memory that it holds of the request until the response is whole.
     fn kept_bytes(&self) -> usize {
         0
     }
 
-    /// The requests are queued, and the first one's prompt has this many tokens.
-    fn open(&mut self, _prompt_tokens: usize, _out: &mut Frames) {}
+    /// The requests are queued, and each choice's prompt has this many tokens.
+    fn open(&mut self, _prompt_tokens: &[usize], _out: &mut Frames) {}
 
     fn event(&mut self, choice: usize, event: Event, out: &mut Frames);
 
@@ -57,53 +78,7 @@ pub trait Api: Sized + Send + 'static {
     }
 
     /// The response to a request that does not stream, once it is closed.
-    fn whole(&self) -> Value;
-}
-
-/// Server-sent events that have not been sent yet. For a response that does not stream, none are even made.
-pub struct Frames {
-    text: String,
-    streaming: bool,
-}
-
-impl Frames {
-    pub fn is_streaming(&self) -> bool {
-        self.streaming
-    }
-
-    fn write(&mut self, text: std::fmt::Arguments) {
-        if self.streaming {
-            self.text.write_fmt(text).expect("a string takes any text");
-        }
-    }
-
-    pub fn comment(&mut self, text: &str) {
-        self.write(format_args!(": {text}\n\n"));
-    }
-
-    pub fn data(&mut self, data: impl FnOnce() -> Value) {
-        if self.streaming {
-            self.write(format_args!("data: {}\n\n", data()));
-        }
-    }
-
-    /// An event whose name is also the `type` of its data.
-    pub fn event(&mut self, name: &str, data: impl FnOnce() -> Value) {
-        self.write(format_args!("event: {name}\n"));
-        self.data(|| merged(json!({"type": name}), data()));
-    }
-
-    pub fn done(&mut self) {
-        self.write(format_args!("data: [DONE]\n\n"));
-    }
-}
-
-/// An object with the fields of both.
-pub fn merged(mut object: Value, more: Value) -> Value {
-    if let (Value::Object(fields), Value::Object(more)) = (&mut object, more) {
-        fields.extend(more);
-    }
-    object
+    fn whole(&self) -> Output;
 }
 
 /// Dropping it, as happens when the client goes away, cancels its answers.
@@ -112,134 +87,182 @@ struct Exchange<A> {
     writer: A,
     /// The unfinished answers, each with its place among the choices.
     answers: Vec<(usize, Answer)>,
+    /// For each choice, the bytes that the writer holds of it.
+    held: Vec<usize>,
     frames: Frames,
-    _share: OwnedSemaphorePermit,
-}
-
-/// How far an exchange got.
-enum Progress {
-    Wrote,
-    Silent,
-    Ended(Result<(), Failure>),
+    keep_alive: Duration,
+    share: Kept,
 }
 
 impl<A: Api> Exchange<A> {
-    /// Runs until there is something to send, or it is time to show life.
-    async fn advance(&mut self) -> Progress {
-        let deadline = Instant::now() + self.app.settings.keep_alive;
-        while self.frames.text.is_empty() {
+    fn start(body: &Field, context: &mut Context) -> Result<Self, Failure> {
+        let mut frames = Frames::new(body.at("stream").or_default()?);
+        let keep_alive = match body.at("sse_ping_interval").limit()?.filter(|_| frames.is_streaming()) {
+            None => context.app.settings.keep_alive,
+            Some(0) => NEVER,
+            Some(seconds) => Duration::from_secs(seconds as u64).min(NEVER),
+        };
+        let (requests, mut writer) = A::read(body, context)?;
+        let chat = &context.app.ready()?.chat;
+        let (prompts, copies) = (chat.prompts(&requests)?, writer.copies());
+        let each = || requests.iter().zip(&prompts);
+        if Self::holds_reply(&frames) {
+            let reply = |(request, prompt)| asked_logprobs(request, prompt, chat.engine().context());
+            room::check_reply(copies * each().map(reply).sum::<usize>())?;
+        }
+        let kept = each().map(|(request, prompt)| cost::to_keep(request) + size_of_val(&prompt.tokens[..]));
+        let share = context.share.keep(writer.kept_bytes() + copies * kept.sum::<usize>())?;
+        let answers: Vec<_> = chat.submit_prompts(each(), copies)?.into_iter().enumerate().collect();
+        writer.open(&Vec::from_iter(answers.iter().map(|(_, answer)| answer.prompt_tokens())), &mut frames);
+        Ok(Self { app: context.app.clone(), writer, held: vec![0; answers.len()], answers, frames, keep_alive, share })
+    }
+
+    fn holds_reply(frames: &Frames) -> bool {
+        A::REPEATS_REPLY || !frames.is_streaming()
+    }
+
+    /// Takes events until there is something to send, every answer has ended, or it is time to show life.
+    async fn advance(&mut self) -> Result<(), Failure> {
+        let deadline = Instant::now() + self.keep_alive;
+        while self.frames.output.is_empty() && !self.answers.is_empty() {
             let events = self.answers.iter_mut().map(|(_, answer)| Box::pin(answer.next_async()));
             let Ok((event, at)) = timeout_at(deadline, select_all(events)).await.map(|(event, at, _)| (event, at))
             else {
-                return Progress::Silent;
+                break;
             };
-            let event = match event.expect("an answer is removed at its last event") {
-                Ok(event) => event,
-                Err(error) => {
-                    tracing::error!("a request failed: {error}");
-                    return Progress::Ended(Err(error.into()));
-                }
-            };
-            let choice = self.answers[at].0;
+            let (choice, event) = (self.answers[at].0, event.expect("an answer is removed at its last event")?);
+            self.held[choice] += cost::of_event(&event);
+            self.share.set_reply(self.held.iter().sum())?;
             if let Event::Finished(outcome) = &event {
                 self.app.metrics.record(outcome);
                 self.answers.remove(at);
             }
             self.writer.event(choice, event, &mut self.frames);
-            if self.answers.is_empty() {
-                self.writer.close(&mut self.frames);
-                return Progress::Ended(Ok(()));
+            if !Self::holds_reply(&self.frames) && !self.frames.output.is_empty() {
+                self.held[choice] = 0;
             }
         }
-        Progress::Wrote
+        Ok(())
     }
 
-    fn streamed(self) -> Response {
-        let chunks = stream::unfold(Some(self), async |exchange| {
-            let mut exchange = exchange?;
-            let progress = exchange.advance().await;
-            match &progress {
-                Progress::Silent => exchange.writer.ping(&mut exchange.frames),
-                Progress::Ended(Err(failure)) => exchange.writer.fail(failure, &mut exchange.frames),
-                Progress::Wrote | Progress::Ended(Ok(())) => {}
-            }
-            let text = std::mem::take(&mut exchange.frames.text);
-            Some((io::Result::Ok(text), (!matches!(progress, Progress::Ended(_))).then_some(exchange)))
-        });
-        let headers = [(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")];
-        (headers, [("x-accel-buffering", "no")], Body::from_stream(chunks)).into_response()
-    }
-
-    /// A slow response starts early with white space, which JSON allows, so that the client does not time out. A
-    /// failure after that breaks the connection, since the status has been sent and must not stand.
-    async fn whole(mut self) -> Result<Response, Failure> {
-        if let Progress::Ended(end) = self.advance().await {
-            return end.map(|()| Json(self.writer.whole()).into_response());
+    /// Makes the next part of the response. A slow one that does not stream starts with white space, which JSON
+    /// allows, so that the client does not time out.
+    async fn write(&mut self) -> Result<(), Failure> {
+        let streaming = self.frames.is_streaming();
+        if let Err(failure) = self.advance().await {
+            tracing::error!("a request failed: {}", failure.message);
+            self.answers.clear();
+            self.writer.fail(&failure, &mut self.frames);
+            return if streaming { Ok(()) } else { Err(failure) };
         }
-        let space = || io::Result::Ok(" ".to_owned());
-        let rest = stream::unfold(Some(self), move |exchange| async move {
-            let mut exchange = exchange?;
-            Some(match exchange.advance().await {
-                Progress::Ended(Ok(())) => (Ok(exchange.writer.whole().to_string()), None),
-                Progress::Ended(Err(failure)) => (Err(io::Error::other(failure.message)), None),
-                Progress::Wrote | Progress::Silent => (space(), Some(exchange)),
-            })
-        });
-        Ok(([(CONTENT_TYPE, "application/json")], Body::from_stream(stream::iter([space()]).chain(rest)))
-            .into_response())
+        if self.answers.is_empty() {
+            self.writer.close(&mut self.frames);
+        } else if self.frames.output.is_empty() {
+            self.writer.ping(&mut self.frames);
+        }
+        if !streaming {
+            self.frames.output = if self.answers.is_empty() { self.writer.whole() } else { Output::text(" ") };
+        }
+        Ok(())
     }
+
+    /// A failure that cannot be sent as an event breaks the connection, since the status must not stand.
+    fn into_body(self) -> Body {
+        Body::from_stream(stream::try_unfold(self, async |mut this| {
+            if this.frames.output.is_empty() && !this.answers.is_empty() {
+                this.write().await.map_err(|failure| io::Error::other(failure.message))?;
+            }
+            io::Result::Ok(this.frames.output.next().map(|chunk| (chunk, this)))
+        }))
+    }
+
+    async fn respond(mut self) -> Result<Response, Failure> {
+        if self.frames.is_streaming() {
+            let headers = [(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-cache")];
+            return Ok((headers, [("x-accel-buffering", "no")], self.into_body()).into_response());
+        }
+        self.write().await?;
+        Ok(as_json(if self.answers.is_empty() { deliver(self.frames.output, self.share) } else { self.into_body() }))
+    }
+}
+
+/// What a request's log-probabilities take if it runs to a limit that it has named.
+fn asked_logprobs(request: &Request, prompt: &Prompt, context: usize) -> usize {
+    let is_named = request.ignore_eos || request.max_tokens < context;
+    let tokens = if is_named { request.max_tokens.min(context - prompt.tokens.len()) } else { 0 };
+    tokens * request.logprobs.map_or(0, cost::of_logprobs)
+}
+
+/// A body that keeps its share until the client has taken it.
+fn deliver(mut output: Output, share: Kept) -> Body {
+    let first = output.next().unwrap_or_default();
+    if output.is_empty() && first.len() <= SHORT_BYTES {
+        return first.into();
+    }
+    Body::from_stream(stream::iter(std::iter::once(first).chain(output).map(move |chunk| {
+        let _held = &share;
+        io::Result::Ok(chunk)
+    })))
+}
+
+fn as_json(body: Body) -> Response {
+    ([(CONTENT_TYPE, "application/json")], body).into_response()
 }
 
 /// Reads a body, and works on it off the thread that moves every stream's tokens.
 async fn with_body<T: Send + 'static>(
     app: Arc<App>,
+    peer: Peer,
     body: Body,
-    work: impl FnOnce(&Field, &Arc<App>, &Model) -> Result<T, Failure> + Send + 'static,
+    work: impl FnOnce(&Field, &mut Context) -> Result<T, Failure> + Send + 'static,
 ) -> Result<T, Failure> {
-    let mut received = app.bodies.read(body).await?;
-    tokio::task::spawn_blocking(move || work(&Field::root(&received.parse()?), &app, app.model()?)).await?
+    let (bytes, reading) = app.bodies.read(body, &peer, app.settings.patience).await?;
+    let is_quick = bytes.len() <= QUICK_BYTES;
+    let measure = move || cost::to_prepare(&bytes).map(|cost| (cost, bytes));
+    let (cost, bytes) = if is_quick { measure() } else { spawn_blocking(measure).await? }?;
+    let mut share = app.room.prepare(cost).await?;
+    drop(reading);
+    spawn_blocking(move || {
+        let body = body::parse(bytes)?;
+        work(&Field::root(&body), &mut Context { app: &app, model: app.model()?, share: &mut share })
+    })
+    .await?
 }
 
 /// The handler of every endpoint that generates text.
-pub async fn answer<A: Api>(State(app): State<Arc<App>>, body: Body) -> Response {
-    let start = |body: &Field, app: &Arc<App>, model: &Model| {
-        let mut frames = Frames { text: String::new(), streaming: body.at("stream").or_default()? };
-        let (requests, mut writer) = A::read(body, app, model)?;
-        let (prompts, copies) = (model.chat.prompts(&requests)?, writer.copies());
-        let each = requests
-            .iter()
-            .zip(&prompts)
-            .map(|(request, prompt)| cost::to_keep(request) + size_of_val(&prompt.tokens[..]));
-        let _share = app.bodies.keep(writer.kept_bytes() + copies * each.sum::<usize>())?;
-        let answers = model.chat.submit_prompts(requests.iter().zip(&prompts), copies)?;
-        writer.open(answers[0].prompt_tokens(), &mut frames);
-        Ok(Exchange { app: app.clone(), writer, answers: answers.into_iter().enumerate().collect(), frames, _share })
-    };
-    let response = match with_body(app, body, start).await {
-        Ok(exchange) if exchange.frames.streaming => Ok(exchange.streamed()),
-        Ok(exchange) => exchange.whole().await,
-        Err(failure) => Err(failure),
-    };
-    response.unwrap_or_else(|failure| failure.response(A::FAMILY))
+pub async fn answer<A: Api>(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>, body: Body) -> Response {
+    let response = async { with_body(app, peer, body, Exchange::<A>::start).await?.respond().await };
+    response.await.unwrap_or_else(|failure| failure.response(A::FAMILY))
 }
 
 /// Answers with what `show` makes of a request's prompt, without running it.
-async fn inspect<A: Api>(app: Arc<App>, body: Body, show: fn(&Model, &[u32]) -> Value) -> Response {
-    let prompt = move |body: &Field, app: &Arc<App>, model: &Model| {
-        Ok(show(model, &model.chat.language().prompt(&A::read(body, app, model)?.0[0])?.tokens))
-    };
-    let shown = with_body(app, body, prompt).await;
-    shown.map_or_else(|failure| failure.response(A::FAMILY), |shown| Json(shown).into_response())
+async fn inspect<A: Api>(app: Arc<App>, peer: Peer, body: Body, show: fn(&Model, &[u32]) -> Value) -> Response {
+    let shown = with_body(app, peer, body, move |body, context| {
+        let prompt = context.model.chat.language().prompt(&A::read(body, context)?.0[0])?;
+        let text = show(context.model, &prompt.tokens).to_string();
+        let share = context.share.keep(text.len())?;
+        Ok(deliver(Output::text(text), share))
+    });
+    shown.await.map_or_else(|failure| failure.response(A::FAMILY), as_json)
 }
 
-pub async fn count_tokens<A: Api>(State(app): State<Arc<App>>, body: Body) -> Response {
+pub async fn count_tokens<A: Api>(
+    State(app): State<Arc<App>>,
+    Extension(peer): Extension<Peer>,
+    body: Body,
+) -> Response {
     let count = |_: &Model, tokens: &[u32]| match A::FAMILY {
         Family::Anthropic => json!({"input_tokens": tokens.len()}),
         Family::OpenAi => json!({"object": "response.input_tokens", "input_tokens": tokens.len()}),
     };
-    inspect::<A>(app, body, count).await
+    inspect::<A>(app, peer, body, count).await
 }
 
-pub async fn show_prompt<A: Api>(State(app): State<Arc<App>>, body: Body) -> Response {
-    inspect::<A>(app, body, |model, tokens| json!({"prompt": model.chat.language().tokenizer().decode(tokens)})).await
+pub async fn show_prompt<A: Api>(
+    State(app): State<Arc<App>>,
+    Extension(peer): Extension<Peer>,
+    body: Body,
+) -> Response {
+    let show = |model: &Model, tokens: &[u32]| json!({"prompt": model.chat.language().tokenizer().decode(tokens)});
+    inspect::<A>(app, peer, body, show).await
 }

@@ -4,11 +4,15 @@ use axum::Json;
 use axum::extract::Request;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use redlite_backend::Error as BackendError;
 use redlite_engine::Error as EngineError;
 use serde_json::{Value, json};
 
 /// Seconds after which a client should try a busy or loading server again.
 const RETRY_AFTER: HeaderValue = HeaderValue::from_static("2");
+
+/// Characters of a message, which may quote a request of any length.
+const MAX_MESSAGE: usize = 1000;
 
 /// Whose error shape a client expects.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,7 +41,7 @@ pub struct Failure {
 
 impl Failure {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), param: None, overflow: None }
+        Self { status, message: format!("{:.MAX_MESSAGE$}", message.into()), param: None, overflow: None }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -103,6 +107,14 @@ impl From<redlite_chat::Error> for Failure {
         let status = match error {
             EngineError::ContextOverflow { prompt, context } => {
                 return Self { overflow: Some((prompt, context)), ..invalid };
+            }
+            // Clients should not learn where files lie.
+            EngineError::ModelChanged { path } => {
+                let error = EngineError::ModelChanged { path: path.file_name().unwrap_or_default().into() };
+                return Self::new(StatusCode::SERVICE_UNAVAILABLE, error.to_string());
+            }
+            EngineError::Backend(error) if matches!(*error, BackendError::OutOfMemory { .. }) => {
+                StatusCode::SERVICE_UNAVAILABLE
             }
             _ if error.is_bad_request() => StatusCode::BAD_REQUEST,
             EngineError::Busy { .. } => StatusCode::TOO_MANY_REQUESTS,

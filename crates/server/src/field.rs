@@ -33,6 +33,18 @@ impl<'a> Field<'a> {
         self.value.is_null()
     }
 
+    /// Absent, false, zero or empty.
+    pub fn is_unused(&self) -> bool {
+        match self.value {
+            Value::Null => true,
+            Value::Bool(on) => !on,
+            Value::Number(number) => number.as_f64() == Some(0.0),
+            Value::String(text) => text.is_empty(),
+            Value::Array(items) => items.is_empty(),
+            Value::Object(fields) => fields.is_empty(),
+        }
+    }
+
     /// The `type` of an object, or a string itself; empty for anything else.
     pub fn kind(&self) -> &'a str {
         self.value.as_str().or(self.value["type"].as_str()).unwrap_or_default()
@@ -51,11 +63,26 @@ impl<'a> Field<'a> {
         Ok(self.optional()?.unwrap_or_default())
     }
 
+    /// A whole number. Clients whose language has one type of number may write it as `40.0`.
+    pub fn integer(&self) -> Result<Option<i128>, Failure> {
+        match self.value.as_f64().filter(|number| self.value.is_f64() && number.fract() == 0.0) {
+            Some(number) => Ok(Some(number as i128)),
+            None => self.optional(),
+        }
+    }
+
     /// A count no larger than `most`.
     pub fn up_to(&self, most: usize) -> Result<Option<usize>, Failure> {
-        match self.optional()? {
-            Some(count) if count > most => Err(self.invalid(format_args!("must be at most {most}"))),
-            count => Ok(count),
+        let count = |number| usize::try_from(number).ok().filter(|&count| count <= most);
+        let problem = || self.invalid(format_args!("must be from 0 to {most}"));
+        self.integer()?.map(|number| count(number).ok_or_else(problem)).transpose()
+    }
+
+    /// A count, where -1 means no limit.
+    pub fn limit(&self) -> Result<Option<usize>, Failure> {
+        match self.integer()? {
+            Some(..-1) => Err(self.invalid("must be 0 or more, or -1 for no limit")),
+            number => Ok(number.map(|number| usize::try_from(number).unwrap_or(usize::MAX))),
         }
     }
 
@@ -83,8 +110,7 @@ impl<'a> Field<'a> {
 
     /// Refuses a feature that would change the answer if it were ignored.
     pub fn unsupported(&self, advice: &str) -> Result<(), Failure> {
-        let unused = self.is_absent() || *self.value == false || *self.value == "";
-        if unused { Ok(()) } else { Err(self.invalid(format_args!("is not supported; {advice}"))) }
+        if self.is_unused() { Ok(()) } else { Err(self.invalid(format_args!("is not supported; {advice}"))) }
     }
 
     pub fn invalid(&self, problem: impl Display) -> Failure {

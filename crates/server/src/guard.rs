@@ -15,7 +15,8 @@ use subtle::ConstantTimeEq;
 
 use crate::app::App;
 use crate::failure::{Failure, Family};
-use crate::{Error, Settings, page};
+use crate::page;
+use crate::settings::{Error, Settings};
 
 pub fn check_settings(settings: &Settings) -> Result<(), Error> {
     match &settings.api_key {
@@ -84,7 +85,8 @@ fn check_sender(settings: &Settings, headers: &HeaderMap) -> Result<Option<Heade
 /// The page's files hold nothing private, and it has to load before it can ask for the key.
 fn check_key(settings: &Settings, request: &Request) -> Result<(), Failure> {
     let path = request.uri().path();
-    let Some(key) = settings.api_key.as_ref().filter(|_| path != "/health" && !page::has(path)) else { return Ok(()) };
+    let is_public = matches!(path, "/health" | "/v1/health") || page::has(path);
+    let Some(key) = settings.api_key.as_ref().filter(|_| !is_public) else { return Ok(()) };
     let text = |name| request.headers().get(name)?.to_str().ok();
     let bearer = text("authorization").and_then(|value| value.split_once(' '));
     let bearer = bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());

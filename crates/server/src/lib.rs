@@ -5,98 +5,35 @@
 mod api;
 mod app;
 mod body;
+mod connections;
 mod cost;
 mod exchange;
 mod failure;
 mod field;
 mod guard;
 mod metrics;
+mod output;
 mod page;
+mod peer;
+mod room;
+mod routes;
+mod settings;
 mod status;
+mod store;
 
-use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
-use axum::serve::ListenerExt;
-use redlite_chat::Chat;
-use redlite_engine::{Sampling, Speculation};
-use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 use app::App;
+pub use settings::{Error, Model, Settings};
 
-/// Host memory that the server needs beside the engine's: its requests at each stage, and stored responses.
-pub const RESERVED_BYTES: u64 =
-    (body::MAX_BYTES + body::PREPARING_BYTES + body::KEPT_BYTES + api::responses::STORE_BYTES) as u64;
-
-/// Threads that parse and tokenize requests. The cores belong to the engine, so there are few.
-const PREPARING_THREADS: usize = 2;
-
-/// Where the server listens, and whom it answers.
-#[derive(Clone, Debug)]
-pub struct Settings {
-    /// Port 0 takes any free one.
-    pub address: SocketAddr,
-    /// What clients must send as a bearer token or in `x-api-key`.
-    pub api_key: Option<String>,
-    /// Allows an address other than loopback without a key.
-    pub allow_unauthenticated: bool,
-    /// Names besides loopback ones that a `Host` header may have, such as a reverse proxy's.
-    pub hosts: Vec<String>,
-    /// Web origins besides loopback ones whose pages may call the server.
-    pub origins: Vec<String>,
-    /// The longest that a response stays silent.
-    pub keep_alive: Duration,
-    /// How long requests may go on once the server has been told to stop.
-    pub drain: Duration,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            address: (Ipv4Addr::LOCALHOST, 8080).into(),
-            api_key: None,
-            allow_unauthenticated: false,
-            hosts: Vec::new(),
-            origins: Vec::new(),
-            keep_alive: Duration::from_secs(2),
-            drain: Duration::from_secs(120),
-        }
-    }
-}
-
-/// The model that a server answers with, whichever one a request names.
-pub struct Model {
-    /// What responses and `/v1/models` call it.
-    pub name: String,
-    /// The loaded model.
-    pub chat: Chat,
-    /// For whatever a request leaves out.
-    pub sampling: Sampling,
-    /// Likewise.
-    pub speculation: Speculation,
-}
-
-/// Why a server could not start.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
-pub enum Error {
-    #[error("other machines can reach {0}; give --api-key, or --allow-unauthenticated to serve anyone who can")]
-    Exposed(SocketAddr),
-    #[error("the API key must be printable ASCII with no spaces, and not empty")]
-    UnusableKey,
-    #[error("cannot listen on {address}: {reason}; choose another --host or --port")]
-    Listen { address: SocketAddr, reason: io::Error },
-    #[error("the server cannot run: {0}")]
-    Runtime(#[from] io::Error),
-    #[error("the engine has stopped; start the server again")]
-    EngineStopped,
-}
+/// For the engine's `Scheduling::most_unread`: an answer pauses when its client is this many events behind.
+pub const MOST_UNREAD: usize = 256;
 
 /// A listening server. Dropping it closes every connection at once.
 pub struct Server {
@@ -105,7 +42,7 @@ pub struct Server {
     app: Arc<App>,
     address: SocketAddr,
     stop: Option<oneshot::Sender<()>>,
-    serving: JoinHandle<io::Result<()>>,
+    serving: JoinHandle<()>,
 }
 
 impl Server {
@@ -113,17 +50,20 @@ impl Server {
     pub fn start(settings: Settings) -> Result<Self, Error> {
         guard::check_settings(&settings)?;
         let mut builder = tokio::runtime::Builder::new_multi_thread();
-        let runtime = builder.worker_threads(1).max_blocking_threads(PREPARING_THREADS).enable_all().build()?;
+        let runtime = builder.worker_threads(1).max_blocking_threads(room::PREPARING_THREADS).enable_all().build()?;
         let address = settings.address;
-        let listener =
-            runtime.block_on(TcpListener::bind(address)).map_err(|reason| Error::Listen { address, reason })?;
+        let listener = runtime.block_on(async { connections::listen(address) });
+        let listener = listener.map_err(|reason| Error::Listen { address, reason })?;
         let address = listener.local_addr()?;
-        // Without this a token's few bytes would wait for the previous token's acknowledgement.
-        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-        let (app, (stop, stopped)) = (Arc::new(App::new(settings)), oneshot::channel());
-        let serve =
-            axum::serve(listener, app::router(app.clone())).with_graceful_shutdown(async { drop(stopped.await) });
-        Ok(Self { serving: runtime.spawn(serve.into_future()), runtime, app, address, stop: Some(stop) })
+        let (app, (stop, stopped)) = (Arc::new(App::new(settings.clone())), oneshot::channel());
+        let serving = runtime.spawn(connections::serve(listener, routes::router(app.clone()), settings, stopped));
+        Ok(Self { serving, runtime, app, address, stop: Some(stop) })
+    }
+
+    /// Host memory that it needs beside the engine's: connections, requests at each stage, and stored responses.
+    pub fn reserved_bytes(&self) -> u64 {
+        let connections = self.app.settings.connections * connections::BYTES_EACH;
+        (connections + body::READING_BYTES + room::BYTES + store::MAX_BYTES) as u64
     }
 
     /// Where it listens.

@@ -2,17 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use axum::extract::State;
-use axum::http::{StatusCode, header};
-use axum::response::IntoResponse;
+use axum::http::StatusCode;
 use redlite_chat::Outcome;
 use redlite_engine::Engine;
-
-use crate::app::App;
-use crate::failure::Failure;
 
 /// Upper bounds in seconds: from a token on a GPU to a long prompt read from disk.
 const BUCKETS: [f64; 16] =
@@ -52,6 +47,11 @@ impl Metrics {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Everything, in Prometheus's text format.
+    pub fn expose(&self, engine: &Engine, held: Held) -> String {
+        Exposition(&self.figures(), engine, held).to_string()
+    }
+
     pub fn count_response(&self, status: StatusCode) {
         *self.figures().responses.entry(status.as_u16()).or_default() += 1;
     }
@@ -77,8 +77,13 @@ impl Metrics {
     }
 }
 
-/// Everything, in Prometheus's text format.
-struct Exposition<'a>(&'a Figures, &'a Engine);
+/// Bytes that the server holds for its clients.
+pub struct Held {
+    pub requests: usize,
+    pub stored: usize,
+}
+
+struct Exposition<'a>(&'a Figures, &'a Engine, Held);
 
 /// By the format's convention, the name of a counter ends in `_total`.
 fn describe(f: &mut Formatter, name: &str, kind: Option<&str>, help: &str) -> fmt::Result {
@@ -100,6 +105,8 @@ impl Display for Exposition<'_> {
             ("requests_refused_total", stats.refused, "Requests refused because the queue was full."),
             ("requests_cancelled_total", stats.cancelled, "Requests ended early by their client or a stop string."),
             ("requests_failed_total", stats.failed, "Requests that ended in an error."),
+            ("request_bytes", self.2.requests as u64, "Memory charged to requests and their replies."),
+            ("stored_response_bytes", self.2.stored as u64, "Memory of stored responses."),
             ("prompt_tokens_total", stats.prompt_tokens, "Tokens in the prompts of started requests."),
             ("prefix_cached_tokens_total", stats.cached_tokens, "Prompt tokens taken from the prefix cache."),
             ("prefilled_tokens_total", stats.prefilled_tokens, "Prompt tokens run through the model."),
@@ -112,6 +119,9 @@ impl Display for Exposition<'_> {
             ("state_bytes", stats.state_bytes, "Memory of running and cached conversations."),
             ("state_budget_bytes", plan.capacity.state_budget, "The most that conversations may take."),
             ("memory_budget_bytes", plan.host.budget, "The ceiling on host memory."),
+            ("memory_ceiling_bytes", stats.memory.ceiling, "The budget, or less while other programs need memory."),
+            ("memory_held_bytes", stats.memory.held, "Host memory that the process holds."),
+            ("expert_cache_bytes", stats.memory.experts, "Host memory that the expert cache holds."),
             ("expert_cache_hits_total", stats.experts.hits, "Experts that were in the cache when wanted."),
             ("expert_cache_misses_total", stats.experts.misses, "Experts that had to be fetched."),
             ("expert_cache_evictions_total", stats.experts.evictions, "Experts dropped to make room."),
@@ -141,9 +151,4 @@ impl Display for Exposition<'_> {
         }
         Ok(())
     }
-}
-
-pub async fn expose(State(app): State<Arc<App>>) -> Result<impl IntoResponse, Failure> {
-    let text = Exposition(&app.metrics.figures(), app.model()?.chat.engine()).to_string();
-    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
 }

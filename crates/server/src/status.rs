@@ -1,21 +1,27 @@
-//! Whether the server is ready, and what the page shows of it.
+//! Whether the server is ready, its figures, and what the page shows of it.
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
 use redlite_backend::MemoryPlan;
 use serde_json::{Value, json};
 
-use crate::Model;
 use crate::app::App;
 use crate::failure::Failure;
+use crate::metrics::Held;
+use crate::settings::Model;
 
 pub async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>, Failure> {
-    match app.model()?.chat.engine().is_running() {
-        true => Ok(Json(json!({"status": "ok"}))),
-        false => Err(redlite_chat::Error::from(redlite_engine::Error::Stopped).into()),
-    }
+    app.ready().map(|_| Json(json!({"status": "ok"})))
+}
+
+pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, Failure> {
+    let held = Held { requests: app.room.used(), stored: app.responses.bytes() };
+    let text = app.metrics.expose(app.model()?.chat.engine(), held);
+    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
 }
 
 pub async fn status(State(app): State<Arc<App>>) -> Result<Json<Value>, Failure> {

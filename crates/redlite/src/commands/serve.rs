@@ -6,10 +6,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use redlite_engine::{Resources, Scheduling};
-use redlite_server::{Model, RESERVED_BYTES, Server, Settings};
+use redlite_server::{MOST_UNREAD, Model, Server, Settings};
 
 use crate::load;
 use crate::options::{DEFAULT_MODEL, MODEL_HELP, ModelOptions, SpeculationOption, StateOptions};
+
+/// Beyond those of running and waiting requests, for refusals, probes and clients between requests.
+const SPARE_CONNECTIONS: usize = 64;
+/// Each connection takes memory from the model, so a longer queue gets no more of them.
+const MOST_QUEUED: usize = 1024;
 
 /// Serve the OpenAI and Anthropic APIs, and a chat page
 #[derive(clap::Args)]
@@ -69,13 +74,15 @@ pub fn run(args: Args) -> Result<()> {
         hosts: args.allow_host,
         origins: args.allow_origin,
         drain: Duration::from_secs(args.drain_seconds),
+        connections: (args.queue.min(MOST_QUEUED) + usize::from(args.parallel) + SPARE_CONNECTIONS)
+            .max(Settings::default().connections),
         ..Settings::default()
     })?;
     let model = load::model(&args.model, &args.options, speculation)?;
-    let resources = Resources { reserved: RESERVED_BYTES, ..args.options.resources() };
+    let resources = Resources { reserved: server.reserved_bytes(), ..args.options.resources() };
     let scheduling = Scheduling {
         parallel: args.parallel.into(),
-        most_unread: 256,
+        most_unread: MOST_UNREAD,
         queue: args.queue,
         warm_when_idle: true,
         state_dir: args.state.state_dir(),

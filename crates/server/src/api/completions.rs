@@ -1,18 +1,15 @@
 //! OpenAI Completions: raw text or ids, with no template.
 
-use std::sync::Arc;
-
-use redlite_chat::{Event, Input, Request};
-use serde_json::{Map, Value, json};
+use redlite_chat::{Event, Input, Request, Tokenizer};
+use serde_json::{Value, json};
 
 use super::choices::{Choices, MAX_CHOICES};
-use super::read;
-use crate::Model;
-use crate::app::App;
+use super::options;
 use crate::cost;
-use crate::exchange::{Api, Frames};
+use crate::exchange::{Api, Context};
 use crate::failure::{Failure, Family};
 use crate::field::Field;
+use crate::output::{Frames, Output};
 
 const OBJECT: &str = "text_completion";
 /// The API's own default.
@@ -22,81 +19,83 @@ pub struct Writer {
     choices: Choices,
     /// For each choice, the characters of the tokens whose log-probabilities have been sent.
     offsets: Vec<usize>,
+    /// For each prompt, its text if that is to be echoed.
+    echoes: Vec<String>,
 }
 
-/// A string, a list of ids, or a list of either.
-fn inputs(prompt: &Field) -> Result<Vec<Input>, Failure> {
-    let one = |field: &Field| match field.value {
-        Value::Array(_) => field.required().map(Input::Tokens),
+/// A string, a list of ids with any strings among them, or llama-server's object with either.
+fn input(field: &Field, tokenizer: &Tokenizer) -> Result<Input, Failure> {
+    field.at("multimodal_data").unsupported("this model reads only text")?;
+    match field.value {
+        Value::Object(_) => input(&field.at("prompt_string"), tokenizer),
+        Value::Array(pieces) => {
+            let mut tokens = Vec::new();
+            for (at, piece) in pieces.iter().enumerate() {
+                match (piece.as_str(), piece.as_u64().and_then(|token| u32::try_from(token).ok())) {
+                    (Some(text), _) if at == 0 => tokens = tokenizer.encode_document(text),
+                    (Some(text), _) => tokens.extend(tokenizer.encode(text)),
+                    (_, Some(token)) => tokens.push(token),
+                    _ => return Err(field.invalid(format_args!("item {at} is neither a token id nor a string"))),
+                }
+            }
+            Ok(Input::Tokens(tokens))
+        }
         _ => field.required().map(Input::Text),
-    };
-    match prompt.value.get(0) {
-        Some(Value::String(_) | Value::Array(_)) if prompt.value.get(MAX_CHOICES).is_some() => {
+    }
+}
+
+/// One prompt, or a list of them.
+fn inputs(prompt: &Field, tokenizer: &Tokenizer) -> Result<Vec<Input>, Failure> {
+    match prompt.value.as_array().filter(|items| !items.is_empty() && !items.iter().any(Value::is_number)) {
+        Some(items) if items.len() > MAX_CHOICES => {
             Err(prompt.invalid(format_args!("give at most {MAX_CHOICES} prompts")))
         }
-        Some(Value::String(_) | Value::Array(_)) => prompt.items()?.iter().map(one).collect(),
-        _ => Ok(vec![one(prompt)?]),
+        Some(_) => prompt.items()?.iter().map(|item| input(item, tokenizer)).collect(),
+        None => Ok(vec![input(prompt, tokenizer)?]),
     }
 }
 
 impl Writer {
-    /// A choice, and the offset of the token that will follow it.
-    fn choice(&self, index: usize, text: &str) -> (Value, usize) {
-        let (choice, mut offset) = (&self.choices.list[index], self.offsets[index]);
-        let spell = |token: u32| self.choices.tokenizer().decode(&[token]);
-        let mut columns: [Vec<Value>; 4] = Default::default();
-        for (token, logprobs) in
-            choice.tokens.iter().filter_map(|drawn| Some((spell(drawn.token), drawn.logprobs.as_ref()?)))
-        {
-            let best: Map<_, _> =
-                logprobs.best.iter().map(|&(token, logprob)| (spell(token), logprob.into())).collect();
-            let row = [json!(token), json!(logprobs.drawn), best.into(), offset.into()];
-            columns.iter_mut().zip(row).for_each(|(column, cell)| column.push(cell));
-            offset += token.chars().count();
-        }
-        let [tokens, drawn, best, offsets] = columns;
-        let logprobs = json!({"tokens": tokens, "token_logprobs": drawn, "top_logprobs": best, "text_offset": offsets});
-        let logprobs = self.choices.wants_logprobs.then_some(logprobs);
-        (json!({"index": index, "text": text, "logprobs": logprobs, "finish_reason": choice.finish_reason()}), offset)
+    fn choice(&self, index: usize, text: &str) -> Output {
+        let choice = &self.choices.list[index];
+        let logprobs = match self.choices.wants_logprobs {
+            true => choice.logprobs.columns(&self.choices.app, self.offsets[index]),
+            false => Value::Null.into(),
+        };
+        let fields = json!({"index": index, "text": text, "finish_reason": choice.finish_reason()});
+        Output::from(fields).with("logprobs", logprobs)
     }
 
     fn send(&mut self, index: usize, text: &str, out: &mut Frames) {
-        let choice;
-        (choice, self.offsets[index]) = self.choice(index, text);
-        out.data(|| self.choices.response(OBJECT, vec![choice]));
-        self.choices.list[index].tokens.clear();
+        let choice = self.choice(index, text);
+        self.offsets[index] += self.choices.list[index].logprobs.characters(self.choices.app.tokenizer());
+        self.choices.send(OBJECT, index, choice, out);
     }
 }
 
 impl Api for Writer {
     const FAMILY: Family = Family::OpenAi;
 
-    fn read(body: &Field, app: &Arc<App>, model: &Model) -> Result<(Vec<Request>, Self), Failure> {
+    fn read(body: &Field, context: &mut Context) -> Result<(Vec<Request>, Self), Failure> {
         body.at("suffix").unsupported("put the model's fill-in-the-middle tokens in the prompt")?;
-        let logprobs = body.at("logprobs").up_to(read::MAX_LOGPROBS)?;
-        if logprobs.is_some() {
+        let (chat, max_tokens) = (&context.model.chat, options::max_tokens(body)?.unwrap_or(DEFAULT_MAX_TOKENS));
+        let blank = Request { max_tokens, ..options::request(body, context.model, Input::Tokens(Vec::new()))? };
+        if blank.logprobs.is_some() {
             body.at("echo").unsupported("the prompt's tokens get no log-probabilities, so drop echo or logprobs")?;
         }
-        let max_tokens = body.at("max_tokens").optional()?.unwrap_or(DEFAULT_MAX_TOKENS);
-        let schema = read::schema(&body.at("response_format"))?;
-        let blank = Request { logprobs, max_tokens, schema, ..read::request(body, model, Input::Tokens(Vec::new()))? };
-        let inputs = inputs(&body.at("prompt"))?;
-        let _for_copies = app.bodies.keep(inputs.len() * cost::to_keep(&blank))?;
+        let inputs = inputs(&body.at("prompt"), chat.language().tokenizer())?;
+        context.share.grow((inputs.len() - 1) * cost::to_copy(&blank))?;
         let requests: Vec<_> = inputs.into_iter().map(|input| Request { input, ..blank.clone() }).collect();
-        let mut choices = Choices::new(body, app, "cmpl-", &requests)?;
+        let (choices, mut echoes) = (Choices::new(body, context.app, "cmpl-", &requests)?, Vec::new());
         if body.at("echo").or_default()? {
-            let mut echoed = 0;
-            for (copies, request) in choices.list.chunks_mut(choices.n).zip(&requests) {
-                let language = model.chat.language();
-                let tokens = language.prompt(request)?.tokens;
-                // A longer prompt is about to be refused.
-                let text = language.tokenizer().decode(&tokens[..tokens.len().min(model.chat.engine().context())]);
-                echoed += text.len() * copies.len();
-                app.bodies.keep(echoed).map(drop)?;
-                copies.iter_mut().for_each(|choice| choice.message.content = text.clone());
+            for prompt in chat.prompts(&requests)? {
+                // An id can stand for a hundred times its own length.
+                let text = chat.language().tokenizer().decode(&prompt.tokens);
+                context.share.grow(text.len())?;
+                echoes.push(text);
             }
         }
-        Ok((requests, Self { offsets: vec![0; choices.list.len()], choices }))
+        Ok((requests, Self { offsets: vec![0; choices.list.len()], choices, echoes }))
     }
 
     fn copies(&self) -> usize {
@@ -104,15 +103,14 @@ impl Api for Writer {
     }
 
     fn kept_bytes(&self) -> usize {
-        self.choices.list.iter().map(|choice| choice.message.content.len()).sum()
+        self.choices.n * self.echoes.iter().map(|echo| cost::to_send(echo)).sum::<usize>()
     }
 
-    fn open(&mut self, _prompt_tokens: usize, out: &mut Frames) {
-        for index in 0..self.offsets.len() {
-            let echo = self.choices.list[index].message.content.clone();
-            if !echo.is_empty() {
-                self.send(index, &echo, out);
-            }
+    fn open(&mut self, prompt_tokens: &[usize], out: &mut Frames) {
+        self.choices.open(prompt_tokens);
+        let n = self.choices.n;
+        for (prompt, echo) in std::mem::take(&mut self.echoes).into_iter().enumerate() {
+            (prompt * n..(prompt + 1) * n).for_each(|index| self.event(index, Event::Text(echo.clone()), out));
         }
     }
 
@@ -126,9 +124,9 @@ impl Api for Writer {
         self.choices.close(OBJECT, out);
     }
 
-    fn whole(&self) -> Value {
+    fn whole(&self) -> Output {
         let choices =
-            self.choices.list.iter().enumerate().map(|(index, choice)| self.choice(index, &choice.message.content).0);
-        self.choices.with_usage(self.choices.response(OBJECT, choices.collect()))
+            self.choices.list.iter().enumerate().map(|(index, choice)| self.choice(index, &choice.message.content));
+        self.choices.with_usage(self.choices.response(OBJECT, choices))
     }
 }

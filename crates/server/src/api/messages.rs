@@ -1,16 +1,14 @@
 //! Anthropic Messages.
 
-use std::sync::Arc;
-
 use redlite_chat::{Event, Finish, Message, Outcome, Request, Role, new_id};
 use serde_json::{Value, json};
 
-use super::read;
-use crate::Model;
-use crate::app::App;
-use crate::exchange::{Api, Frames, merged};
+use super::options;
+use super::read::{self, Parts};
+use crate::exchange::{Api, Context};
 use crate::failure::{Failure, Family};
 use crate::field::Field;
+use crate::output::{Frames, Output, merged};
 
 /// Claude Code opens its system prompt with this line. It differs in every request, so no prefix would be reused.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
@@ -19,14 +17,16 @@ fn system(field: &Field) -> Result<Option<Message>, Failure> {
     let texts = match field.value.as_str() {
         Some(text) if text.starts_with(BILLING_HEADER) => text.splitn(2, '\n').map(str::to_owned).collect(),
         Some(text) => vec![text.to_owned()],
-        None => field.items()?.iter().map(|block| read::part(block, Role::System)).collect::<Result<_, _>>()?,
+        None => {
+            field.items()?.iter().map(|block| Parts::EARLIER.part(block, Role::System)).collect::<Result<_, _>>()?
+        }
     };
     let kept: Vec<_> = texts.into_iter().filter(|text| !text.is_empty() && !text.starts_with(BILLING_HEADER)).collect();
     Ok((!kept.is_empty()).then(|| Message::new(Role::System, kept.join("\n\n"))))
 }
 
 /// Adds one message of the API, whose tool results are each a message of ours.
-fn add_turn(field: &Field, messages: &mut Vec<Message>) -> Result<(), Failure> {
+fn add_turn(field: &Field, parts: Parts, messages: &mut Vec<Message>) -> Result<(), Failure> {
     let (role, content) = (read::role(field)?, field.at("content"));
     if !content.value.is_array() {
         messages.push(Message::new(role, content.required::<String>()?));
@@ -37,7 +37,7 @@ fn add_turn(field: &Field, messages: &mut Vec<Message>) -> Result<(), Failure> {
         match block.kind() {
             "tool_result" => {
                 let prefix = if block.at("is_error").or_default()? { "Error: " } else { "" };
-                let text = prefix.to_owned() + &read::content(&block.at("content"), Role::Tool)?;
+                let text = prefix.to_owned() + &parts.content(&block.at("content"), Role::Tool)?;
                 messages.push(Message::tool_result(block.at("tool_use_id").optional()?, text));
             }
             "tool_use" => {
@@ -46,7 +46,7 @@ fn add_turn(field: &Field, messages: &mut Vec<Message>) -> Result<(), Failure> {
             "thinking" => message.reasoning += block.at("thinking").required()?,
             // Redacted thinking and hosted tools' traces, from a conversation that another server began.
             kind if role == Role::Assistant && kind != "text" => {}
-            _ => texts.push(read::part(&block, role)?),
+            _ => texts.push(parts.part(&block, role)?),
         }
     }
     if !texts.is_empty() || messages.len() == before {
@@ -60,6 +60,7 @@ pub struct Writer {
     prompt_tokens: usize,
     cached_tokens: usize,
     started: bool,
+    /// A stream keeps none of their contents.
     blocks: Vec<Value>,
     /// The kind of the last block, while it can still grow.
     open: Option<&'static str>,
@@ -87,10 +88,14 @@ impl Writer {
         json!({"stop_reason": reason, "stop_sequence": sequence})
     }
 
+    fn message(&self) -> Value {
+        merged(merged(self.head.clone(), self.stop()), json!({"content": self.blocks, "usage": self.usage()}))
+    }
+
     /// It waits for the count of cached tokens, unless the request stays in the queue for long.
     fn start(&mut self, out: &mut Frames) {
         if !std::mem::replace(&mut self.started, true) {
-            out.event("message_start", || json!({"message": self.whole()}));
+            out.event("message_start", || json!({"message": self.message()}));
         }
     }
 
@@ -118,7 +123,9 @@ impl Writer {
             let fields = if kind == "thinking" { json!({kind: "", "signature": ""}) } else { json!({kind: ""}) };
             self.start_block(kind, fields, out);
         }
-        if let Some(Value::String(whole)) = self.blocks.last_mut().map(|block| &mut block[kind]) {
+        if let Some(Value::String(whole)) = self.blocks.last_mut().map(|block| &mut block[kind])
+            && !out.is_streaming()
+        {
             whole.push_str(text);
         }
         self.delta(json!({"type": format!("{kind}_delta"), kind: text}), out);
@@ -128,9 +135,12 @@ impl Writer {
 impl Api for Writer {
     const FAMILY: Family = Family::Anthropic;
 
-    fn read(body: &Field, _app: &Arc<App>, model: &Model) -> Result<(Vec<Request>, Self), Failure> {
+    fn read(body: &Field, context: &mut Context) -> Result<(Vec<Request>, Self), Failure> {
+        options::refuse_choices(body)?;
+        body.at("n_probs").or(body.at("logprobs")).unsupported("use Chat Completions")?;
+        let (model, turns) = (context.model, body.at("messages").some_items()?);
         let mut messages = Vec::from_iter(system(&body.at("system"))?);
-        body.at("messages").some_items()?.iter().try_for_each(|turn| add_turn(turn, &mut messages))?;
+        Parts::of_each(&turns).try_for_each(|(turn, parts)| add_turn(turn, parts, &mut messages))?;
         // Tools of any other type are hosted, or have a schema that only Anthropic's models know.
         let functions = body.at("tools").items()?.into_iter().filter(|tool| matches!(tool.kind(), "custom" | ""));
         let mut tools = functions.map(|tool| read::tool(&tool)).collect::<Result<_, _>>()?;
@@ -140,8 +150,7 @@ impl Api for Writer {
         let request = Request {
             tool_choice,
             parallel_calls: !choice.at("disable_parallel_tool_use").or_default::<bool>()?,
-            schema: read::schema(&body.at("output_config").at("format").or(body.at("output_format")))?,
-            ..read::request(body, model, read::conversation(body, messages, tools, Some(thinking))?)?
+            ..options::request(body, model, options::conversation(body, messages, tools, Some(thinking))?)?
         };
         let head = json!({"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model.name});
         let writer = Self {
@@ -156,8 +165,8 @@ impl Api for Writer {
         Ok((vec![request], writer))
     }
 
-    fn open(&mut self, prompt_tokens: usize, _out: &mut Frames) {
-        self.prompt_tokens = prompt_tokens;
+    fn open(&mut self, prompt_tokens: &[usize], _out: &mut Frames) {
+        self.prompt_tokens = prompt_tokens[0];
     }
 
     fn event(&mut self, _choice: usize, event: Event, out: &mut Frames) {
@@ -173,7 +182,9 @@ impl Api for Writer {
                 self.start_block("tool_use", json!({"id": call.id, "name": call.name, "input": {}}), out);
                 let (input, last) = (Value::Object(call.arguments), self.blocks.len() - 1);
                 self.delta(json!({"type": "input_json_delta", "partial_json": input.to_string()}), out);
-                self.blocks[last]["input"] = input;
+                if !out.is_streaming() {
+                    self.blocks[last]["input"] = input;
+                }
                 self.stop_block(out);
             }
             Event::Finished(outcome) => self.outcome = Some(outcome),
@@ -195,7 +206,7 @@ impl Api for Writer {
         out.event("error", || failure.body(Self::FAMILY));
     }
 
-    fn whole(&self) -> Value {
-        merged(merged(self.head.clone(), self.stop()), json!({"content": self.blocks, "usage": self.usage()}))
+    fn whole(&self) -> Output {
+        self.message().into()
     }
 }

@@ -3,7 +3,10 @@
 pub mod chat;
 mod choices;
 pub mod completions;
+mod logprobs;
 pub mod messages;
 pub mod models;
+mod options;
 mod read;
 pub mod responses;
+mod sampling;

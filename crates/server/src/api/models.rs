@@ -8,9 +8,9 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-use crate::Model;
 use crate::app::App;
 use crate::failure::{Failure, Family};
+use crate::settings::Model;
 
 /// A file does not say when its model was made. Both APIs take the epoch for that.
 fn describe(model: &Model) -> Value {

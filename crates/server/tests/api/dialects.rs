@@ -135,7 +135,12 @@ fn responses_streams_items_and_continues_from_a_stored_one() {
         prompt()
     };
     let stored = next(json!({"previous_response_id": response["id"], "input": [result]}));
-    assert_eq!(stored, next(json!({"input": ([&[user("go")], &output[..], &[result]].concat())})));
+    assert_eq!(stored, next(json!({"input": ([&[user("go")], &output[..], std::slice::from_ref(&result)].concat())})));
+    let references = output.iter().map(|item| json!({"type": "item_reference", "id": item["id"]}));
+    assert_eq!(
+        stored,
+        next(json!({"input": Value::from_iter([user("go")].into_iter().chain(references).chain([result]))}))
+    );
     assert!(stored.contains("Be brief.") && stored.contains(JSON_CALL) && stored.contains("<tool_response>\n4\n"));
 
     let unstored = server.ok(RESPONSES, &with(body.clone(), json!({"store": false})));

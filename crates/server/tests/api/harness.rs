@@ -9,12 +9,13 @@ use redlite_chat::scripted::{Pieces, saying};
 use redlite_chat::{Chat, Language};
 use redlite_engine::scripted::Scripted;
 use redlite_engine::{Sampling, Scheduling, Speculation};
-use redlite_server::{Model, Server, Settings};
+use redlite_server::{MOST_UNREAD, Model, Server, Settings};
 use redlite_synth::vocabulary::{END_OF_TURN, TEMPLATE};
 use redlite_synth::{Size, Spec};
 use serde_json::{Value, json};
 
 pub const CHAT: &str = "/v1/chat/completions";
+pub const COMPLETIONS: &str = "/v1/completions";
 pub const MESSAGES: &str = "/v1/messages";
 pub const RESPONSES: &str = "/v1/responses";
 pub const VOCAB: usize = 512;
@@ -45,6 +46,20 @@ pub fn endless() -> Scripted {
 
 pub fn settings() -> Settings {
     Settings { address: "127.0.0.1:0".parse().unwrap(), ..Settings::default() }
+}
+
+/// Each API, streamed and not.
+pub fn each_way() -> impl Iterator<Item = (&'static str, bool)> {
+    [CHAT, COMPLETIONS, MESSAGES, RESPONSES].into_iter().flat_map(|path| [(path, true), (path, false)])
+}
+
+/// The least body of an API.
+pub fn asking(path: &str, text: &str) -> Value {
+    match path {
+        COMPLETIONS => json!({"prompt": text}),
+        RESPONSES => json!({"input": text}),
+        _ => json!({"messages": [user(text)]}),
+    }
 }
 
 pub fn user(text: &str) -> Value {
@@ -93,6 +108,7 @@ pub struct Running(pub Server);
 
 impl Running {
     pub fn custom(model: &Scripted, language: Language, scheduling: &Scheduling, settings: Settings) -> Self {
+        let scheduling = &Scheduling { most_unread: MOST_UNREAD, ..scheduling.clone() };
         let (server, chat) = (Server::start(settings).unwrap(), Chat::new(model.start(scheduling).unwrap(), language));
         server.offer(Model {
             name: "test/model".into(),
@@ -126,13 +142,17 @@ impl Running {
         (Self::new(&model), move || reader.tokenizer().decode(&seen.lock().unwrap()))
     }
 
-    /// With HTTP/1.0 a response is never chunked, and ends with its connection.
-    pub fn send(&self, request: &str, headers: &str, body: &str) -> TcpStream {
+    /// A connection on which `start` has been sent.
+    pub fn connect(&self, start: &str) -> TcpStream {
         let mut connection = TcpStream::connect(self.0.address()).unwrap();
         connection.set_read_timeout(Some(PATIENCE)).unwrap();
-        let text = format!("{request} HTTP/1.0\r\n{headers}content-length: {}\r\n\r\n{body}", body.len());
-        connection.write_all(text.as_bytes()).unwrap();
+        connection.write_all(start.as_bytes()).unwrap();
         connection
+    }
+
+    /// With HTTP/1.0 a response is never chunked, and ends with its connection.
+    pub fn send(&self, request: &str, headers: &str, body: &str) -> TcpStream {
+        self.connect(&format!("{request} HTTP/1.0\r\n{headers}content-length: {}\r\n\r\n{body}", body.len()))
     }
 
     pub fn open(&self, path: &str, body: &Value) -> TcpStream {

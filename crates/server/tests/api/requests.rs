@@ -5,8 +5,6 @@ use serde_json::{Value, json};
 
 use crate::harness::*;
 
-const COMPLETIONS: &str = "/v1/completions";
-
 #[test]
 fn a_prompt_may_fill_the_context_and_no_more() {
     let mut model = endless();
@@ -82,7 +80,7 @@ fn bodies_are_bounded() {
 
     // What is copied for each choice counts for each.
     let constrained = |choices: Value| {
-        let schema = json!({"type": "json_object", "schema": {"enum": (0..1000).collect::<Vec<_>>()}});
+        let schema = json!({"type": "json_object", "schema": {"enum": (0..3000).collect::<Vec<_>>()}});
         server.post("/v1/completions", &with(json!({"prompt": "a", "response_format": schema}), choices)).status
     };
     assert_eq!([json!({}), json!({"n": 32}), json!({"prompt": vec!["a"; 32]})].map(constrained), [200, 413, 413]);

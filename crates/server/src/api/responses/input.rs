@@ -4,9 +4,12 @@ use redlite_chat::{Message, Role, ToolCall};
 use serde_json::Map;
 
 use super::tools::{INPUT, Tools};
-use crate::api::read;
+use crate::api::read::{self, Parts};
+use crate::exchange::Context;
 use crate::failure::Failure;
 use crate::field::Field;
+
+pub const RESPONSE_PREFIX: &str = "resp_";
 
 /// Reasoning, text and calls are separate items, but one turn of the model's.
 fn turn(messages: &mut Vec<Message>) -> &mut Message {
@@ -16,41 +19,55 @@ fn turn(messages: &mut Vec<Message>) -> &mut Message {
     messages.last_mut().expect("there is one now")
 }
 
-pub fn add(input: &Field, tools: &Tools, messages: &mut Vec<Message>) -> Result<(), Failure> {
+/// The messages of a stored response or item, whose ids differ in how they start.
+pub fn recall(id: &Field, is_response: bool, context: &mut Context) -> Result<Vec<Message>, Failure> {
+    let wanted = Some(id.required::<&str>()?).filter(|wanted| wanted.starts_with(RESPONSE_PREFIX) == is_response);
+    let found =
+        wanted.map(|wanted| context.app.responses.get(wanted, |bytes| context.share.grow(bytes))).transpose()?;
+    found.flatten().ok_or_else(|| id.invalid("nothing is kept under this id; send the whole conversation"))
+}
+
+pub fn add(input: &Field, tools: &Tools, context: &mut Context, messages: &mut Vec<Message>) -> Result<(), Failure> {
     if !input.value.is_array() {
         messages.push(Message::new(Role::User, input.required::<String>()?));
         return Ok(());
     }
-    for item in input.items()? {
-        match item.kind() {
+    for (item, parts) in Parts::of_each(&input.items()?) {
+        let is_bare_id = item.kind().is_empty() && item.at("role").is_absent() && !item.at("id").is_absent();
+        match if is_bare_id { "item_reference" } else { item.kind() } {
             "message" | "" => {
-                let role = read::role(&item)?;
-                let text = read::content(&item.at("content"), role)?;
+                let role = read::role(item)?;
+                let text = parts.content(&item.at("content"), role)?;
                 match role {
                     Role::Assistant => turn(messages).content += &text,
                     _ => messages.push(Message::new(role, text)),
                 }
             }
             "reasoning" => {
-                let text = read::content(&item.at("content").or(item.at("summary")), Role::Assistant)?;
+                let text = parts.content(&item.at("content").or(item.at("summary")), Role::Assistant)?;
                 turn(messages).reasoning += &text;
             }
             "function_call" => {
-                let call = read::call(&item.at("call_id"), tools.name_for_model(&item)?, &item.at("arguments"))?;
+                let call = read::call(&item.at("call_id"), tools.name_for_model(item)?, &item.at("arguments"))?;
                 turn(messages).calls.push(call);
             }
             "custom_tool_call" => {
                 let arguments = Map::from_iter([(INPUT.into(), item.at(INPUT).required()?)]);
                 let call =
-                    ToolCall { id: item.at("call_id").or_default()?, name: tools.name_for_model(&item)?, arguments };
+                    ToolCall { id: item.at("call_id").or_default()?, name: tools.name_for_model(item)?, arguments };
                 turn(messages).calls.push(call);
             }
             "function_call_output" | "custom_tool_call_output" => {
-                let output = read::content(&item.at("output"), Role::Tool)?;
+                let output = parts.content(&item.at("output"), Role::Tool)?;
                 messages.push(Message::tool_result(item.at("call_id").optional()?, output));
             }
             "item_reference" => {
-                return Err(item.invalid("single items are not kept; set store to false, or send them whole"));
+                for Message { content, reasoning, calls, .. } in recall(&item.at("id"), false, context)? {
+                    let turn = turn(messages);
+                    turn.content += &content;
+                    turn.reasoning += &reasoning;
+                    turn.calls.extend(calls);
+                }
             }
             "compaction" => return Err(item.invalid("only the server that compacted this conversation can read it")),
             // Hosted tools' traces, and lists of tools, which are read with the others.

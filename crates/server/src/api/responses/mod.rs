@@ -1,140 +1,124 @@
 //! OpenAI Responses.
 
 mod input;
-mod store;
+mod item;
 mod tools;
 
 use std::sync::Arc;
 
-use redlite_chat::{Event, Message, Outcome, Request, Role, ToolCall, new_id};
-use redlite_engine::Drawn;
+use redlite_chat::{Event, Message, Outcome, Request, Role, new_id};
 use serde_json::{Value, json};
 
-use super::choices::logprobs;
-use super::read;
-use crate::Model;
+use super::logprobs::Logprobs;
+use super::{options, read};
 use crate::app::{App, now};
 use crate::cost;
-use crate::exchange::{Api, Frames, merged};
+use crate::exchange::{Api, Context};
 use crate::failure::{Failure, Family};
 use crate::field::Field;
-pub use store::{MAX_BYTES as STORE_BYTES, Store};
+use crate::output::{Frames, Output, merged};
+use item::{Item, Part};
 use tools::Tools;
-
-/// The two kinds of item whose text streams. Each is named for its one part.
-#[derive(Clone, Copy, PartialEq)]
-enum Part {
-    Reasoning,
-    Output,
-}
-
-impl Part {
-    fn name(self) -> &'static str {
-        if self == Self::Reasoning { "reasoning_text" } else { "output_text" }
-    }
-
-    fn new_item(self) -> Value {
-        let item = match self {
-            Self::Reasoning => json!({"type": "reasoning", "id": new_id("rs_"), "summary": []}),
-            Self::Output => json!({"type": "message", "id": new_id("msg_"), "role": "assistant"}),
-        };
-        merged(item, json!({"status": "in_progress", "content": []}))
-    }
-
-    fn with(self, text: &str, logprobs: &[Value]) -> Value {
-        let part = json!({"type": self.name(), "text": text});
-        if self == Self::Output { merged(part, json!({"annotations": [], "logprobs": logprobs})) } else { part }
-    }
-}
-
-/// An item that can still grow.
-struct Open {
-    part: Part,
-    item: Value,
-    text: String,
-    logprobs: Vec<Value>,
-}
 
 pub struct Writer {
     app: Arc<App>,
     id: String,
-    /// The fields that repeat the request.
-    head: Value,
+    /// The fields that repeat the request, as JSON.
+    head: String,
     tools: Tools,
     /// The conversation without its instructions, if it is to be stored.
     history: Option<Vec<Message>>,
     reply: Message,
     sequence: usize,
     /// The finished items.
-    output: Vec<Value>,
-    open: Option<Open>,
-    /// Tokens whose log-probabilities go with the next text.
-    tokens: Vec<Drawn>,
+    output: Vec<Item>,
+    /// An item that can still grow.
+    open: Option<Item>,
+    /// Those that go with the next text.
+    logprobs: Logprobs,
     outcome: Option<Outcome>,
 }
 
 impl Writer {
-    fn send(&mut self, name: &str, out: &mut Frames, data: impl FnOnce(&Self) -> Value) {
-        out.event(&format!("response.{name}"), || merged(json!({"sequence_number": self.sequence}), data(self)));
+    fn send(&mut self, name: &str, out: &mut Frames, data: impl FnOnce(&Self) -> Output) {
+        let number = || Output::from(json!({"sequence_number": self.sequence}));
+        out.event(&format!("response.{name}"), || number().and(data(self)));
         self.sequence += 1;
     }
 
-    fn send_response(&mut self, name: &str, out: &mut Frames) {
-        self.send(name, out, |this| json!({"response": this.whole()}));
+    fn send_response(&mut self, name: &str, failure: Option<&Failure>, out: &mut Frames) {
+        self.send(name, out, |this| Output::from(json!({})).with("response", this.response(failure)));
     }
 
     /// An event about the item that comes after the finished ones.
-    fn send_about(&mut self, item: &Value, name: &str, data: Value, out: &mut Frames) {
-        self.send(name, out, |this| merged(json!({"item_id": item["id"], "output_index": this.output.len()}), data));
+    fn send_about(&mut self, item: &Item, name: &str, out: &mut Frames, data: impl FnOnce(&Arc<App>) -> Output) {
+        let place = json!({"item_id": item.id(), "output_index": self.output.len()});
+        self.send(name, out, |this| Output::from(place).and(data(&this.app)));
     }
 
-    fn send_item(&mut self, stage: &str, item: &Value, out: &mut Frames) {
-        self.send(
-            &format!("output_item.{stage}"),
-            out,
-            |this| json!({"output_index": this.output.len(), "item": item}),
-        );
+    fn send_item(&mut self, stage: &str, out: &mut Frames, item: impl FnOnce(&Arc<App>) -> Output) {
+        let data = |this: &Self| Output::from(json!({"output_index": this.output.len()})).with("item", item(&this.app));
+        self.send(&format!("output_item.{stage}"), out, data);
     }
 
-    fn append(&mut self, part: Part, text: &str, out: &mut Frames) {
-        let mut open = self.open.take_if(|open| open.part == part).unwrap_or_else(|| {
+    fn send_part(&mut self, stage: &str, item: &Item, part: Part, out: &mut Frames) {
+        let data = |app: &_| Output::from(json!({"content_index": 0})).with("part", item.content(part, app));
+        self.send_about(item, &format!("content_part.{stage}"), out, data);
+    }
+
+    fn append(&mut self, part: Part, text: &str, event: &Event, out: &mut Frames) {
+        let mut item = self.open.take_if(|item| item.part == Some(part)).unwrap_or_else(|| {
             self.close_item("completed", out);
-            let item = part.new_item();
-            self.send_item("added", &item, out);
-            self.send_about(&item, "content_part.added", json!({"content_index": 0, "part": part.with("", &[])}), out);
-            Open { part, item, text: String::new(), logprobs: Vec::new() }
+            let item = Item::begin(part);
+            self.send_item("added", out, |_| merged(item.fields.clone(), json!({"content": []})).into());
+            self.send_part("added", &item, part, out);
+            item
         });
-        let logprobs = logprobs(self.app.tokenizer(), &std::mem::take(&mut self.tokens));
-        let delta = json!({"content_index": 0, "delta": text, "logprobs": logprobs});
-        self.send_about(&open.item, &format!("{}.delta", part.name()), delta, out);
-        open.text.push_str(text);
-        open.logprobs.extend(logprobs);
-        self.open = Some(open);
+        let logprobs = std::mem::take(&mut self.logprobs);
+        self.send_about(&item, &format!("{}.delta", part.name()), out, |app| {
+            Output::from(json!({"content_index": 0, "delta": text})).with("logprobs", logprobs.entries(app))
+        });
+        item.message.add(event);
+        item.logprobs.extend(&logprobs);
+        self.open = Some(item);
     }
 
     fn close_item(&mut self, status: &str, out: &mut Frames) {
-        let Some(Open { part, item, text, logprobs }) = self.open.take() else { return };
-        let done = json!({"content_index": 0, "text": text, "logprobs": logprobs});
-        self.send_about(&item, &format!("{}.done", part.name()), done, out);
-        let part = part.with(&text, &logprobs);
-        self.send_about(&item, "content_part.done", json!({"content_index": 0, "part": part}), out);
-        self.finish_item(merged(item, json!({"status": status, "content": [part]})), out);
+        let Some(mut item @ Item { part: Some(part), .. }) = self.open.take() else { return };
+        self.send_about(&item, &format!("{}.done", part.name()), out, |app| {
+            Output::from(json!({"content_index": 0, "text": item.text()})).with("logprobs", item.logprobs.entries(app))
+        });
+        self.send_part("done", &item, part, out);
+        item.fields["status"] = status.into();
+        self.finish_item(item, out);
     }
 
-    fn finish_item(&mut self, item: Value, out: &mut Frames) {
-        self.send_item("done", &item, out);
+    fn finish_item(&mut self, item: Item, out: &mut Frames) {
+        self.send_item("done", out, |app| item.whole(app));
         self.output.push(item);
     }
 
-    fn call(&mut self, call: &ToolCall, out: &mut Frames) {
+    fn call(&mut self, item: Item, out: &mut Frames) {
         self.close_item("completed", out);
-        let item = self.tools.item(call);
-        let key = if item["type"] == "function_call" { "arguments" } else { tools::INPUT };
-        let name = format!("{}_{key}", Field::root(&item).kind());
-        self.send_item("added", &merged(item.clone(), json!({key: "", "status": "in_progress"})), out);
-        self.send_about(&item, &format!("{name}.delta"), json!({"delta": item[key]}), out);
-        self.send_about(&item, &format!("{name}.done"), json!({key: item[key], "name": item["name"]}), out);
+        let fields = &item.fields;
+        let key = if fields["type"] == "function_call" { "arguments" } else { tools::INPUT };
+        let name = format!("{}_{key}", Field::root(fields).kind());
+        self.send_item("added", out, |_| merged(fields.clone(), json!({key: "", "status": "in_progress"})).into());
+        self.send_about(&item, &format!("{name}.delta"), out, |_| json!({"delta": fields[key]}).into());
+        let done = json!({key: fields[key], "name": fields["name"]});
+        self.send_about(&item, &format!("{name}.done"), out, |_| done.into());
         self.finish_item(item, out);
+    }
+
+    fn response(&self, failure: Option<&Failure>) -> Output {
+        let state = json!({
+            "status": failure.map_or(self.status(), |_| "failed"),
+            "error": failure.map(|failure| json!({"code": "server_error", "message": failure.message})),
+            "incomplete_details": (self.status() == "incomplete").then(|| json!({"reason": "max_output_tokens"})),
+            "usage": self.outcome.as_ref().map(usage),
+        });
+        let output = Output::list(self.output.iter().map(|item| item.whole(&self.app)));
+        Output::text(&self.head).and(state).with("output", output)
     }
 
     fn status(&self) -> &'static str {
@@ -156,15 +140,12 @@ fn usage(Outcome { summary, reasoning_tokens, .. }: &Outcome) -> Value {
     })
 }
 
-fn previous(id: &Field, store: &Store) -> Result<Vec<Message>, Failure> {
-    let Some(wanted) = id.optional()? else { return Ok(Vec::new()) };
-    store.get(wanted).ok_or_else(|| id.invalid("this response is not among those kept; send the whole conversation"))
-}
-
 impl Api for Writer {
     const FAMILY: Family = Family::OpenAi;
+    const REPEATS_REPLY: bool = true;
 
-    fn read(body: &Field, app: &Arc<App>, model: &Model) -> Result<(Vec<Request>, Self), Failure> {
+    fn read(body: &Field, context: &mut Context) -> Result<(Vec<Request>, Self), Failure> {
+        options::refuse_choices(body)?;
         body.at("conversation").unsupported("use previous_response_id, or send the whole conversation")?;
         body.at("background").unsupported("stream the response instead")?;
         body.at("prompt").unsupported("send instructions and input")?;
@@ -175,21 +156,18 @@ impl Api for Writer {
         }
         let tool_choice =
             read::tool_choice(&body.at("tool_choice"), &mut functions, |tool| tools.name_for_model(tool))?;
-        let mut history = previous(&body.at("previous_response_id"), &app.responses)?;
-        input::add(&input, &tools, &mut history)?;
+        let previous = body.at("previous_response_id");
+        let mut history = if previous.is_unused() { Vec::new() } else { input::recall(&previous, true, context)? };
+        input::add(&input, &tools, context, &mut history)?;
         let instructions = body.at("instructions").optional::<&str>()?.map(|text| Message::new(Role::System, text));
         let messages = instructions.into_iter().chain(history.iter().cloned()).collect();
-        let thinking = read::thinking(&body.at("reasoning").at("effort"))?;
-        let include: Vec<&str> = body.at("include").or_default()?;
-        let alternatives = body.at("top_logprobs").up_to(read::MAX_LOGPROBS)?.unwrap_or(0);
-        let request = Request {
-            tool_choice,
-            schema: read::schema(&body.at("text").at("format"))?,
-            logprobs: include.contains(&"message.output_text.logprobs").then_some(alternatives),
-            ..read::request(body, model, read::conversation(body, messages, functions, thinking)?)?
-        };
+        let (model, conversation) = (context.model, options::conversation(body, messages, functions, None)?);
+        let mut request = Request { tool_choice, ..options::request(body, model, conversation)? };
+        if body.at("include").or_default::<Vec<&str>>()?.contains(&"message.output_text.logprobs") {
+            request.logprobs = body.at("top_logprobs").up_to(options::MAX_LOGPROBS)?.or(request.logprobs).or(Some(0));
+        }
 
-        let (id, stores) = (new_id("resp_"), body.at("store").optional()?.unwrap_or(true));
+        let (id, stores) = (new_id(input::RESPONSE_PREFIX), body.at("store").optional()?.unwrap_or(true));
         let mut head = json!({
             "id": id, "object": "response", "created_at": now(), "model": model.name, "store": stores,
             "tools": [], "tool_choice": "auto", "parallel_tool_calls": request.parallel_calls,
@@ -199,60 +177,54 @@ impl Api for Writer {
         for key in repeated.split(' ').filter(|key| !body.value[key].is_null()) {
             head[key] = body.value[key].clone();
         }
-        let (app, history, reply) = (app.clone(), stores.then_some(history), Message::new(Role::Assistant, ""));
-        let (sequence, output, open, tokens, outcome) = Default::default();
-        Ok((vec![request], Self { app, id, head, tools, history, reply, sequence, output, open, tokens, outcome }))
+        let (app, head, history) = (context.app.clone(), head.to_string(), stores.then_some(history));
+        let (reply, (sequence, output, open, logprobs, outcome)) =
+            (Message::new(Role::Assistant, ""), Default::default());
+        Ok((vec![request], Self { app, id, head, tools, history, reply, sequence, output, open, logprobs, outcome }))
     }
 
     fn kept_bytes(&self) -> usize {
-        // The head is also in each event about the whole response.
-        2 * cost::of_json(&self.head) + self.history.as_deref().map_or(0, cost::of_messages)
+        // The head is also in the two events that open a stream.
+        3 * self.head.len() + self.history.iter().flatten().map(cost::of_message).sum::<usize>()
     }
 
-    fn open(&mut self, _prompt_tokens: usize, out: &mut Frames) {
-        self.send_response("created", out);
-        self.send_response("in_progress", out);
+    fn open(&mut self, _prompt_tokens: &[usize], out: &mut Frames) {
+        self.send_response("created", None, out);
+        self.ping(out);
     }
 
     fn event(&mut self, _choice: usize, event: Event, out: &mut Frames) {
         self.reply.add(&event);
-        match event {
+        match &event {
             Event::Started { .. } | Event::Prefill { .. } => {}
-            Event::Token(drawn) => self.tokens.push(drawn),
-            Event::Reasoning(text) => self.append(Part::Reasoning, &text, out),
-            Event::Text(text) => self.append(Part::Output, &text, out),
-            Event::Call(call) => self.call(&call, out),
-            Event::Finished(outcome) => self.outcome = Some(outcome),
+            Event::Token(drawn) => self.logprobs.push(drawn),
+            Event::Reasoning(text) => self.append(Part::Reasoning, text, &event, out),
+            Event::Text(text) => self.append(Part::Output, text, &event, out),
+            Event::Call(call) => self.call(Item::call(self.tools.item(call), &event), out),
+            Event::Finished(outcome) => self.outcome = Some(outcome.clone()),
         }
     }
 
     /// Codex times out on a stream of comments, so this is a real event.
     fn ping(&mut self, out: &mut Frames) {
-        self.send_response("in_progress", out);
+        self.send_response("in_progress", None, out);
     }
 
     fn close(&mut self, out: &mut Frames) {
         self.close_item(self.status(), out);
         if let Some(mut history) = self.history.take() {
             history.push(self.reply.clone());
-            self.app.responses.put(self.id.clone(), history);
+            self.output.iter().for_each(|item| self.app.responses.put(item.id(), std::slice::from_ref(&item.message)));
+            self.app.responses.put(&self.id, &history);
         }
-        self.send_response(self.status(), out);
+        self.send_response(self.status(), None, out);
     }
 
     fn fail(&mut self, failure: &Failure, out: &mut Frames) {
-        let failed = json!({"status": "failed", "error": {"code": "server_error", "message": failure.message}});
-        self.send("failed", out, |this| json!({"response": merged(this.whole(), failed)}));
+        self.send_response("failed", Some(failure), out);
     }
 
-    fn whole(&self) -> Value {
-        let state = json!({
-            "status": self.status(),
-            "error": null,
-            "incomplete_details": (self.status() == "incomplete").then(|| json!({"reason": "max_output_tokens"})),
-            "output": self.output,
-            "usage": self.outcome.as_ref().map(usage),
-        });
-        merged(self.head.clone(), state)
+    fn whole(&self) -> Output {
+        self.response(None)
     }
 }

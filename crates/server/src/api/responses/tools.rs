@@ -4,9 +4,9 @@ use redlite_chat::{Tool, ToolCall, new_id};
 use serde_json::{Value, json};
 
 use crate::api::read;
-use crate::exchange::merged;
 use crate::failure::Failure;
 use crate::field::Field;
+use crate::output::merged;
 
 /// The one parameter of a function that stands for a custom tool, which takes free text.
 pub const INPUT: &str = "input";
