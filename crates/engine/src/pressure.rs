@@ -17,8 +17,13 @@ pub const LEAST_MOVE: u64 = 8 << 20;
 const GRACE: u64 = 16 << 20;
 /// The ceiling is the lowest of this period and the one before, so that a neighbour's pauses start no growth.
 const CALM: Duration = Duration::from_secs(5);
-/// Between readings within [`NEAR`] of the ceiling, and further from it.
-const TICKS: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(250)];
+/// For so long after it has fallen by more than [`NOISE`], it is expected to fall further.
+const FALLING: Duration = Duration::from_secs(2);
+const NOISE: u64 = 2 << 20;
+/// Between readings just after the ceiling has fallen, otherwise within [`NEAR`] of it, and further from it.
+const FALLING_TICK: Duration = Duration::from_millis(40);
+const NEAR_TICK: Duration = Duration::from_millis(100);
+const FAR_TICK: Duration = Duration::from_millis(250);
 const NEAR: i64 = 512 << 20;
 
 /// Reads the host, given the least that the process is known to hold.
@@ -52,25 +57,33 @@ pub struct Watcher {
     /// The lowest ceilings of the period before and of this one, and when this one began.
     lows: [u64; 2],
     since: Instant,
+    fell: Option<Instant>,
 }
 
 impl Watcher {
     pub fn new(probe: Probe, valve: Option<Valve>, gauge: Arc<Gauge>, now: Instant) -> Self {
-        Self { probe, valve, gauge, lows: [u64::MAX; 2], since: now }
+        Self { probe, valve, gauge, lows: [u64::MAX; 2], since: now, fell: None }
     }
 
     /// Takes a reading and acts on it. Gives the time until the next.
     pub fn tick(&mut self, now: Instant) -> Duration {
-        let Ok(mut reading) = self.read() else { return TICKS[0] };
+        let Ok(mut reading) = self.read() else { return NEAR_TICK };
         if now >= self.since + CALM {
             (self.lows, self.since) = ([self.lows[1], u64::MAX], now);
+        }
+        if reading.ceiling + NOISE < self.ceiling() {
+            self.fell = Some(now);
         }
         self.lows[1] = self.lows[1].min(reading.ceiling);
         reading.ceiling = self.ceiling();
         let spare = (reading.ceiling + GRACE) as i64 - reading.own as i64;
         self.valve.iter().for_each(|valve| valve(spare));
         self.gauge.levels().reading = Some(reading);
-        TICKS[usize::from(spare > NEAR)]
+        match spare {
+            NEAR.. => FAR_TICK,
+            _ if self.fell.is_some_and(|then| now < then + FALLING) => FALLING_TICK,
+            _ => NEAR_TICK,
+        }
     }
 
     fn ceiling(&self) -> u64 {

@@ -11,6 +11,8 @@ pub struct Share {
     gauge: Arc<Gauge>,
     budget: u64,
     has_device: bool,
+    /// Whether conversations are in a card's own memory.
+    has_card: bool,
     /// What the process held beside the backend at the start.
     program: u64,
     /// The ceiling that the backend was last told of.
@@ -22,9 +24,11 @@ impl Share {
     /// The gauge should have had its first reading.
     pub fn new(gauge: Arc<Gauge>, backend: &dyn Backend) -> Self {
         let (plan, held) = (backend.plan(), backend.held());
-        let weights = if plan.vram.is_some() { held.total() } else { held.dense };
+        let (has_device, has_card) = (plan.backend != "cpu", plan.vram.is_some());
+        // The CPU's working space has not been touched yet.
+        let weights = if has_device { held.total() } else { held.dense };
         let program = gauge.levels().reading.map_or(0, |reading| reading.own.saturating_sub(weights));
-        Self { gauge, budget: plan.host.budget, has_device: plan.vram.is_some(), program, ceiling: u64::MAX, held }
+        Self { gauge, budget: plan.host.budget, has_device, has_card, program, ceiling: u64::MAX, held }
     }
 
     fn reading(&self) -> Option<Reading> {
@@ -55,10 +59,9 @@ impl Share {
         self.ceiling.saturating_sub(self.program)
     }
 
-    /// How much of the budget others have taken, as far as conversations can make up for it: those in a card's own
-    /// memory cannot.
+    /// How much of the budget others have taken, as far as conversations can make up for it.
     pub fn shortage(&self) -> u64 {
-        if self.has_device && self.held.states == 0 { 0 } else { self.budget.saturating_sub(self.ceiling) }
+        if self.has_card { 0 } else { self.budget.saturating_sub(self.ceiling) }
     }
 
     /// What is left for experts and working space beside so many bytes of conversations, if there is a shortage.
