@@ -62,17 +62,17 @@ fn limits_under(root: &Path, own: u64) -> io::Result<Vec<Limit>> {
         for version in VERSIONS.iter().filter(|version| controllers.split(',').any(|name| name == version.controller)) {
             // Every ancestor's limit binds. A container may see its own group as the root, under no such path.
             let groups = Path::new(group.trim_start_matches('/')).ancestors();
-            let found = groups.filter_map(|group| version.limit(&root.join(version.mount).join(group), own));
-            limits.extend(found.filter(|limit| limit.total < total));
+            limits.extend(groups.filter_map(|group| version.limit(&root.join(version.mount).join(group), total, own)));
         }
     }
     Ok(limits)
 }
 
 impl Version {
-    fn limit(&self, group: &Path, own: u64) -> Option<Limit> {
+    /// `None` unless it is below the `machine`'s memory, since a large group's figures are slow to gather.
+    fn limit(&self, group: &Path, machine: u64, own: u64) -> Option<Limit> {
         let number = |file: &str| fs::read_to_string(group.join(file)).ok()?.trim().parse::<u64>().ok();
-        let total = self.limits.iter().filter_map(|file| number(file)).min()?;
+        let total = self.limits.iter().filter_map(|file| number(file)).min().filter(|&total| total < machine)?;
         let stat = fs::read_to_string(group.join("memory.stat")).unwrap_or_default();
         let reclaimable: u64 = self.reclaimable.iter().filter_map(|key| field(&stat, key)).sum();
         let others = number(self.usage).unwrap_or(0).saturating_sub(reclaimable + own);
