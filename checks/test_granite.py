@@ -2,7 +2,7 @@
 
 import granite as files
 import pytest
-from reference import llama_perplexity
+from reference import llama_perplexity, random_ids, redlite_logits
 from tools import REDLITE, redlite_json, run
 
 PROMPTS = [
@@ -30,6 +30,13 @@ def their_perplexity(model, windows, *options):
 
 def test_it_answers(granite, backend):
     assert "Paris" in run(REDLITE, "run", granite, "What is the capital of France?", "--max-tokens", 16, *backend)
+
+
+def test_the_cpu_gives_the_same_bits_in_any_chunks(granite):
+    ids = random_ids(280, 49000)
+    runs = [["--chunk", 1], ["--chunk", 16], ["--chunk", 20, "--threads", 3], []]
+    decoded, *others = (redlite_logits(granite, ids, "--backend", "cpu", *options).tobytes() for options in runs)
+    assert [other == decoded for other in others] == [True] * 3
 
 
 def test_llama_cpp_loads_the_converted_file_and_scores_it_alike(granite, backend):

@@ -13,12 +13,12 @@ use crate::machine::Machine;
 use crate::matmul::{Input, Output, Product, multiply};
 use crate::ops::Ops;
 use crate::ops::delta_net::Heads;
-use crate::ops::pages::{PageLayout, with_element};
+use crate::ops::pages::PageLayout;
 use crate::plan::{plan, read_mode, worth_packing};
 use crate::pool::Pool;
 use crate::scratch::{Scratch, Sizes};
 use crate::sheet::Sheet;
-use crate::simd::{Isa, with_simd};
+use crate::simd::Isa;
 use crate::slab::Slab;
 use crate::step::Step;
 use crate::weights::{Loader, Resident};
@@ -141,7 +141,7 @@ impl Backend for Cpu {
     }
 
     fn attention(&mut self, layer: usize) -> Result<()> {
-        with_element!(self.kv, E => ops!(self).attention::<E>(layer, &mut self.pages));
+        ops!(self).attention(layer, self.kv, &mut self.pages);
         Ok(())
     }
 
@@ -155,7 +155,7 @@ impl Backend for Cpu {
         }
         let guesses = self.is_worth_guessing(layer + 1);
         self.guessed = if guesses { ops!(self).guess_experts(layer + 1) } else { Vec::new() };
-        ops!(self).route(layer, &mut self.routing)?;
+        ops!(self).route(layer, &mut self.routing);
         let (top_k, chosen) = (self.model.shape.top_k, &self.routing.experts);
         self.last_experts[layer * top_k..][..top_k].copy_from_slice(&chosen[chosen.len() - top_k..]);
         Ok(())
@@ -292,13 +292,12 @@ impl Memory for Cpu {
 
     fn read_page(&mut self, page: PageId) -> Result<Vec<f32>> {
         let (layout, page) = (PageLayout(self.model.shape.attention), self.pages.get(page.0));
-        Ok(with_element!(self.kv, E => layout.read::<E>(page, self.model.attention_layers())))
+        Ok(layout.read((self.machine.isa, self.kv), page, self.model.attention_layers()))
     }
 
     fn write_page(&mut self, page: PageId, values: &[f32]) -> Result<()> {
         let (layout, page) = (PageLayout(self.model.shape.attention), self.pages.get_mut(page.0));
-        assert_eq!(self.kv.bytes_for(values.len()), size_of_val(page));
-        with_element!(self.kv, E => with_simd!(self.machine.isa, S => layout.write::<S, E>(page, values)));
+        layout.write((self.machine.isa, self.kv), page, values);
         Ok(())
     }
 }

@@ -9,6 +9,7 @@ use redlite_backend::{
 use redlite_experts::{Layout, ReadMode};
 use redlite_model::Model;
 
+use crate::ops::pages::PageLayout;
 use crate::scratch::Sizes;
 use crate::simd::Isa;
 use crate::weights::Resident;
@@ -50,7 +51,7 @@ pub(crate) fn plan(model: &Model, options: &Options, isa: Isa, dense: u64) -> Re
     }
     let least_cache = options.cache.map_or(layout.least_bytes(), |bytes| bytes.min(layout.all_bytes()));
     let state_bytes = model.recurrent_layers() * model.shape.delta_net.state_len() * size_of::<f32>();
-    let page_bytes = options.kv_type().page_bytes(model);
+    let page_bytes = model.attention_layers() * PageLayout(model.shape.attention).layer_bytes(isa, options.kv_type());
     let conversation = |tokens: usize| (state_bytes + tokens.div_ceil(PAGE_TOKENS) * page_bytes) as u64;
     let least_context = options.context.unwrap_or(LEAST_CONTEXT).min(model.shape.context);
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use redlite_backend::{PAGE_TOKENS, PageId, Snapshot, StateId};
+use redlite_backend::{PageId, Snapshot, StateId};
 use redlite_experts::Filler;
 
 /// Steps up to this long are taken for decoding, with its drafts and streams, or for prompts too short to matter.
@@ -108,8 +108,7 @@ impl Step {
         }
     }
 
-    /// Cuts the step into chunks that take at most `room`, where each token of a span takes `cost(span)`. Where
-    /// that is more than 1, no piece reaches over the end of a page.
+    /// Cuts the step into chunks that take at most `room`, where each token of a span takes `cost(span)`.
     pub fn chunks(&self, room: usize, cost: impl Fn(&Span) -> usize) -> Vec<Chunk<'_>> {
         let (mut chunks, mut left) = (Vec::<Chunk>::new(), 0);
         for span in &self.spans {
@@ -120,8 +119,7 @@ impl Step {
                     chunks.push(Chunk { rows: row..row, pieces: Vec::new() });
                     left = room;
                 }
-                let on_page = if cost > 1 { PAGE_TOKENS - (span.position + done) % PAGE_TOKENS } else { usize::MAX };
-                let (count, last) = ((span.rows.len() - done).min(left / cost).min(on_page), chunks.len() - 1);
+                let (count, last) = ((span.rows.len() - done).min(left / cost), chunks.len() - 1);
                 let chunk = &mut chunks[last];
                 chunk.pieces.push(Piece { span, tokens: done..done + count, row: chunk.rows.len() });
                 chunk.rows.end += count;

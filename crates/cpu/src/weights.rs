@@ -23,33 +23,20 @@ pub(crate) struct Dense {
     pub rows: usize,
     offset: usize,
     packed: bool,
-    precise: bool,
 }
 
 impl Dense {
-    /// The same matrix, for products that may round it when there are many tokens.
-    pub fn rough(self) -> Self {
-        Self { precise: false, ..self }
-    }
-
     fn bytes(&self) -> usize {
         self.rows * self.with(&[]).row_bytes()
     }
 
     fn with<'a>(&self, data: &'a [u8]) -> Weights<'a> {
-        Weights { kind: self.kind, cols: self.cols, data, packed: self.packed, precise: self.precise }
+        Weights { kind: self.kind, cols: self.cols, data, packed: self.packed }
     }
 
     fn new(matrix: &Matrix, pack: bool) -> Self {
         let packed = pack && packed_row_bytes(matrix.kind, matrix.cols).is_some();
-        Self {
-            kind: matrix.kind,
-            cols: matrix.cols,
-            rows: matrix.rows.next_multiple_of(ROW_STEP),
-            offset: 0,
-            packed,
-            precise: false,
-        }
+        Self { kind: matrix.kind, cols: matrix.cols, rows: matrix.rows.next_multiple_of(ROW_STEP), offset: 0, packed }
     }
 }
 
@@ -218,8 +205,7 @@ impl<'a> Loader<'a> {
                 output: self.place(&a.output),
             }),
         };
-        // Which experts a token gets must not depend on how many tokens go with it.
-        let router = Dense { precise: true, ..self.place_from(&layer.moe.router, router) };
+        let router = self.place_from(&layer.moe.router, router);
         let shared = layer.moe.shared.as_ref().map(|shared| {
             let matrices = [&shared.gate, &shared.up, &shared.down].map(|matrix| self.place(matrix));
             read(&shared.scalar_gate).map(|scalar_gate| SharedExpert { scalar_gate, matrices })

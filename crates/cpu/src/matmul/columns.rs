@@ -1,10 +1,10 @@
-//! Rows of numbers times two vectors' worth of columns: for attention, and for `--exact`.
+//! Rows of numbers times two vectors' worth of columns.
 
-use super::panel::Ahead;
+use super::panel::{Ahead, CACHE_LINE};
 use crate::simd::{Element, F, Simd, U, prefetch};
 
 /// A vector that sums products.
-pub(crate) trait Sum: Copy {
+pub(super) trait Sum: Copy {
     const REGISTERS: usize;
     fn zero() -> Self;
     fn add_product(self, left: f32, right: Self) -> Self;
@@ -50,7 +50,7 @@ pub(crate) fn multiply_floats<'a, S: Simd, E: Element>(
     let depth = left(0).len();
     assert!(depth * stride + 2 * S::LANES <= right.len() + stride);
     multiply_columns(
-        (rows, depth),
+        (rows, depth, 1),
         left,
         #[inline(always)]
         |k| {
@@ -63,10 +63,39 @@ pub(crate) fn multiply_floats<'a, S: Simd, E: Element>(
     );
 }
 
-/// Gives `emit`, for each of the rows, the sum of `left(r)[k] × right(k)` over each `k` below the depth.
+/// [`multiply_columns`] for [`pairs`](super::pairs), where `right` has a row of them every `stride` integers.
 #[inline(always)]
-pub(crate) fn multiply_columns<'a, V: Sum>(
+pub(crate) fn multiply_pairs<'a, S: Simd, E: Element>(
     (rows, depth): (usize, usize),
+    left: impl Fn(usize) -> &'a [f32],
+    (right, stride): (&[E], usize),
+    emit: impl FnMut(usize, [U<S>; 2]),
+) {
+    assert!(depth * stride + 4 * S::LANES <= right.len() + stride);
+    multiply_columns(
+        (rows, depth, 1),
+        left,
+        #[inline(always)]
+        |k| {
+            // SAFETY: as in `multiply_floats`.
+            let right = unsafe { right.get_unchecked(k * stride..k * stride + 4 * S::LANES) };
+            for line in 0..size_of_val(right).div_ceil(CACHE_LINE) {
+                prefetch(right.as_ptr().cast::<u8>().wrapping_add(Ahead::MARGIN + line * CACHE_LINE));
+            }
+            let (low, high) = bytemuck::cast_slice(right).split_at(size_of_val(right) / 2);
+            match size_of::<E>() {
+                1 => [U(S::load_bytes_as_shorts(low)), U(S::load_bytes_as_shorts(high))],
+                _ => [U(S::load_words(low)), U(S::load_words(high))],
+            }
+        },
+        emit,
+    );
+}
+
+/// Gives `emit`, for each of the rows, the sum of `left(r)[k × step] × right(k)` over each `k` below the depth.
+#[inline(always)]
+pub(super) fn multiply_columns<'a, V: Sum>(
+    (rows, depth, step): (usize, usize, usize),
     left: impl Fn(usize) -> &'a [f32],
     right: impl Fn(usize) -> [V; 2],
     mut emit: impl FnMut(usize, [V; 2]),
@@ -74,31 +103,33 @@ pub(crate) fn multiply_columns<'a, V: Sum>(
     let mut done = 0;
     while done < rows {
         done += match rows - done {
-            8.. if V::REGISTERS >= 32 => some_rows::<V, 8>((done, depth), &left, &right, &mut emit),
-            4.. => some_rows::<V, 4>((done, depth), &left, &right, &mut emit),
-            2.. => some_rows::<V, 2>((done, depth), &left, &right, &mut emit),
-            _ => some_rows::<V, 1>((done, depth), &left, &right, &mut emit),
+            8.. if V::REGISTERS >= 32 => some_rows::<V, 8>((done, depth, step), &left, &right, &mut emit),
+            4.. => some_rows::<V, 4>((done, depth, step), &left, &right, &mut emit),
+            2.. => some_rows::<V, 2>((done, depth, step), &left, &right, &mut emit),
+            _ => some_rows::<V, 1>((done, depth, step), &left, &right, &mut emit),
         };
     }
 }
 
 #[inline(always)]
 fn some_rows<'a, V: Sum, const R: usize>(
-    (first, depth): (usize, usize),
+    (first, depth, step): (usize, usize, usize),
     left: &impl Fn(usize) -> &'a [f32],
     right: &impl Fn(usize) -> [V; 2],
     emit: &mut impl FnMut(usize, [V; 2]),
 ) -> usize {
     let mut rows = [&[][..]; R];
     for (r, row) in rows.iter_mut().enumerate() {
-        *row = &left(first + r)[..depth];
+        *row = &left(first + r)[..(depth * step).saturating_sub(step - 1)];
     }
     let mut sums = [[V::zero(); 2]; R];
     for k in 0..depth {
         let right = right(k);
         for r in 0..R {
+            // SAFETY: each row was cut to hold this number.
+            let left = unsafe { *rows[r].get_unchecked(k * step) };
             for v in 0..2 {
-                sums[r][v] = sums[r][v].add_product(rows[r][k], right[v]);
+                sums[r][v] = sums[r][v].add_product(left, right[v]);
             }
         }
     }

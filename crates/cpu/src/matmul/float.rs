@@ -1,20 +1,11 @@
-//! Products with float weights.
+//! Products of float weights with floats, where the lanes lie along a row.
 
 use redlite_gguf::BlockType;
 
 use super::panel::Ahead;
-use super::{Task, Weights};
-use crate::simd::{F, Simd, U};
-
-/// A vector of weights of a float type.
-#[inline(always)]
-pub(super) fn load_weights<S: Simd>(kind: BlockType, bytes: &[u8]) -> F<S> {
-    match kind {
-        BlockType::F32 => U(S::load_words(bytes)).cast(),
-        BlockType::BF16 => (U(S::load_shorts(bytes)) << 16).cast(),
-        _ => F(S::load_half(bytes)),
-    }
-}
+use super::task::Task;
+use super::weights::{Weights, load_weights};
+use crate::simd::{F, Simd};
 
 #[inline(always)]
 pub(super) fn decode_row<S: Simd>(kind: BlockType, row: &[u8], into: &mut [f32]) {
@@ -74,15 +65,12 @@ fn dot_rows<S: Simd, const T: usize>(
         inputs[t] = task.input.floats(task.tokens[token + t] as usize);
     }
     for (t, sums) in dots::<S, T>(kind, rows, inputs, ahead).iter().enumerate() {
-        let ((place, factor), adds) = (task.output.place(token + t), task.output.adds());
-        for (&sum, out) in sums.iter().zip(&mut task.out.row(place)[row..][..ROWS]) {
-            *out = if adds { S::mul_add_one(sum, factor, *out) } else { sum * factor };
-        }
+        task.write_each::<S>(token + t, row, sums);
     }
     T
 }
 
-/// Some rows of a float matrix times one input, with the bits of a [precise](Weights::precise) product.
+/// Some rows of a float matrix times one input.
 #[inline(always)]
 pub(crate) fn multiply_chosen<S: Simd>(weights: Weights, chosen: &[u32; ROWS], input: &[f32]) -> [f32; ROWS] {
     let mut rows = [&[][..]; ROWS];

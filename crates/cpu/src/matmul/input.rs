@@ -4,14 +4,15 @@ use redlite_backend::Result;
 use redlite_experts::Buffer;
 use redlite_gguf::BlockType;
 
-use super::TASKS_PER_THREAD;
 use super::groups::{Encoding, Group, quantize};
-use super::pairs::round_row;
+use super::pairs::round_inputs;
 use crate::formats::STRIP;
 use crate::machine::Machine;
 use crate::scratch::zeroed;
 use crate::simd::{Simd, with_simd};
 
+/// A small phase has smaller tasks, so that threads finish within about this fraction of one another.
+pub(super) const TASKS_PER_THREAD: usize = 16;
 /// Inputs that share a unit when they are paired.
 pub(super) const RUN: usize = 256;
 /// Paired inputs take the room of this many encodings.
@@ -26,7 +27,7 @@ pub(crate) struct Input {
     groups: Buffer<Group>,
     cols: usize,
     encodings: Vec<Encoding>,
-    /// Whether the floats were kept, which they are only for a float type or for `--exact`.
+    /// Whether the floats were kept, which they are only for a type that takes them or for `--exact`.
     has_floats: bool,
     paired: bool,
     exact: bool,
@@ -41,6 +42,11 @@ impl Input {
     pub fn room(kinds: impl IntoIterator<Item = BlockType>) -> usize {
         let kinds: Vec<_> = kinds.into_iter().collect();
         (PAIRED_ROOM * usize::from(kinds.iter().copied().any(takes_pairs)) + Encoding::distinct(kinds).len()).max(1)
+    }
+
+    /// Whether inputs for matrices of this type are rounded to [`pairs`](super::pairs).
+    pub fn pairs(machine: &Machine, kind: BlockType) -> bool {
+        takes_pairs(kind) && !machine.exact && with_simd!(machine.isa, S => S::DOTS_SHORTS)
     }
 
     /// Room for `values` inputs in all, each in up to `encodings` encodings.
@@ -71,11 +77,9 @@ impl Input {
     ) {
         let mut kinds: Vec<_> = kinds.into_iter().collect();
         (self.cols, self.exact) = (cols, machine.exact);
-        self.has_floats = machine.exact || kinds.iter().any(|kind| kind.is_float());
+        self.paired = kinds.iter().any(|&kind| Self::pairs(machine, kind));
+        self.has_floats = machine.exact || kinds.iter().any(|&kind| kind.is_float() && !Self::pairs(machine, kind));
         kinds.retain(|_| !machine.exact);
-        self.paired = rows >= super::MANY_TOKENS
-            && kinds.iter().copied().any(takes_pairs)
-            && with_simd!(machine.isa, S => S::DOTS_SHORTS);
         self.encodings = Encoding::distinct(kinds);
         let (stride, encodings, mut groups) = (self.stride(), &self.encodings, &mut self.groups[..]);
         // Floats that are not wanted afterwards take turns in one row for each task, and so stay in the cache.
@@ -94,8 +98,10 @@ impl Input {
                     if !groups.is_empty() {
                         quantize::<S>(floats, encodings, groups);
                     }
-                    for (floats, run) in floats.chunks(RUN).zip(bytemuck::cast_slice_mut(paired).chunks_mut(RUN / 2 + 1)) {
-                        run[floats.len() / 2] = round_row::<S>(floats, run);
+                    if let Some((pairs, units)) = bytemuck::cast_slice_mut(paired).split_at_mut_checked(cols / 2) {
+                        for (i, floats) in floats.chunks(RUN).enumerate() {
+                            units[i] = round_inputs::<S>(floats, &mut pairs[i * RUN / 2..]);
+                        }
                     }
                 });
             }
@@ -131,15 +137,17 @@ impl Input {
     pub(super) fn paired(&self, kind: BlockType) -> Option<Paired<'_>> {
         (self.paired && takes_pairs(kind)).then(|| Paired {
             words: bytemuck::cast_slice(&self.groups[self.cols / STRIP * self.encodings.len()..]),
+            cols: self.cols,
             stride: self.stride() * size_of::<Group>() / size_of::<f32>(),
         })
     }
 }
 
-/// Rows of inputs as [`pairs`](super::pairs): for each run, its pairs and then its unit.
+/// Rows of inputs as [`pairs`](super::pairs): a row's pairs, and then the unit of each run.
 #[derive(Clone, Copy)]
 pub(super) struct Paired<'a> {
     words: &'a [f32],
+    cols: usize,
     stride: usize,
 }
 
@@ -147,8 +155,8 @@ impl<'a> Paired<'a> {
     /// The pairs and the unit of the run of `len` inputs from input `first`.
     #[inline(always)]
     pub fn run(self, row: u32, first: usize, len: usize) -> (&'a [f32], f32) {
-        let run = &self.words[row as usize * self.stride + first / RUN * (RUN / 2 + 1)..][..=len / 2];
-        (&run[..len / 2], run[len / 2])
+        let start = row as usize * self.stride;
+        (&self.words[start + first / 2..][..len / 2], self.words[start + self.cols / 2 + first / RUN])
     }
 }
 

@@ -1,8 +1,8 @@
 //! The arithmetic of quantized weights with quantized inputs, and their product for one token.
 
-use super::Task;
 use super::groups::Group;
 use super::input::Quantized;
+use super::task::Task;
 use crate::formats::{Class, Format, LONG_BLOCK, STRIP, Scaling, Strip};
 use crate::simd::{F, Simd, U};
 

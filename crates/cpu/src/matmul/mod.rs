@@ -5,60 +5,36 @@ mod float;
 mod groups;
 mod input;
 mod integer;
+mod kernels;
 mod pack;
 pub(crate) mod pairs;
 mod panel;
 mod shorts;
+mod singles;
 mod task;
 mod tiles;
+mod weights;
 mod widened;
 
-use redlite_gguf::BlockType;
-
-pub(crate) use columns::{multiply_columns, multiply_floats};
+pub(crate) use columns::{multiply_floats, multiply_pairs};
 pub(crate) use float::{ROWS as CHOSEN_ROWS, multiply_chosen};
 pub(crate) use input::Input;
-pub(crate) use pack::{pack, packed_row_bytes};
-pub(crate) use task::{Output, decode_row};
+pub(crate) use kernels::decode_row;
+pub(crate) use pack::pack;
+pub(crate) use task::{Output, TOKENS_AT_ONCE};
+pub(crate) use weights::{ROW_STEP, Weights, packed_row_bytes};
 
 use crate::machine::Machine;
 use crate::sheet::Sheet;
-use crate::simd::{MAX_LANES, with_simd};
-use task::{Task, Totals};
+use crate::simd::with_simd;
+use input::TASKS_PER_THREAD;
+use task::Task;
 
-/// Kernels take rows in multiples of this, so matrices are padded to it.
-pub(crate) const ROW_STEP: usize = 2 * MAX_LANES;
-/// Tokens that share one decoding of the weights. Their inputs stay in the second-level cache.
-pub(crate) const TOKENS_AT_ONCE: usize = 256;
-/// From this many tokens on, weights of a float type are worth rearranging. A draft is shorter, and so has the bits of
-/// decoding.
-const MANY_TOKENS: usize = redlite_backend::MOST_CHECKED_TOKENS + 1;
 /// Multiply-adds in a task: some microseconds, which dwarfs the cost of claiming it and still evens out the threads.
 /// A large phase has larger tasks, since each fetches its inputs anew.
 const TASK_WORK: usize = 1 << 18;
-/// A small phase has smaller tasks, so that threads finish within about this fraction of one another.
-const TASKS_PER_THREAD: usize = 16;
 /// The least for a sum of terms, whose tasks each read all the inputs.
 const SUM_TASKS_PER_THREAD: usize = 4;
-
-/// A matrix with a multiple of [`ROW_STEP`] rows.
-#[derive(Clone, Copy)]
-pub(crate) struct Weights<'a> {
-    pub kind: BlockType,
-    pub cols: usize,
-    pub data: &'a [u8],
-    /// Whether the data is [packed](crate::formats::Packed) rather than as stored.
-    pub packed: bool,
-    /// Whether weights of a float type must give the same bits however many tokens there are, as the others do.
-    pub precise: bool,
-}
-
-impl Weights<'_> {
-    pub fn row_bytes(&self) -> usize {
-        let packed = if self.packed { packed_row_bytes(self.kind, self.cols) } else { None };
-        packed.unwrap_or(self.kind.bytes_for(self.cols))
-    }
-}
 
 /// A matrix times some rows of an input.
 pub(crate) struct Product<'a> {

@@ -4,15 +4,10 @@ use std::mem::MaybeUninit;
 
 use redlite_gguf::BlockType;
 
-use super::Weights;
 use super::panel::{Ahead, Panel, unpack};
+use super::weights::Weights;
 use crate::formats::{Format, Packable, Packed, STRIP, with_format, with_packable};
 use crate::simd::{Isa, Simd, with_simd};
-
-/// Bytes in a packed row, if matrices of this type can be packed.
-pub(crate) fn packed_row_bytes(kind: BlockType, cols: usize) -> Option<usize> {
-    with_packable!(kind, Q => Some(cols / STRIP * Packed::<Q>::BYTES), else None)
-}
 
 /// Packs a stored matrix for one instruction set. `into` is aligned for floats.
 pub(crate) fn pack(isa: Isa, stored: Weights, into: &mut [u8]) {

@@ -1,55 +1,87 @@
 //! Floats as pairs of 16-bit integers, which multiply at twice the rate. A pair is kept in the bits of a float.
 //!
-//! Each factor of a dot product is scaled to a Euclidean length of [`LENGTH`]. Then every element fits in 16 bits and
-//! every sum in 32. Rounding moves a vector of 256 by 1.4e-4 of its length, which is less than storing it as F16 does.
+//! One factor of a dot product is stored: a weight, a key or a value. Its unit is the power of two that leaves its
+//! vector's largest 13 bits, so the larger F16 and BF16 numbers stay as they are. The other is an input, whose magnitudes
+//! add up to less than 2¹⁸. The sum then fits in 32 bits, so it is exact, and the same in any order.
 
 use redlite_gguf::BlockType;
 
-use super::float::load_weights;
+use super::weights::load_weights;
 use crate::simd::{F, Simd, U};
 
-const LENGTH: f32 = 32_000.0;
+/// Of this many numbers, each in the first half is paired with the same in the second.
+const BLOCK: usize = 32;
+/// Bits in the magnitude of a stored number.
+const STORED_BITS: u32 = 13;
+/// The most units in an input, and in a vector of them before rounding, which may add half a unit to each of 256.
+const INPUT_LIMIT: f32 = 32_000.0;
+const INPUT_SUM_LIMIT: f32 = 261_000.0;
 
-/// What 1 stands for in a vector whose squares have this sum. What is not a number stays so.
+/// Where a number lies among the integers of its row's pairs.
 #[inline(always)]
-pub(crate) fn unit(squares: f32) -> f32 {
-    // Squares below the normal range may have been lost, and this outweighs them all.
-    const FLOOR: f32 = f32::MIN_POSITIVE * 65_536.0;
-    (squares + FLOOR).sqrt() * LENGTH.recip()
+pub(crate) const fn place(index: usize) -> usize {
+    index / BLOCK * BLOCK + index % (BLOCK / 2) * 2 + index / (BLOCK / 2) % 2
 }
 
+/// What 1 stands for in a vector of F16 or BF16 numbers: a power of two, or not a number unless they all are finite.
 #[inline(always)]
-pub(crate) fn pair<S: Simd>(low: F<S>, high: F<S>) -> U<S> {
-    low.round().blend(high.round() << 16, 0xffff)
+pub(crate) fn stored_unit<S: Simd>(kind: BlockType, row: &[u8]) -> f32 {
+    /// Keeps the unit and its reciprocal in the normal range.
+    const LEAST_EXPONENT: u32 = 16;
+    let mut largest = S::splat_word(0);
+    for vector in row.chunks_exact(4 * S::LANES) {
+        largest = S::max_shorts(largest, (U::<S>(S::load_words(vector)) & 0x7fff_7fff).0);
+    }
+    let largest = u32::from(S::largest_short(largest));
+    let exponent = match kind {
+        BlockType::BF16 if largest < 0x7f80 => (largest >> 7).max(LEAST_EXPONENT),
+        BlockType::F16 if largest < 0x7c00 => (largest >> 10) + (127 - 15),
+        _ => return f32::NAN,
+    };
+    f32::from_bits((exponent + 1 - STORED_BITS) << 23)
 }
 
-/// Pairs each element of an even vector of a row with the same of the next. Gives the row's unit.
+/// Rounds and pairs a row of inputs. Gives its unit, which is not finite unless they all are.
 #[inline(always)]
-pub(crate) fn round_row<S: Simd>(row: &[f32], pairs: &mut [f32]) -> f32 {
-    let unit = unit_of::<S>(BlockType::F32, bytemuck::cast_slice(row));
-    round::<S>(BlockType::F32, bytemuck::cast_slice(row), unit, pairs);
+pub(crate) fn round_inputs<S: Simd>(row: &[f32], pairs: &mut [f32]) -> f32 {
+    let (mut sums, mut largest) = ([F::<S>::splat(0.0); 2], F::<S>::splat(0.0));
+    for two in row.chunks_exact(2 * S::LANES) {
+        let (a, b) = (F::load(two).abs(), F::load(&two[S::LANES..]).abs());
+        (sums, largest) = ([sums[0] + a, sums[1] + b], largest.max(a.max(b)));
+    }
+    let by_sum = (sums[0] + sums[1]).sum() * INPUT_SUM_LIMIT.recip();
+    let by_largest = largest.max_lane() * INPUT_LIMIT.recip();
+    let unit = if by_largest > by_sum { by_largest } else { by_sum } + f32::MIN_POSITIVE;
+    round_into::<S>(BlockType::F32, bytemuck::cast_slice(row), unit, pairs);
     unit
 }
 
-/// The first half of [`round_row`], for a row of any float type.
+/// Rounds a row of any float type to multiples of a unit, and pairs them.
 #[inline(always)]
-pub(super) fn unit_of<S: Simd>(kind: BlockType, row: &[u8]) -> f32 {
-    let (mut squares, step) = ([F::<S>::splat(0.0); 2], kind.bytes_for(S::LANES));
-    for two in row.chunks_exact(2 * step) {
-        for (v, squares) in squares.iter_mut().enumerate() {
-            let vector = load_weights::<S>(kind, &two[v * step..]);
-            *squares = vector.mul_add(vector, *squares);
-        }
-    }
-    unit((squares[0] + squares[1]).sum())
+pub(crate) fn round_into<S: Simd>(kind: BlockType, row: &[u8], unit: f32, pairs: &mut [f32]) {
+    let pairs = &mut pairs[..row.len() / kind.bytes_for(2)];
+    round::<S>(
+        kind,
+        row,
+        unit.recip(),
+        #[inline(always)]
+        |first, vector| vector.cast().store(&mut pairs[first..]),
+    );
 }
 
-/// The second half.
+/// Rounds a row times a factor, and gives `emit` each vector of pairs with the number of its first.
 #[inline(always)]
-pub(super) fn round<S: Simd>(kind: BlockType, row: &[u8], unit: f32, pairs: &mut [f32]) {
-    let step = kind.bytes_for(S::LANES);
-    for (two, pairs) in row.chunks_exact(2 * step).zip(pairs.chunks_exact_mut(S::LANES)) {
-        let (low, high) = (load_weights::<S>(kind, two), load_weights::<S>(kind, &two[step..]));
-        pair(low * unit.recip(), high * unit.recip()).cast().store(pairs);
+pub(super) fn round<S: Simd>(kind: BlockType, row: &[u8], factor: f32, mut emit: impl FnMut(usize, U<S>)) {
+    /// Adding this leaves the nearest integer in the low bits.
+    const SHIFTER: f32 = 12_582_912.0;
+    for (i, block) in row.chunks_exact(kind.bytes_for(BLOCK)).enumerate() {
+        for v in 0..BLOCK / 2 / S::LANES {
+            let mut halves = [U::<S>::splat(0); 2];
+            for half in 0..2 {
+                let numbers = load_weights::<S>(kind, &block[kind.bytes_for(half * BLOCK / 2 + v * S::LANES)..]);
+                halves[half] = U(S::to_bits(numbers.mul_add(F::splat(factor), F::splat(SHIFTER)).0));
+            }
+            emit(i * BLOCK / 2 + v * S::LANES, halves[0].blend(halves[1] << 16, 0xffff));
+        }
     }
 }

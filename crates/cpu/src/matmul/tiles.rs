@@ -6,8 +6,7 @@ use super::groups::{Group, folded_sum};
 use super::input::Quantized;
 use super::integer::{add_dots, add_products, each_half, end_block};
 use super::panel::{CACHE_LINE, Unpack};
-use super::task::result;
-use super::{TOKENS_AT_ONCE, Task, Totals};
+use super::task::{TOKENS_AT_ONCE, Task, Totals, result};
 use crate::formats::{Class, LONG_BLOCK, STRIP, Scaling, Strip};
 use crate::simd::{F, Simd, U, prefetch};
 

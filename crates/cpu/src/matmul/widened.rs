@@ -1,17 +1,17 @@
-//! Weights as tiles of floats: quantized ones for `--exact` and for embeddings, and F32 ones for many tokens.
+//! Weights as columns of floats: quantized ones for `--exact` and for embeddings, and F32 ones for many tokens.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::columns::multiply_floats;
+use super::columns::multiply_columns;
 use super::groups::Encoding;
 use super::panel::{Ahead, Panel, Unpack};
-use super::{Task, Totals};
+use super::task::{Task, Totals};
 use crate::formats::STRIP;
-use crate::simd::{MAX_LANES, Simd, U};
+use crate::simd::{F, MAX_LANES, Simd, U};
 
 /// Columns widened at a time: one block of the largest kind.
-const COLS: usize = 256;
+pub(super) const COLS: usize = 256;
 
 /// `[column][2 × LANES rows]`.
 #[repr(align(64))]
@@ -45,7 +45,7 @@ impl<S: Simd> Widener<S> {
 
     #[inline(always)]
     pub fn multiply(self, task: &mut Task) {
-        multiply_in_tiles::<S>(
+        multiply_in_tiles::<S, 1>(
             task,
             #[inline(always)]
             |panel, cols, ahead, tile| self.widen(panel, cols, ahead, tile),
@@ -65,30 +65,13 @@ impl<S: Simd> Widener<S> {
     }
 }
 
-/// F32 weights times many tokens, for which turning them into columns pays.
+/// `widen` writes some columns of a panel at every second vector of a tile. Every `N`th goes to the same sum, and
+/// each sum's columns lie together in an `N`th of the tile.
 #[inline(always)]
-pub(super) fn multiply_transposed<S: Simd>(task: &mut Task) {
-    multiply_in_tiles::<S>(
-        task,
-        #[inline(always)]
-        |panel, cols, ahead, tile| {
-            let rows = &panel.rows[4 * cols.start..][..(S::LANES - 1) * panel.stride + 4 * cols.len()];
-            for first in (0..cols.len() / 8).map(|eight| 8 * eight) {
-                ahead.advance(32 * S::LANES);
-                // SAFETY: `rows` was cut to hold these columns of every row.
-                let words = unsafe { S::load_longer_rows(rows.as_ptr().add(4 * first), panel.stride) };
-                for i in 0..8 {
-                    U::<S>(words[i / 4][i % 4]).cast().store(&mut tile[(first + i) * 2 * S::LANES..]);
-                }
-            }
-            ahead.turn_at_end();
-        },
-    );
-}
-
-/// `widen` writes some columns of a panel at every second vector of a tile.
-#[inline(always)]
-fn multiply_in_tiles<S: Simd>(task: &mut Task, widen: impl Fn(Panel, Range<usize>, &mut Ahead, &mut [f32])) {
+pub(super) fn multiply_in_tiles<S: Simd, const N: usize>(
+    task: &mut Task,
+    widen: impl Fn(Panel, Range<usize>, &mut Ahead, &mut [f32]),
+) {
     let (input, tokens, width) = (task.input, task.tokens, 2 * S::LANES);
     let (Tile(tile), mut totals, mut ahead) = (&mut Tile([0.0; _]), Totals::<S>::new(), task.ahead(width));
     for row in (0..task.out.cols()).step_by(width) {
@@ -98,14 +81,22 @@ fn multiply_in_tiles<S: Simd>(task: &mut Task, widen: impl Fn(Panel, Range<usize
             for panel in [0, S::LANES] {
                 widen(task.panel().skip(row + panel), cols.clone(), &mut ahead, &mut tile[panel..]);
             }
-            multiply_floats::<S, f32>(
-                tokens.len(),
-                #[inline(always)]
-                |t| &input.floats(tokens[t] as usize)[cols.clone()],
-                (tile, width),
-                #[inline(always)]
-                |t, sums| totals[t] = [totals[t][0] + sums[0], totals[t][1] + sums[1]],
-            );
+            for sum in 0..N {
+                let columns = &tile[sum * (COLS / N) * width..][..cols.len() / N * width];
+                multiply_columns(
+                    (tokens.len(), cols.len() / N, N),
+                    #[inline(always)]
+                    |t| &input.floats(tokens[t] as usize)[first + sum..],
+                    #[inline(always)]
+                    |k| {
+                        // SAFETY: `k` is below the number of these columns.
+                        let column = unsafe { columns.get_unchecked(k * width..(k + 1) * width) };
+                        [F::<S>::load(column), F::load(&column[S::LANES..])]
+                    },
+                    #[inline(always)]
+                    |t, sums| totals[t] = [totals[t][0] + sums[0], totals[t][1] + sums[1]],
+                );
+            }
         }
         for (t, totals) in totals.iter().enumerate() {
             task.write(t, row, totals);

@@ -36,13 +36,8 @@ type Runnable<'a> = (usize, [Weights<'a>; 3]);
 
 fn runnable<'a>(wave: &[Job], routed: &RoutedExperts, (expert, data): (u32, [&'a [u8]; 3])) -> Runnable<'a> {
     let tensors = routed.tensors();
-    let matrices = [0, 1, 2].map(|i| Weights {
-        kind: tensors[i].kind,
-        cols: tensors[i].cols,
-        data: data[i],
-        packed: false,
-        precise: false,
-    });
+    let matrices =
+        [0, 1, 2].map(|i| Weights { kind: tensors[i].kind, cols: tensors[i].cols, data: data[i], packed: false });
     (wave.partition_point(|job| job.expert < Some(expert)), matrices)
 }
 

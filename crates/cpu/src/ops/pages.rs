@@ -2,89 +2,115 @@
 //!
 //! For each attention layer and KV head a page has the keys as `[token / 32][dimension][32]`, then the values as
 //! `[dimension / 32][token][32]`. Both products of attention then read it in address order, with no shuffle.
-//! In 8 bits the scales of the keys follow, then those of the values, each as `[dimension / 32][token]`.
+//! Integers are followed by the scales of the keys, then those of the values, each as `[run of dimensions][token]`.
+//!
+//! Where 16-bit integers multiply faster than floats, the middle index goes in [`pairs`], and F16 numbers are held as
+//! such integers. Those are still F16 numbers, so a page that is read and written back stays the same.
 
 use half::f16;
 use redlite_backend::{KvType, PAGE_TOKENS, Q8Block};
+use redlite_gguf::BlockType;
 use redlite_model::AttentionShape;
 
-use crate::simd::{Element, F, MAX_LANES, Simd};
+use crate::matmul::pairs;
+use crate::simd::{Element, F, Isa, Simd, prefetch, with_simd};
 
-/// Columns that are stored together, and dimensions that share a scale.
+/// Columns that are stored together, and dimensions that share a scale in 8 bits.
 pub(super) const BLOCK: usize = KvType::BLOCK;
 
-/// Evaluates an expression with `$E` naming the elements of a type of page.
+/// A number for each token of a page.
+pub(super) type PageRow = [f32; PAGE_TOKENS];
+
+/// [`with_simd!`], with `$E` naming the elements of a type of page.
 macro_rules! with_element {
-    ($kv:expr, $E:ident => $body:expr) => {
-        with_element!(@ $kv, $E, $body, F32 f32, F16 half::f16, Q8 i8)
-    };
-    (@ $kv:expr, $E:ident, $body:expr, $($variant:ident $type:ty),*) => {
-        match $kv {$(
-            redlite_backend::KvType::$variant => {
-                type $E = $type;
-                $body
-            }
-        )*}
-    };
-}
-pub(crate) use with_element;
-
-/// Whether elements are multiples of a scale.
-pub(super) const fn is_scaled<E>() -> bool {
-    size_of::<E>() == 1
-}
-
-impl Element for i8 {
-    #[inline(always)]
-    fn load<S: Simd>(from: &[Self]) -> F<S> {
-        let mut floats = [0.0; MAX_LANES];
-        for (float, &code) in floats.iter_mut().zip(&from[..S::LANES]) {
-            *float = f32::from(code);
+    ($isa:expr, $kv:expr, $S:ident, $E:ident => $body:expr) => {
+        match $kv {
+            KvType::F32 => with_simd!($isa, $S => with_element!(@ $E, f32, $body)),
+            KvType::F16 => with_simd!($isa, $S => if $S::DOTS_SHORTS {
+                with_element!(@ $E, i16, $body)
+            } else {
+                with_element!(@ $E, half::f16, $body)
+            }),
+            KvType::Q8 => with_simd!($isa, $S => with_element!(@ $E, i8, $body)),
         }
-        F::load(&floats)
-    }
+    };
+    (@ $E:ident, $type:ty, $body:expr) => {{
+        type $E = $type;
+        $body
+    }};
+}
+pub(super) use with_element;
 
-    fn store<S: Simd>(_: F<S>, _: &mut [Self]) {
-        unreachable!("codes are stored a block at a time, with their scale");
-    }
+pub(super) const fn is_paired<S: Simd, E: Element>() -> bool {
+    S::DOTS_SHORTS && E::IS_INTEGER
+}
 
-    fn to_f32(self) -> f32 {
-        self.into()
-    }
+/// How many of a head's dimensions share a scale, or all of them if there is none.
+pub(super) const fn scaled_together<E>(dim: usize) -> usize {
+    if size_of::<E>() == 1 { BLOCK } else { dim }
 }
 
 /// The keys or the values of one head in a page.
 #[derive(Clone, Copy)]
 pub(super) struct Half<'a, E> {
     pub elements: &'a [E],
-    /// `[dimension / 32][token]`; empty unless the elements are scaled.
+    /// `[run of dimensions][token]`; empty unless the elements are integers.
     pub scales: &'a [f16],
+}
+
+impl<E> Half<'_, E> {
+    #[inline(always)]
+    pub fn prefetch_scales(&self) {
+        for line in self.scales.chunks(32) {
+            prefetch(line.as_ptr().cast());
+        }
+    }
+
+    /// Multiplies weights by the scales of a run of values, which costs far less than scaling the values.
+    #[inline(always)]
+    pub fn scale_weights<S: Simd>(&self, run: usize, weights: &[PageRow], scaled: &mut [PageRow]) {
+        for token in (0..PAGE_TOKENS).step_by(S::LANES) {
+            let scales = F::<S>::load(&self.scales[run * PAGE_TOKENS + token..]);
+            for (weights, scaled) in weights.iter().zip(&mut *scaled) {
+                (F::load(&weights[token..]) * scales).store(&mut scaled[token..]);
+            }
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct PageLayout(pub AttentionShape);
 
 impl PageLayout {
+    /// Bytes that each attention layer has in a page.
+    pub fn layer_bytes(&self, isa: Isa, kv: KvType) -> usize {
+        with_element!(isa, kv, S, E => self.0.kv_heads * self.head_len::<E>() * size_of::<E>())
+    }
+
     /// Elements in one head's keys, and in its values.
     fn len(&self) -> usize {
         PAGE_TOKENS * self.0.head_dim
     }
 
     /// The room of one head, in elements.
-    fn head_len<E>(&self) -> usize {
-        if is_scaled::<E>() { KvType::Q8.bytes_for(2 * self.len()) } else { 2 * self.len() }
+    fn head_len<E: Element>(&self) -> usize {
+        let scales = if E::IS_INTEGER { self.len() / scaled_together::<E>(self.0.head_dim) } else { 0 };
+        2 * (self.len() + scales * size_of::<f16>() / size_of::<E>())
     }
 
-    fn start<E>(&self, index: usize, head: usize) -> usize {
+    fn start<E: Element>(&self, index: usize, head: usize) -> usize {
         (index * self.0.kv_heads + head) * self.head_len::<E>()
     }
 
-    fn key_at(&self, token: usize, dimension: usize) -> usize {
-        (token / BLOCK * self.0.head_dim + dimension) * BLOCK + token % BLOCK
-    }
-
-    fn value_at(&self, token: usize, dimension: usize) -> usize {
-        (dimension / BLOCK * PAGE_TOKENS + token) * BLOCK + dimension % BLOCK
+    /// Where a number lies among the keys (0) or the values (1).
+    #[inline(always)]
+    fn at<S: Simd, E: Element>(&self, half: usize, token: usize, dimension: usize) -> usize {
+        let (row, column) = if half == 0 { (dimension, token) } else { (token, dimension) };
+        let block = column / BLOCK * BLOCK * if half == 0 { self.0.head_dim } else { PAGE_TOKENS };
+        match is_paired::<S, E>() {
+            true => block + (pairs::place(row) / 2 * BLOCK + column % BLOCK) * 2 + pairs::place(row) % 2,
+            false => block + row * BLOCK + column % BLOCK,
+        }
     }
 
     /// The keys and values of one head of attention layer `index`.
@@ -98,41 +124,62 @@ impl PageLayout {
     }
 
     /// Stores one token's keys and values, for all heads.
+    pub(super) fn store(&self, (isa, kv): (Isa, KvType), page: &mut [f32], place: (usize, usize), row: [&[f32]; 2]) {
+        with_element!(isa, kv, S, E => self.store_as::<S, E>(page, place, row));
+    }
+
     #[inline(always)]
-    pub(crate) fn store<S: Simd, E: Element>(&self, page: &mut [f32], index: usize, token: usize, row: [&[f32]; 2]) {
+    fn store_as<S: Simd, E: Element>(&self, page: &mut [f32], (index, token): (usize, usize), row: [&[f32]; 2]) {
         let (dim, page) = (self.0.head_dim, bytemuck::cast_slice_mut::<_, E>(page));
+        let (run, mut narrowed) = (scaled_together::<E>(dim), vec![E::zeroed(); dim]);
         for head in 0..self.0.kv_heads {
+            let damaged;
+            let mut row = row.map(|half| &half[head * dim..][..dim]);
+            // Earlier tokens multiply this one's value by 0, which would not hide what is not a number. They do hide
+            // its score, so the key carries the damage to the tokens that see it, and to no others.
+            if !row.iter().all(|half| half.iter().fold(true, |finite, number| finite & number.is_finite())) {
+                damaged = [vec![f32::NAN; dim], vec![0.0; dim]];
+                row = [&damaged[0], &damaged[1]];
+            }
             let part = &mut page[self.start::<E>(index, head)..][..self.head_len::<E>()];
-            let (part, scales) = part.split_at_mut(2 * self.len());
-            let ((keys, values), scales) = (part.split_at_mut(self.len()), bytemuck::cast_slice_mut(scales));
-            for first in (0..dim).step_by(BLOCK) {
-                let mut column = [E::zeroed(); BLOCK];
-                let key_scale = narrow::<S, E>(&row[0][head * dim + first..], &mut column);
-                for (i, key) in column.into_iter().enumerate() {
-                    keys[self.key_at(token, first + i)] = key;
+            let (elements, scales) = part.split_at_mut(2 * self.len());
+            let scales: &mut [f16] = bytemuck::cast_slice_mut(scales);
+            for (half, elements) in elements.chunks_exact_mut(self.len()).enumerate() {
+                for (i, (floats, into)) in row[half].chunks(run).zip(narrowed.chunks_mut(run)).enumerate() {
+                    if let Some(scale) = narrow::<S, E>(floats, into) {
+                        scales[(half * dim / run + i) * PAGE_TOKENS + token] = scale;
+                    }
                 }
-                let value_scale =
-                    narrow::<S, E>(&row[1][head * dim + first..], &mut values[self.value_at(token, first)..]);
-                if is_scaled::<E>() {
-                    scales[first / BLOCK * PAGE_TOKENS + token] = key_scale;
-                    scales[(dim + first) / BLOCK * PAGE_TOKENS + token] = value_scale;
+                for (i, block) in narrowed.as_chunks::<BLOCK>().0.iter().enumerate() {
+                    let elements = &mut elements[self.at::<S, E>(half, token, i * BLOCK)..];
+                    // Each arm has its places as constants.
+                    match half {
+                        0 => (0..BLOCK).for_each(|j| elements[self.at::<S, E>(0, 0, j)] = block[j]),
+                        _ => (0..BLOCK).for_each(|j| elements[self.at::<S, E>(1, 0, j)] = block[j]),
+                    }
                 }
             }
         }
     }
 
     /// A page of `layers` attention layers, in the order that backends share.
-    pub fn read<E: Element>(&self, page: &[f32], layers: usize) -> Vec<f32> {
+    pub fn read(&self, (isa, kv): (Isa, KvType), page: &[f32], layers: usize) -> Vec<f32> {
+        with_element!(isa, kv, S, E => self.read_as::<S, E>(page, layers))
+    }
+
+    #[inline(always)]
+    fn read_as<S: Simd, E: Element>(&self, page: &[f32], layers: usize) -> Vec<f32> {
         let mut numbers = Vec::with_capacity(layers * 2 * PAGE_TOKENS * self.0.kv_width());
+        let run = scaled_together::<E>(self.0.head_dim);
         for (index, half) in (0..layers).flat_map(|index| [(index, 0), (index, 1)]) {
+            let places: [_; BLOCK] = std::array::from_fn(|i| self.at::<S, E>(half, 0, i));
             for (token, head) in (0..PAGE_TOKENS).flat_map(|token| (0..self.0.kv_heads).map(move |head| (token, head)))
             {
                 let Half { elements, scales } = self.head::<E>(page, index, head)[half];
                 for first in (0..self.0.head_dim).step_by(BLOCK) {
-                    let scale = scales.get(first / BLOCK * PAGE_TOKENS + token).map_or(1.0, |&scale| scale.into());
-                    let (at, step) =
-                        if half == 0 { (self.key_at(token, first), BLOCK) } else { (self.value_at(token, first), 1) };
-                    numbers.extend((0..BLOCK).map(|i| elements[at + i * step].to_f32() * scale));
+                    let scale = scales.get(first / run * PAGE_TOKENS + token).map_or(1.0, |&scale| scale.into());
+                    let elements = &elements[self.at::<S, E>(half, token, first)..];
+                    numbers.extend(places.iter().map(|&place| elements[place].to_f32() * scale));
                 }
             }
         }
@@ -140,28 +187,60 @@ impl PageLayout {
     }
 
     /// The reverse of [`PageLayout::read`].
-    #[inline(always)]
-    pub fn write<S: Simd, E: Element>(&self, page: &mut [f32], numbers: &[f32]) {
+    pub fn write(&self, (isa, kv): (Isa, KvType), page: &mut [f32], numbers: &[f32]) {
         let width = self.0.kv_width();
+        assert_eq!(numbers.len() * self.layer_bytes(isa, kv), size_of_val(page) * 2 * PAGE_TOKENS * width);
         for (index, layer) in numbers.chunks(2 * PAGE_TOKENS * width).enumerate() {
             for token in 0..PAGE_TOKENS {
                 let row = [&layer[token * width..], &layer[(PAGE_TOKENS + token) * width..]];
-                self.store::<S, E>(page, index, token, row);
+                self.store((isa, kv), page, (index, token), row);
             }
         }
     }
 }
 
-/// Stores one block of floats as elements. Gives their scale, if they have one.
+/// Stores a run of floats as elements. Gives their scale, if they have one. What they then stand for is stored the same.
 #[inline(always)]
-fn narrow<S: Simd, E: Element>(floats: &[f32], into: &mut [E]) -> f16 {
-    if is_scaled::<E>() {
-        let Q8Block { scale, codes } = Q8Block::new(floats);
-        into[..BLOCK].copy_from_slice(bytemuck::cast_slice(&codes));
-        return scale;
+fn narrow<S: Simd, E: Element>(floats: &[f32], into: &mut [E]) -> Option<f16> {
+    if !E::IS_INTEGER {
+        convert::<S, E>(floats, into);
+        return None;
     }
-    for (floats, into) in floats[..BLOCK].chunks_exact(S::LANES).zip(into.chunks_exact_mut(S::LANES)) {
+    if size_of::<E>() == 1 {
+        let Q8Block { scale, codes } = settled(Q8Block::new(floats));
+        into.copy_from_slice(bytemuck::cast_slice(&codes));
+        return Some(scale);
+    }
+    convert::<S, f16>(floats, bytemuck::cast_slice_mut(into));
+    // Every F16 number is a multiple of the least.
+    let (unit, least) = (pairs::stored_unit::<S>(BlockType::F16, bytemuck::cast_slice(into)), f16::from_bits(1));
+    let unit = if unit < least.to_f32_const() { least.to_f32_const() } else { unit };
+    for block in into.chunks_exact_mut(BLOCK) {
+        let mut paired = [0.0; BLOCK / 2];
+        pairs::round_into::<S>(BlockType::F16, bytemuck::cast_slice(block), unit, &mut paired);
+        for (i, element) in block.iter_mut().enumerate() {
+            *element = bytemuck::cast_slice(&paired)[pairs::place(i)];
+        }
+    }
+    Some(f16::from_f32(unit))
+}
+
+#[inline(always)]
+fn convert<S: Simd, E: Element>(floats: &[f32], into: &mut [E]) {
+    for (floats, into) in floats.chunks_exact(S::LANES).zip(into.chunks_exact_mut(S::LANES)) {
         F::<S>::load(floats).store(into);
     }
-    f16::ONE
+}
+
+/// A scale below the normal range is so coarse that the block's own numbers may be given a smaller one.
+#[inline(always)]
+fn settled(mut block: Q8Block) -> Q8Block {
+    while block.scale < f16::MIN_POSITIVE {
+        let again = Q8Block::new(&block.codes.map(|code| f32::from(code) * block.scale.to_f32()));
+        if again.scale == block.scale {
+            return again;
+        }
+        block = again;
+    }
+    block
 }

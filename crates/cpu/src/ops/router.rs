@@ -1,18 +1,17 @@
 //! Chooses each token's experts.
 
+use redlite_backend::Routing;
 use redlite_backend::sampling::best;
-use redlite_backend::{Error, Result, Routing};
 use redlite_gguf::BlockType;
 
 use super::{Ops, rows};
-use crate::matmul::{CHOSEN_ROWS, Weights, multiply_chosen};
+use crate::matmul::{CHOSEN_ROWS, Input, Weights, multiply_chosen};
 use crate::simd::{Simd, with_simd};
 use crate::weights::Layer;
 
-/// From this many tokens on, it pays to score every expert in 16 bits, and then only a short list exactly.
-const LISTING_TOKENS: usize = 48;
-/// Places on that list beyond the experts to be chosen. Rounding moves a score by some 1e-4 of the scores' spread, and
-/// the list loses an expert only if this many more lie as close as that.
+/// Where a router's product is in 16 bits, it only makes a short list, which is then scored in floats. The list has
+/// this many places beyond the experts to be chosen. Rounding moves a score by some 2e-4 of the scores' spread, and the
+/// list loses an expert only if this many more lie as close as that.
 const SPARE_PLACES: usize = 4;
 /// The list is worth making if it is at most this share of the experts.
 const LISTED_SHARE: usize = 8;
@@ -26,18 +25,19 @@ struct Choice {
 
 impl Ops<'_> {
     /// Leaves the normed residual stream ready for the layer's experts.
-    pub fn route(&mut self, number: usize, routing: &mut Routing) -> Result<()> {
+    pub fn route(&mut self, number: usize, routing: &mut Routing) {
         let (layer, routed) = (&self.weights.layers[number], &self.model.layers[number].moe.routed);
         let (tokens, top_k) = (self.step.tokens(), self.model.shape.top_k);
         routing.experts.clear();
         routing.weights.clear();
         routing.shared_gates.clear();
         for first in (0..tokens).step_by(self.chunk_room()) {
-            for Choice { experts, shared_gate } in
+            for Choice { mut experts, shared_gate } in
                 self.choose(layer, self.chunk_room().min(tokens - first), |i| first + i)
             {
+                // Scores that are not numbers spoil this token's logits alone, and fail whoever draws from them.
                 if experts.len() < top_k {
-                    return Err(Error::NotANumber);
+                    experts = (0..top_k as u32).map(|expert| (expert, f32::NAN)).collect();
                 }
                 let odds = experts.iter().map(|&(_, score)| (score - experts[0].1).exp());
                 let total: f32 = odds.clone().sum();
@@ -48,18 +48,17 @@ impl Ops<'_> {
         }
         let shared = layer.shared.iter().flat_map(|shared| &shared.matrices[..2]).map(|matrix| matrix.kind);
         self.norm(tokens, |i| i, &layer.moe_norm, [routed.gate.kind, routed.up.kind].into_iter().chain(shared));
-        Ok(())
     }
 
     /// Routes `count` rows of the residual stream, at most a chunk.
     fn choose(&mut self, layer: &Layer, count: usize, row: impl Fn(usize) -> usize + Sync) -> Vec<Choice> {
         let (shape, isa, router) = (self.model.shape, self.machine.isa, layer.router);
         let places = (shape.top_k + SPARE_PLACES).next_multiple_of(CHOSEN_ROWS);
-        let lists = count >= LISTING_TOKENS && router.kind.is_float() && places * LISTED_SHARE <= shape.experts;
+        let lists = Input::pairs(self.machine, router.kind) && places * LISTED_SHARE <= shape.experts;
         // Exact scores and the shared expert's gate take the floats as they are.
         let rounded_for = (lists || !router.kind.is_float()).then_some(router.kind);
         self.norm(count, row, &layer.moe_norm, rounded_for.into_iter().chain([BlockType::F32]));
-        let width = self.project(0..count, &[if lists { router.rough() } else { router }]);
+        let width = self.project(0..count, &[router]);
         let (normed, weights) = (&self.scratch.normed, self.weights.arena.get(router));
         self.machine.pool.map(self.scratch.projected.chunks(width).take(count).enumerate(), |(i, scores)| {
             let (scores, input) = (&scores[..shape.experts], normed.floats(i));

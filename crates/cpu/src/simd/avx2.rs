@@ -27,6 +27,17 @@ fn enable_with_vnni<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
 }
 
+/// Byte indexes that put each 16 bits into the high half of a lane. The other bytes have their top bit set.
+pub(super) const fn shorts_to_lanes<const N: usize>() -> [u8; N] {
+    let mut index = [0x80; N];
+    let mut i = 0;
+    while i < N / 2 {
+        index[i / 2 * 4 + 2 + i % 2] = i as u8;
+        i += 1;
+    }
+    index
+}
+
 /// Combines the eight lanes with a two-operand intrinsic.
 macro_rules! reduce {
     ($combine:ident, $vector:expr) => {{
@@ -66,7 +77,21 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             _mm256_add_epi8(a, _mm256_and_si256(set, _mm256_set1_epi8(amount as i8)))
         };
         fn load_words(from: &[u8]) -> __m256i = _mm256_loadu_si256(from[..32].as_ptr().cast());
-        fn load_shorts(from: &[u8]) -> __m256i = _mm256_cvtepu16_epi32(_mm_loadu_si128(from[..16].as_ptr().cast()));
+        fn load_high_shorts(from: &[u8]) -> __m256i = {
+            let shorts = _mm256_broadcastsi128_si256(_mm_loadu_si128(from[..16].as_ptr().cast()));
+            _mm256_shuffle_epi8(shorts, Self::load_words(&const { shorts_to_lanes::<32>() }))
+        };
+        fn load_bytes_as_shorts(from: &[u8]) -> __m256i = _mm256_cvtepi8_epi16(_mm_loadu_si128(from[..16].as_ptr().cast()));
+        fn max_shorts(a: __m256i, b: __m256i) -> __m256i = _mm256_max_epu16(a, b);
+        fn largest_short(a: __m256i) -> u16 = {
+            let eight = _mm_max_epu16(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));
+            !_mm_cvtsi128_si32(_mm_minpos_epu16(_mm_xor_si128(eight, _mm_set1_epi8(-1)))) as u16
+        };
+        fn sum_words(a: __m256i) -> i32 = {
+            let four = _mm_add_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));
+            let two = _mm_add_epi32(four, _mm_unpackhi_epi64(four, four));
+            _mm_cvtsi128_si32(_mm_add_epi32(two, _mm_srli_epi64::<32>(two)))
+        };
         fn store_bytes(a: __m256i, into: &mut [i8]) = {
             let halves = narrow(a, true);
             _mm_storeu_si64(into[..8].as_mut_ptr().cast(), _mm_packs_epi16(halves, halves));
@@ -97,12 +122,18 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    unsafe fn load_fours(first: *const u8, stride: usize) -> __m256i {
+        // SAFETY: the caller promises these 2 reads.
+        unsafe { _mm256_loadu2_m128i(first.add(stride).cast(), first.cast()) }
+    }
+
+    #[inline(always)]
     unsafe fn load_rows(first: *const u8, stride: usize) -> [__m256i; 4] {
         // SAFETY: the caller promises these 8 reads.
         unsafe {
             let mut rows = [_mm256_setzero_si256(); 4];
             for (r, two) in rows.iter_mut().enumerate() {
-                *two = _mm256_loadu2_m128i(first.add((r + 4) * stride).cast(), first.add(r * stride).cast());
+                *two = Self::load_fours(first.add(r * stride), 4 * stride);
             }
             let [a, b, c, d] = rows;
             let (ab, cd) = (_mm256_unpacklo_epi32(a, b), _mm256_unpacklo_epi32(c, d));
@@ -115,13 +146,6 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     #[inline(always)]
     fn signed_codes(max: u8) -> bool {
         max > 127 && !VNNI
-    }
-
-    #[inline(always)]
-    fn dot<const MAX: u8>(sum: __m256i, codes: &[__m256i; 4], inputs: &[u32; 4]) -> __m256i {
-        let mut sums = [[sum]];
-        Self::dots::<MAX, 1, 1>(&mut sums, [codes], [inputs]);
-        sums[0][0]
     }
 
     /// Without VNNI the byte product gives sums of pairs in 16 bits. Up to [`SHORT_SUM_CODE`] all four are added before

@@ -5,6 +5,7 @@ use std::arch::x86_64::*;
 
 use half::f16;
 
+use super::avx2::{Avx2, shorts_to_lanes};
 use super::book::Steps;
 use super::{Book, Simd, U};
 
@@ -67,7 +68,15 @@ impl Simd for Avx512 {
         fn add_where(a: __m512i, flags: __m512i, bits: __m512i, amount: u8) -> __m512i =
             _mm512_mask_add_epi8(a, _mm512_test_epi8_mask(flags, bits), a, _mm512_set1_epi8(amount as i8));
         fn load_words(from: &[u8]) -> __m512i = _mm512_loadu_si512(from[..64].as_ptr().cast());
-        fn load_shorts(from: &[u8]) -> __m512i = _mm512_cvtepu16_epi32(_mm256_loadu_epi16(from[..32].as_ptr().cast()));
+        fn load_high_shorts(from: &[u8]) -> __m512i = {
+            let shorts = _mm512_castsi256_si512(_mm256_loadu_epi16(from[..32].as_ptr().cast()));
+            _mm512_maskz_permutexvar_epi8(0xcccc_cccc_cccc_cccc, Self::load_words(&const { shorts_to_lanes::<64>() }), shorts)
+        };
+        fn load_bytes_as_shorts(from: &[u8]) -> __m512i = _mm512_cvtepi8_epi16(_mm256_loadu_epi8(from[..32].as_ptr().cast()));
+        fn max_shorts(a: __m512i, b: __m512i) -> __m512i = _mm512_max_epu16(a, b);
+        fn largest_short(a: __m512i) -> u16 =
+            Avx2::<false>::largest_short(_mm256_max_epu16(_mm512_castsi512_si256(a), _mm512_extracti64x4_epi64::<1>(a)));
+        fn sum_words(a: __m512i) -> i32 = _mm512_reduce_add_epi32(a);
         fn spread(a: __m512i, bits: usize) -> __m512i =
             _mm512_and_si512(bytes_from(a, 0, bits), _mm512_set1_epi8((1u8 << bits).wrapping_sub(1) as i8));
         // A matrix over bits, whose first seven rows copy and whose last adds.
@@ -98,16 +107,23 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn load_fours(first: *const u8, stride: usize) -> __m512i {
+        // SAFETY: the caller promises these 4 reads.
+        unsafe {
+            let fours = _mm512_castsi128_si512(_mm_loadu_si128(first.cast()));
+            let fours = _mm512_inserti32x4::<1>(fours, _mm_loadu_si128(first.add(stride).cast()));
+            let fours = _mm512_inserti32x4::<2>(fours, _mm_loadu_si128(first.add(2 * stride).cast()));
+            _mm512_inserti32x4::<3>(fours, _mm_loadu_si128(first.add(3 * stride).cast()))
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load_rows(first: *const u8, stride: usize) -> [__m512i; 4] {
         // SAFETY: the caller promises these 16 reads.
         unsafe {
             let mut rows = [_mm512_setzero_si512(); 4];
             for (r, four) in rows.iter_mut().enumerate() {
-                let row = first.add(r * stride);
-                *four = _mm512_castsi128_si512(_mm_loadu_si128(row.cast()));
-                *four = _mm512_inserti32x4::<1>(*four, _mm_loadu_si128(row.add(4 * stride).cast()));
-                *four = _mm512_inserti32x4::<2>(*four, _mm_loadu_si128(row.add(8 * stride).cast()));
-                *four = _mm512_inserti32x4::<3>(*four, _mm_loadu_si128(row.add(12 * stride).cast()));
+                *four = Self::load_fours(first.add(r * stride), 4 * stride);
             }
             transpose(rows)
         }
@@ -130,15 +146,6 @@ impl Simd for Avx512 {
             }
             [transpose(halves[0]), transpose(halves[1])]
         }
-    }
-
-    #[inline(always)]
-    fn dot<const MAX: u8>(mut sum: __m512i, codes: &[__m512i; 4], inputs: &[u32; 4]) -> __m512i {
-        for i in 0..4 {
-            // SAFETY: the instructions exist; see the parent module.
-            sum = unsafe { _mm512_dpbusd_epi32(sum, codes[i], Self::splat_word(inputs[i])) };
-        }
-        sum
     }
 
     #[inline(always)]

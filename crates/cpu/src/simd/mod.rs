@@ -45,12 +45,12 @@ pub(crate) trait Simd: Copy + 'static {
     const LANES: usize;
     /// Vector registers, which decide how many tokens a product takes at once.
     const REGISTERS: usize;
-    /// Whether [`Simd::dot`] sums in 16 bits the products of bytes 0 and 1 of its four vectors, and those of bytes 2
+    /// Whether [`Simd::dots`] sums in 16 bits the products of bytes 0 and 1 of its four vectors, and those of bytes 2
     /// and 3, for codes up to [`SHORT_SUM_CODE`]. The inputs must then be small enough for that.
     const SUMS_IN_SHORTS: bool = false;
-    /// Whether it has [`Simd::dot_shorts`], at twice the rate of floats.
+    /// Whether it has [`Simd::dot_shorts`], at twice the rate of floats, and the methods that go with it.
     const DOTS_SHORTS: bool = false;
-    /// Whether [`Simd::dot`] takes any unsigned codes at its full rate, and it has [`Simd::multiply_shorts`].
+    /// Whether [`Simd::dots`] takes any unsigned codes at its full rate, and it has [`Simd::multiply_shorts`].
     const FOLDS: bool = false;
     /// Whether [`Simd::look_up`] permutes registers, rather than loading each entry.
     const LOOKS_UP_IN_REGISTERS: bool = false;
@@ -74,10 +74,16 @@ pub(crate) trait Simd: Copy + 'static {
     /// Adds `amount` to each byte of `a` for which `flags` has the one bit that `bits` has there.
     fn add_where(a: Self::Words, flags: Self::Words, bits: Self::Words, amount: u8) -> Self::Words;
     fn load_words(from: &[u8]) -> Self::Words;
-    /// Reads 16 bits for each lane, into its low half.
-    fn load_shorts(from: &[u8]) -> Self::Words;
+    /// Reads 16 bits for each lane, into its high half. The low half is zero.
+    fn load_high_shorts(from: &[u8]) -> Self::Words;
     /// Writes the low byte of each lane. Lanes are from -127 to 127.
     fn store_bytes(a: Self::Words, into: &mut [i8]);
+
+    /// Reads four words from each of `LANES / 4` rows, one row after another.
+    ///
+    /// # Safety
+    /// 16 bytes must be readable at `first + r × stride` for every such row `r`.
+    unsafe fn load_fours(first: *const u8, stride: usize) -> Self::Words;
 
     /// Reads four words from each of `LANES` rows. Lane `r` of vector `w` is word `w` of row `r`.
     ///
@@ -95,26 +101,36 @@ pub(crate) trait Simd: Copy + 'static {
         unsafe { [Self::load_rows(first, stride), Self::load_rows(first.add(16), stride)] }
     }
 
-    /// Adds to each lane the products of its 16 unsigned `codes`, none above `MAX`, with the 16 signed `inputs`.
-    /// If [`Simd::signed_codes`] says so, the codes are taken as 128 less.
-    fn dot<const MAX: u8>(sum: Self::Words, codes: &[Self::Words; 4], inputs: &[u32; 4]) -> Self::Words;
-
-    /// [`Simd::dot`] of each of `P` sets of codes with each of `T` sets of inputs.
-    #[inline(always)]
+    /// For each of `P` sets of codes and `T` sets of inputs, adds to each lane the products of its 16 unsigned `codes`,
+    /// none above `MAX`, with the 16 signed `inputs`. If [`Simd::signed_codes`] says so, the codes are taken as 128 less.
     fn dots<const MAX: u8, const P: usize, const T: usize>(
         sums: &mut [[Self::Words; P]; T],
         codes: [&[Self::Words; 4]; P],
         inputs: [&[u32; 4]; T],
-    ) {
-        for t in 0..T {
-            for p in 0..P {
-                sums[t][p] = Self::dot::<MAX>(sums[t][p], codes[p], inputs[t]);
-            }
-        }
-    }
+    );
 
     /// Adds to each lane the two products of its signed 16-bit halves.
     fn dot_shorts(_sum: Self::Words, _a: Self::Words, _b: Self::Words) -> Self::Words {
+        unreachable!("it is called only under DOTS_SHORTS")
+    }
+
+    /// Reads two signed bytes for each lane, into its two halves.
+    fn load_bytes_as_shorts(_from: &[u8]) -> Self::Words {
+        unreachable!("it is called only under DOTS_SHORTS")
+    }
+
+    /// The larger of each unsigned 16 bits.
+    fn max_shorts(_a: Self::Words, _b: Self::Words) -> Self::Words {
+        unreachable!("it is called only under DOTS_SHORTS")
+    }
+
+    /// The largest unsigned 16 bits of all lanes.
+    fn largest_short(_a: Self::Words) -> u16 {
+        unreachable!("it is called only under DOTS_SHORTS")
+    }
+
+    /// The sum of the lanes, which wraps.
+    fn sum_words(_a: Self::Words) -> i32 {
         unreachable!("it is called only under DOTS_SHORTS")
     }
 
@@ -123,7 +139,7 @@ pub(crate) trait Simd: Copy + 'static {
         unreachable!("it is called only under FOLDS")
     }
 
-    /// Whether [`Simd::dot`] subtracts 128 from codes this large, which its instructions cannot take unsigned.
+    /// Whether [`Simd::dots`] subtracts 128 from codes this large, which its instructions cannot take unsigned.
     #[inline(always)]
     fn signed_codes(max: u8) -> bool {
         max > 127

@@ -76,7 +76,7 @@ impl Simd for Neon {
         fn add_where(a: uint32x4_t, flags: uint32x4_t, bits: uint32x4_t, amount: u8) -> uint32x4_t =
             cast(vaddq_u8(cast(a), vandq_u8(vtstq_u8(cast(flags), cast(bits)), vdupq_n_u8(amount))));
         fn load_words(from: &[u8]) -> uint32x4_t = cast(vld1q_u8(from[..16].as_ptr()));
-        fn load_shorts(from: &[u8]) -> uint32x4_t = vmovl_u16(cast(vld1_u8(from[..8].as_ptr())));
+        fn load_high_shorts(from: &[u8]) -> uint32x4_t = vshll_n_u16::<16>(cast(vld1_u8(from[..8].as_ptr())));
         fn store_bytes(a: uint32x4_t, into: &mut [i8]) = {
             let bytes: [i8; 8] = cast(vmovn_u16(vcombine_u16(vmovn_u32(a), vmovn_u32(a))));
             into[..4].copy_from_slice(&bytes[..4]);
@@ -103,6 +103,12 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    unsafe fn load_fours(first: *const u8, _: usize) -> uint32x4_t {
+        // SAFETY: the caller promises this read.
+        unsafe { cast(vld1q_u8(first)) }
+    }
+
+    #[inline(always)]
     unsafe fn load_rows(first: *const u8, stride: usize) -> [uint32x4_t; 4] {
         // SAFETY: the caller promises these 4 reads.
         unsafe {
@@ -114,15 +120,23 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn dot<const MAX: u8>(sum: uint32x4_t, codes: &[uint32x4_t; 4], inputs: &[u32; 4]) -> uint32x4_t {
+    fn dots<const MAX: u8, const P: usize, const T: usize>(
+        sums: &mut [[uint32x4_t; P]; T],
+        codes: [&[uint32x4_t; 4]; P],
+        inputs: [&[u32; 4]; T],
+    ) {
         let flip = Self::splat_word(if Self::signed_codes(MAX) { 0x8080_8080 } else { 0 });
-        // SAFETY: the instructions exist; see the parent module.
-        unsafe {
-            let inputs = vld1q_u32(inputs.as_ptr());
-            let sum = dot_lane::<0>(sum, veorq_u32(codes[0], flip), inputs);
-            let sum = dot_lane::<1>(sum, veorq_u32(codes[1], flip), inputs);
-            let sum = dot_lane::<2>(sum, veorq_u32(codes[2], flip), inputs);
-            dot_lane::<3>(sum, veorq_u32(codes[3], flip), inputs)
+        for t in 0..T {
+            for p in 0..P {
+                // SAFETY: the instructions exist; see the parent module.
+                unsafe {
+                    let inputs = vld1q_u32(inputs[t].as_ptr());
+                    let sum = dot_lane::<0>(sums[t][p], veorq_u32(codes[p][0], flip), inputs);
+                    let sum = dot_lane::<1>(sum, veorq_u32(codes[p][1], flip), inputs);
+                    let sum = dot_lane::<2>(sum, veorq_u32(codes[p][2], flip), inputs);
+                    sums[t][p] = dot_lane::<3>(sum, veorq_u32(codes[p][3], flip), inputs);
+                }
+            }
         }
     }
 }

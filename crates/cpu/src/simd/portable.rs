@@ -40,7 +40,8 @@ impl Simd for Portable {
         fn shift_left(a: Words, bits: usize) -> Words = a.map(|word| word << bits);
         fn shift_right(a: Words, bits: usize) -> Words = a.map(|word| word >> bits);
         fn load_words(from: &[u8]) -> Words = bytemuck::pod_read_unaligned(&from[..16]);
-        fn load_shorts(from: &[u8]) -> Words = bytemuck::pod_read_unaligned::<[u16; 4]>(&from[..8]).map(u32::from);
+        fn load_high_shorts(from: &[u8]) -> Words =
+            bytemuck::pod_read_unaligned::<[u16; 4]>(&from[..8]).map(|short| u32::from(short) << 16);
         fn store_bytes(a: Words, into: &mut [i8]) = into[..4].copy_from_slice(&a.map(|word| word as i8));
         fn int_to_float(a: Words) -> Floats = a.map(|word| word as i32 as f32);
         fn float_to_int(a: Floats) -> Words = a.map(|x| x.round_ties_even() as i32 as u32);
@@ -79,7 +80,7 @@ impl Simd for Portable {
 
     #[inline(never)]
     fn load_half(from: &[u8]) -> Floats {
-        Self::half_to_float(Self::load_shorts(from))
+        Self::half_to_float(Self::shift_right(Self::load_high_shorts(from), 16))
     }
 
     #[inline(never)]
@@ -87,23 +88,42 @@ impl Simd for Portable {
         into[..4].copy_from_slice(&a.map(f16::from_f32));
     }
 
-    #[inline(never)]
-    unsafe fn load_rows(first: *const u8, stride: usize) -> [Words; 4] {
-        // SAFETY: the caller promises these 4 reads.
-        let rows: [Words; 4] = from_fn(|r| unsafe { first.add(r * stride).cast::<Words>().read_unaligned() });
-        from_fn(|word| rows.map(|row| row[word]))
+    #[inline(always)]
+    unsafe fn load_fours(first: *const u8, _: usize) -> Words {
+        // SAFETY: the caller promises this read.
+        unsafe { first.cast::<Words>().read_unaligned() }
     }
 
     #[inline(never)]
-    fn dot<const MAX: u8>(sum: Words, codes: &[Words; 4], inputs: &[u32; 4]) -> Words {
-        let inputs: [i8; 16] = cast(*inputs);
-        from_fn(|lane| {
-            let codes = bytes(codes.map(|words| words[lane]));
-            sum[lane].wrapping_add_signed((0..16).map(|i| i32::from(codes[i]) * i32::from(inputs[i])).sum())
-        })
+    unsafe fn load_rows(first: *const u8, stride: usize) -> [Words; 4] {
+        // SAFETY: the caller promises these 4 reads.
+        let rows: [Words; 4] = from_fn(|r| unsafe { Self::load_fours(first.add(r * stride), 0) });
+        from_fn(|word| rows.map(|row| row[word]))
+    }
+
+    #[inline(always)]
+    fn dots<const MAX: u8, const P: usize, const T: usize>(
+        sums: &mut [[Words; P]; T],
+        codes: [&[Words; 4]; P],
+        inputs: [&[u32; 4]; T],
+    ) {
+        for t in 0..T {
+            for p in 0..P {
+                sums[t][p] = dot(sums[t][p], codes[p], inputs[t]);
+            }
+        }
     }
 
     fn signed_codes(_: u8) -> bool {
         false
     }
+}
+
+#[inline(never)]
+fn dot(sum: Words, codes: &[Words; 4], inputs: &[u32; 4]) -> Words {
+    let inputs: [i8; 16] = cast(*inputs);
+    from_fn(|lane| {
+        let codes = bytes(codes.map(|words| words[lane]));
+        sum[lane].wrapping_add_signed((0..16).map(|i| i32::from(codes[i]) * i32::from(inputs[i])).sum())
+    })
 }

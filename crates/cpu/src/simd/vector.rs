@@ -5,7 +5,7 @@ use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 use bytemuck::Pod;
 use half::f16;
 
-use super::Simd;
+use super::{MAX_LANES, Simd};
 
 /// Lanes of 32 bits, seen as integers or as four bytes each.
 #[derive(Clone, Copy)]
@@ -214,6 +214,9 @@ impl<S: Simd> F<S> {
 
 /// A number type in which vectors of floats can be kept.
 pub(crate) trait Element: Pod + Send + Sync {
+    /// Whether it counts multiples of a scale.
+    const IS_INTEGER: bool = false;
+
     fn load<S: Simd>(from: &[Self]) -> F<S>;
     fn store<S: Simd>(vector: F<S>, into: &mut [Self]);
     fn to_f32(self) -> f32;
@@ -251,3 +254,29 @@ impl Element for f16 {
         self.into()
     }
 }
+
+macro_rules! integer_elements {
+    ($($type:ty),*) => {$(
+        impl Element for $type {
+            const IS_INTEGER: bool = true;
+
+            #[inline(always)]
+            fn load<S: Simd>(from: &[Self]) -> F<S> {
+                let mut floats = [0.0; MAX_LANES];
+                for (float, &code) in floats.iter_mut().zip(&from[..S::LANES]) {
+                    *float = f32::from(code);
+                }
+                F::load(&floats)
+            }
+
+            fn store<S: Simd>(_: F<S>, _: &mut [Self]) {
+                unreachable!("integers are stored a run at a time, with their scale");
+            }
+
+            fn to_f32(self) -> f32 {
+                self.into()
+            }
+        }
+    )*};
+}
+integer_elements!(i8, i16);

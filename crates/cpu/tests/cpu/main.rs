@@ -1,9 +1,11 @@
 //! The CPU backend against the oracle, with every instruction set that this processor has.
 
 mod batches;
+mod damage;
 mod memory;
 mod models;
 mod products;
+mod same_bits;
 
 use redlite_backend::{Backend, Branches, Options, PAGE_TOKENS, PageId, Snapshot, Span, StateId};
 use redlite_cpu::Isa;
@@ -57,13 +59,15 @@ impl Sequence {
     }
 }
 
+fn layer(backend: &mut dyn Backend, model: &Model, number: usize) -> redlite_backend::Result<()> {
+    if model.layers[number].is_recurrent() { backend.delta_net(number) } else { backend.attention(number) }?;
+    backend.route(number)?;
+    backend.experts(number, Branches::Both)
+}
+
 fn step(backend: &mut dyn Backend, model: &Model, spans: &[Span]) -> redlite_backend::Result<Vec<Vec<f32>>> {
     backend.begin(spans)?;
-    for (number, layer) in model.layers.iter().enumerate() {
-        if layer.is_recurrent() { backend.delta_net(number) } else { backend.attention(number) }?;
-        backend.route(number)?;
-        backend.experts(number, Branches::Both)?;
-    }
+    (0..model.depth()).try_for_each(|number| layer(backend, model, number))?;
     backend.head()?;
     backend.finish()?;
     (0..spans.iter().map(|span| span.outputs).sum()).map(|row| backend.logits(row).map(<[f32]>::to_vec)).collect()

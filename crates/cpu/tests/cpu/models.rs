@@ -2,7 +2,7 @@
 
 use redlite_gguf::BlockType;
 use redlite_oracle::Oracle;
-use redlite_synth::{Mix, Random, Size, Spec, TempModel};
+use redlite_synth::{Mix, Random, Size, Spec};
 
 use crate::*;
 
@@ -37,40 +37,22 @@ fn qwen3next_over_enough_pages_to_split_attention() {
     check(&Spec { size, mix: Mix::All(BlockType::Q8_0), ..Spec::qwen3next() }, 270);
 }
 
-/// One attention layer, with weights of one type, and enough tokens to fill six pages.
-fn one_layer(kind: BlockType) -> (TempModel, Model, Vec<u32>) {
-    let size = Size { layers: 1, head_dim: 64, context: 512, ..Size::MICRO };
-    let file = Spec { size, mix: Mix::All(kind), ..Spec::granitemoe() }.temp();
-    let model = Model::open(file.path()).unwrap();
-    let tokens = Random::new(1).tokens(420, model.shape.vocab);
-    (file, model, tokens)
-}
-
 #[test]
-fn a_prompt_attends_to_earlier_pages_nearly_as_decoding_does() {
-    let (_file, model, tokens) = one_layer(BlockType::F32);
-    for isa in Isa::available() {
-        for kv8 in [false, true] {
-            let mut backend = load(isa, &model, &Options { kv8, ..options(false) });
-            let [decoded, read] = [1, 35].map(|chunk| logits(&mut *backend, &model, &tokens, chunk));
-            let errors = read.iter().zip(&decoded).map(|(found, truth)| error(found, &redlite_oracle::widen(truth)));
-            let worst = errors.fold(0.0, f64::max);
-            assert!(worst < 2e-4, "{}, kv8 {kv8}: {worst}", isa.name());
-        }
-    }
-}
-
-#[test]
-fn a_draft_has_the_bits_of_decoding_and_a_prompt_the_same_bits_wherever_it_is_cut() {
-    for (kind, chunks) in
-        [(BlockType::Q8_0, &[1, 3, 7, 16][..]), (BlockType::BF16, &[1, 16]), (BlockType::Q8_0, &[21, 35])]
-    {
-        let (_file, model, tokens) = one_layer(kind);
-        let mut backend = load(fastest(), &model, &options(false));
-        let first = logits(&mut *backend, &model, &tokens, chunks[0]);
-        for &chunk in &chunks[1..] {
-            assert!(logits(&mut *backend, &model, &tokens, chunk) == first, "{kind}, {chunk} tokens at a time");
-        }
+fn attention_in_integers_is_nearly_as_close_to_exact_arithmetic_as_f16_pages_allow() {
+    for head_dim in [64, 256] {
+        let size = Size { layers: 1, head_dim, context: 512, ..Size::MICRO };
+        let file = Spec { size, mix: Mix::All(BlockType::F32), ..Spec::granitemoe() }.temp();
+        let model = Model::open(file.path()).unwrap();
+        let tokens = Random::new(1).tokens(420, model.shape.vocab);
+        let truth = logits(&mut *load(fastest(), &model, &options(true)), &model, &tokens, 35);
+        let mean_error = |isa| {
+            let found = logits(&mut *load(isa, &model, &options(false)), &model, &tokens, 35);
+            let errors = found.iter().zip(&truth).map(|(found, truth)| error(found, &redlite_oracle::widen(truth)));
+            errors.sum::<f64>() / tokens.len() as f64
+        };
+        // The portable kernels, which come last, multiply the F16 numbers as floats.
+        let errors: Vec<_> = Isa::available().into_iter().map(mean_error).collect();
+        assert!(errors.iter().all(|&error| error < 2e-4 && error < 2.0 * errors[errors.len() - 1]), "{errors:?}");
     }
 }
 
@@ -121,18 +103,4 @@ fn half_precision_weights_stay_near_the_oracle_in_a_prompt() {
 #[test]
 fn granitemoe() {
     check(&Spec { size: Size::MICRO, mix: Mix::All(BlockType::Q5_1), ..Spec::granitemoe() }, 70);
-}
-
-#[test]
-fn weights_that_are_not_numbers_are_an_error() {
-    let mut draft = Spec { size: Size::MICRO, mix: Mix::All(BlockType::F32), ..Spec::qwen3next() }.draft();
-    draft.tensor("blk.0.attn_qkv.weight").data[..4].copy_from_slice(&f32::NAN.to_le_bytes());
-    let file = draft.temp();
-    let model = Model::open(file.path()).unwrap();
-    let mut backend = load(fastest(), &model, &options(false));
-    let sequence = Sequence::new(&mut *backend, 1);
-    assert!(matches!(
-        step(&mut *backend, &model, &[sequence.span(&[5], &[])]),
-        Err(redlite_backend::Error::NotANumber)
-    ));
 }

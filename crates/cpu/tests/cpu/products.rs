@@ -47,10 +47,8 @@ fn every_type_matches_the_oracle_for_one_token_and_for_many() {
                 let found = error(&many, &truth);
                 assert!(found < bound, "{kind} on {}, exact {exact}: {found}", isa.name());
                 let one = backend.multiply(&model.head, &input[cols..2 * cols]).unwrap();
-                if kind.is_float() && !exact {
-                    assert!(error(&one, &truth[267..2 * 267]) < 1e-6, "{kind} on {}", isa.name());
-                } else {
-                    assert_eq!(one, many[267..2 * 267], "{kind} on {}", isa.name());
+                assert_eq!(one, many[267..2 * 267], "{kind} on {}", isa.name());
+                if exact || !kind.is_float() {
                     let found = error(&many[..267], &truth[..267]);
                     assert!(found < 1e-5, "{kind} on {}, inputs that need no rounding: {found}", isa.name());
                 }
@@ -65,15 +63,17 @@ fn every_type_matches_the_oracle_for_one_token_and_for_many() {
 
 #[test]
 fn a_product_has_the_same_bits_for_any_number_of_tokens() {
-    for kind in [BlockType::IQ1_S, BlockType::IQ1_M, BlockType::IQ2_XXS, BlockType::IQ2_XS, BlockType::Q4_K] {
-        let file = with_head(kind).temp();
+    for &kind in BlockType::ALL {
+        // Rows of floats are twice four runs of 256, one run more, and a part of one.
+        let (spec, cols) = (with_head(kind), if kind.is_float() { 2336 } else { 768 });
+        let file = Spec { size: Size { hidden: cols, ..spec.size }, ..spec }.temp();
         let model = Model::open(file.path()).unwrap();
-        let input = Random::new(1).floats(15 * 768, 1.0);
+        let input = Random::new(1).floats(15 * cols, 1.0);
         for isa in Isa::available() {
             let mut backend = load(isa, &model, &options(false));
             let all = backend.multiply(&model.head, &input).unwrap();
             for tokens in 1..15 {
-                let some = backend.multiply(&model.head, &input[..tokens * 768]).unwrap();
+                let some = backend.multiply(&model.head, &input[..tokens * cols]).unwrap();
                 assert!(some == all[..some.len()], "{kind} on {}, {tokens} tokens", isa.name());
             }
         }
@@ -82,7 +82,7 @@ fn a_product_has_the_same_bits_for_any_number_of_tokens() {
 
 #[test]
 fn an_input_that_is_not_a_number_is_not_rounded_away() {
-    for kind in [BlockType::IQ1_M, BlockType::IQ2_XXS, BlockType::Q4_K, BlockType::Q8_0] {
+    for kind in [BlockType::IQ1_M, BlockType::IQ2_XXS, BlockType::Q4_K, BlockType::Q8_0, BlockType::F16] {
         let file = with_head(kind).temp();
         let model = Model::open(file.path()).unwrap();
         let mut input = Random::new(1).floats(4 * 768, 1.0);
@@ -91,6 +91,23 @@ fn an_input_that_is_not_a_number_is_not_rounded_away() {
             let found = load(isa, &model, &options(false)).multiply(&model.head, &input).unwrap();
             let (first, rest) = found.split_at(267);
             assert!(first.iter().all(|x| x.is_nan()) && rest.iter().all(|x| x.is_finite()), "{kind} on {}", isa.name());
+        }
+    }
+}
+
+#[test]
+fn the_largest_sums_of_16_bit_weights_do_not_overflow() {
+    let mut draft = with_head(BlockType::F16).draft();
+    let weight = half::f16::from_bits(0x3fff);
+    draft.tensor("output.weight").data.as_chunks_mut().0.fill(weight.to_le_bytes());
+    let file = draft.temp();
+    let model = Model::open(file.path()).unwrap();
+    for isa in Isa::available() {
+        let mut backend = load(isa, &model, &options(false));
+        for active in [1, 8, 9, 768] {
+            let input: Vec<_> = (0..768).map(|i| f32::from(i < active)).collect();
+            let found = backend.multiply(&model.head, &input).unwrap();
+            assert!(error(&found, &[f64::from(active) * weight.to_f64(); 267]) < 5e-4, "{}, {active}", isa.name());
         }
     }
 }

@@ -2,17 +2,15 @@
 
 use redlite_backend::PAGE_TOKENS;
 
-use super::PageRow;
 use crate::matmul::multiply_floats;
-use crate::ops::pages::{BLOCK, Half, is_scaled};
+use crate::ops::pages::{BLOCK, Half, PageRow, scaled_together};
 use crate::simd::{Element, F, Simd};
 
 /// Multiplies each query by at least the first `used` keys of a page.
 #[inline(always)]
 pub(super) fn score<S: Simd, E: Element>(queries: &[&[f32]], keys: Half<E>, used: usize, scores: &mut [PageRow]) {
     let dim = keys.elements.len() / PAGE_TOKENS;
-    // The dimensions that are summed in one go.
-    let run = if is_scaled::<E>() { BLOCK } else { dim };
+    let run = scaled_together::<E>(dim);
     for first in (0..used).step_by(2 * S::LANES) {
         for from in (0..dim).step_by(run) {
             multiply_floats::<S, E>(
@@ -24,7 +22,7 @@ pub(super) fn score<S: Simd, E: Element>(queries: &[&[f32]], keys: Half<E>, used
                 |r, sums| {
                     for (v, mut sum) in sums.into_iter().enumerate() {
                         let token = first + v * S::LANES;
-                        if is_scaled::<E>() {
+                        if E::IS_INTEGER {
                             let before = if from == 0 { F::splat(0.0) } else { F::load(&scores[r][token..]) };
                             sum = sum.mul_add(F::load(&keys.scales[from / BLOCK * PAGE_TOKENS + token..]), before);
                         }
@@ -47,16 +45,10 @@ pub(super) fn blend<S: Simd, E: Element>(
 ) {
     let (count, len) = (weights.len(), totals.len() / weights.len());
     for first in (0..values.elements.len() / PAGE_TOKENS).step_by(2 * S::LANES) {
-        // Scaling the weights costs far less than scaling the values.
-        if is_scaled::<E>() && first % BLOCK == 0 {
-            for token in (0..PAGE_TOKENS).step_by(S::LANES) {
-                let scales = F::<S>::load(&values.scales[first / BLOCK * PAGE_TOKENS + token..]);
-                for r in 0..count {
-                    (F::load(&weights[r][token..]) * scales).store(&mut scaled[r][token..]);
-                }
-            }
+        if E::IS_INTEGER && first % BLOCK == 0 {
+            values.scale_weights::<S>(first / BLOCK, weights, scaled);
         }
-        let weights = if is_scaled::<E>() { &*scaled } else { weights };
+        let weights = if E::IS_INTEGER { &*scaled } else { weights };
         multiply_floats::<S, E>(
             count,
             #[inline(always)]

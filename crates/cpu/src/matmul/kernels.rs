@@ -1,0 +1,103 @@
+//! Which kernel computes a product.
+//!
+//! The arithmetic follows from the type of the weights and the form of the inputs. The number of tokens only picks
+//! among kernels that give the same bits.
+
+use redlite_gguf::BlockType;
+
+use super::groups::Encoding;
+use super::input::Quantized;
+use super::panel::{self, Unpack};
+use super::task::Task;
+use super::widened::Widener;
+use super::{float, integer, shorts, singles, tiles};
+use crate::formats::{Folded, FoldedCodes, Format, IQ1_M, IQ1_S, Packed, with_format, with_packable};
+use crate::simd::Simd;
+
+/// From this many tokens on, weights are worth [folding](Folded).
+const FOLDING_TOKENS: usize = 4;
+
+/// Decodes one row of a matrix.
+#[inline(always)]
+pub(crate) fn decode_row<S: Simd>(kind: BlockType, row: &[u8], into: &mut [f32]) {
+    match Kernels::<S>::find(kind, false) {
+        Some(kernels) => kernels.widener.decode_row(row, into),
+        None => float::decode_row::<S>(kind, row, into),
+    }
+}
+
+/// The parts of a product that are compiled for one quantized format.
+struct Kernels<S: Simd> {
+    widener: Widener<S>,
+    multiply_one: fn(&mut Task, Quantized),
+    add_tile: tiles::AddTile<S>,
+}
+
+impl<S: Simd> Kernels<S> {
+    fn find(kind: BlockType, packed: bool) -> Option<Self> {
+        match packed {
+            true => with_packable!(kind, Q => Some(Self::of::<Packed<Q>>()), else None),
+            false => with_format!(kind, Q => Some(Self::of::<Q>()), else None),
+        }
+    }
+
+    fn of<Q: Format>() -> Self {
+        let widener = Widener { unpack: panel::unpack::<S, Q>, encoding: Encoding::of::<Q>() };
+        Self { widener, multiply_one: integer::multiply_one::<S, Q>, add_tile: tiles::add_tile::<S, Q::Class> }
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    pub fn run<S: Simd>(&mut self) {
+        let Some(Kernels { widener, multiply_one, add_tile }) =
+            Kernels::<S>::find(self.weights.kind, self.weights.packed)
+        else {
+            return self.run_floats::<S>();
+        };
+        match self.input.quantized(widener.encoding) {
+            None => S::enable(
+                #[inline(always)]
+                || widener.multiply(self),
+            ),
+            Some(input) if self.tokens.len() == 1 => multiply_one(self, input),
+            Some(input) => S::enable(
+                #[inline(always)]
+                || {
+                    let (unpack, add_tile) = self.folded::<S>().unwrap_or((widener.unpack, add_tile));
+                    tiles::multiply::<S>(self, input, unpack, add_tile);
+                },
+            ),
+        }
+    }
+
+    /// The kernels of the [`Folded`] form of the weights, where there is one and it pays.
+    #[inline(always)]
+    fn folded<S: Simd>(&self) -> Option<(Unpack<S>, tiles::AddTile<S>)> {
+        let unpack: Unpack<S> = match self.weights.kind {
+            _ if !S::FOLDS || self.weights.packed || self.tokens.len() < FOLDING_TOKENS => return None,
+            BlockType::IQ1_S => panel::unpack::<S, Folded<IQ1_S>>,
+            BlockType::IQ1_M => panel::unpack::<S, Folded<IQ1_M>>,
+            _ => return None,
+        };
+        Some((unpack, tiles::add_tile::<S, FoldedCodes>))
+    }
+
+    #[inline(always)]
+    fn run_floats<S: Simd>(&mut self) {
+        match self.input.paired(self.weights.kind) {
+            Some(input) if S::DOTS_SHORTS => S::enable(
+                #[inline(always)]
+                || shorts::multiply::<S>(self, input),
+            ),
+            _ if self.weights.kind == BlockType::F32 && !self.input.is_exact() => S::enable(
+                #[inline(always)]
+                || singles::multiply::<S>(self),
+            ),
+            _ => S::enable(
+                #[inline(always)]
+                || float::multiply::<S>(self),
+            ),
+        }
+    }
+}

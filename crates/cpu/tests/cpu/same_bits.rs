@@ -1,0 +1,171 @@
+//! A token's logits are the same bits however it came to be computed.
+
+use redlite_backend::KvType;
+use redlite_gguf::BlockType;
+use redlite_synth::{Architecture, Mix, Mtp, Random, Size, Spec};
+
+use crate::*;
+
+/// The bits of the model's logits after a token, followed by those of its MTP head.
+type Bits = Vec<u32>;
+
+/// Runs a step as the engine does. Before layer `pause` it is set aside while another runs, and then taken up again.
+fn run(backend: &mut dyn Backend, model: &Model, spans: &[Span], pause: Option<usize>) -> Vec<Bits> {
+    let mut rows = vec![Vec::new(); spans.iter().map(|span| span.outputs).sum()];
+    let mut collect = |backend: &mut dyn Backend| {
+        backend.head().and_then(|()| backend.finish()).unwrap();
+        for (row, bits) in rows.iter_mut().enumerate() {
+            let logits = backend.logits(row).unwrap();
+            assert!(logits.iter().all(|logit| logit.is_finite()));
+            bits.extend(logits.iter().map(|logit| logit.to_bits()));
+        }
+    };
+    backend.begin(spans).unwrap();
+    for number in 0..model.depth() {
+        if pause == Some(number) {
+            let (hidden, other) = (backend.read_hidden().unwrap(), Sequence::new(backend, 3));
+            run(backend, model, &[other.span(&[1, 2, 3], &[])], None);
+            backend.begin(spans).and_then(|()| backend.write_hidden(&hidden)).unwrap();
+        }
+        if number + 1 == model.depth() && model.mtp.is_none() {
+            backend.keep_outputs();
+        }
+        layer(backend, model, number).unwrap();
+    }
+    collect(backend);
+    if model.mtp.is_some() {
+        let hidden = backend.read_hidden().unwrap();
+        let spans: Vec<_> = spans.iter().map(|span| Span { snapshots: &[], ..*span }).collect();
+        backend.begin(&spans).and_then(|()| backend.join(&hidden)).unwrap();
+        layer(backend, model, model.depth()).unwrap();
+        collect(backend);
+    }
+    rows
+}
+
+/// Moves a conversation to new memory by way of the shared layout, as saving and loading it does.
+fn reload(backend: &mut dyn Backend, sequence: &mut Sequence) {
+    let (state, fresh) = (backend.read_state(sequence.state).unwrap(), backend.new_state().unwrap());
+    backend.write_state(fresh, &state).unwrap();
+    backend.free_state(std::mem::replace(&mut sequence.state, fresh));
+    for page in &mut sequence.pages {
+        let (numbers, fresh) = (backend.read_page(*page).unwrap(), backend.new_page().unwrap());
+        backend.write_page(fresh, &numbers).unwrap();
+        backend.free_page(std::mem::replace(page, fresh));
+    }
+}
+
+/// Decodes `len` tokens alone on one thread. Then feeds them in random ways, and demands the same bits.
+fn check(spec: &Spec, isa: Isa, kv: KvType, len: usize) {
+    const MOST_WRONG: usize = 5;
+    let what = format!("{:?} in {:?} with {kv:?} on {}, seed {}", spec.architecture, spec.mix, isa.name(), spec.seed);
+    let (file, mut random) = (spec.temp(), Random::new(spec.seed));
+    let model = Model::open(file.path()).unwrap();
+    let (vocab, options) = (model.shape.vocab, Options { kv8: kv == KvType::Q8, ..options(kv == KvType::F32) });
+    let tokens = random.tokens(len, vocab);
+
+    let mut backend = load(isa, &model, &Options { threads: 1, ..options });
+    let (mut sequence, mut truth) = (Sequence::new(&mut *backend, len), Vec::new());
+    for token in tokens.chunks(1) {
+        truth.extend(run(&mut *backend, &model, &[sequence.span(token, &[])], None));
+        sequence.position += 1;
+    }
+
+    // With more than four threads no matrix is packed, and with more than two the experts' results are added apart.
+    let backend = &mut *load(isa, &model, &Options { threads: [2, 2, 3, 5][random.below(4)], ..options });
+    let mut sequence = Sequence::new(backend, len + MOST_WRONG);
+    while sequence.position < len {
+        let (start, most) = (sequence.position, [2, 6, 20, 70, 70, 300][random.below(6)]);
+        let right = (1 + random.below(most)).min(len - start);
+        // A draft ends in tokens that are then taken back.
+        let wrong = if random.below(3) == 0 { 1 + random.below(MOST_WRONG) } else { 0 };
+        let fed = [&tokens[start..start + right], &random.tokens(wrong, vocab)].concat();
+        let snapshot = [Snapshot { after: right, into: backend.new_state().unwrap() }];
+        let outputs = 1 + random.below(right.min(50));
+
+        let others = [0; 2].map(|_| {
+            let len = [1, 1, 4, 40][random.below(4)];
+            (Sequence::new(backend, len), random.tokens(len, vocab))
+        });
+        let others = others.iter().take(random.below(3));
+        let mut spans: Vec<_> = others.map(|(other, tokens)| Span { outputs: 1, ..other.span(tokens, &[]) }).collect();
+        let place = random.below(spans.len() + 1);
+        spans.insert(place, Span { outputs: outputs + wrong, ..sequence.span(&fed, &snapshot) });
+
+        let found = run(backend, &model, &spans, Some(random.below(2 * model.depth())));
+        let end = start + right;
+        assert!(found[place..][..outputs] == truth[end - outputs..end], "{what}: tokens {start} to {end}");
+        backend.free_state(std::mem::replace(&mut sequence.state, snapshot[0].into));
+        sequence.position = end;
+        if random.below(3) == 0 {
+            reload(backend, &mut sequence);
+        }
+    }
+}
+
+/// On every instruction set and type of page, with the architectures in turn.
+fn check_everywhere(size: Size, mixes: &[Mix], types: &[(&'static str, BlockType)]) {
+    let mut seed = 0;
+    for isa in Isa::available() {
+        for (i, kv) in [KvType::F16, KvType::Q8, KvType::F16, KvType::F32].into_iter().enumerate() {
+            // The default is tried on every mix, and the rest on one.
+            for &mix in if i == 0 { mixes } else { &mixes[seed % mixes.len()..][..1] } {
+                seed += 1;
+                let (architecture, types) = (Architecture::ALL[seed % Architecture::ALL.len()], types.to_vec());
+                let mut spec = Spec { architecture, size, mix, types, seed: seed as u64, ..Spec::qwen3next() };
+                if matches!(architecture, Architecture::Qwen3Next | Architecture::Qwen35Moe) && seed % 3 > 0 {
+                    spec.layout.mtp = Mtp::Stored;
+                }
+                // The portable kernels are slow, so they get two pages, and the others enough for two splits.
+                check(&spec, isa, kv, if isa.name() == "portable" && size.hidden > 64 { 70 } else { 300 });
+            }
+        }
+    }
+}
+
+#[test]
+fn with_quantized_weights() {
+    let size = Size { hidden: 256, head_dim: 64, experts: 4, ..Size::MICRO };
+    check_everywhere(size, &[Mix::Target, Mix::Every], &[]);
+}
+
+#[test]
+fn with_float_weights() {
+    // A row is a run of 256 and a part of one.
+    let size = Size { hidden: 288, experts: 4, ..Size::MICRO };
+    check_everywhere(size, &[BlockType::F16, BlockType::BF16, BlockType::F32].map(Mix::All), &[]);
+}
+
+#[test]
+fn with_a_router_that_makes_a_short_list() {
+    let size = Size { experts: 70, heads: 6, kv_heads: 2, ..Size::MICRO };
+    check_everywhere(size, &[Mix::All(BlockType::Q8_0)], &[("ffn_gate_inp.", BlockType::BF16)]);
+}
+
+#[test]
+fn with_more_pages_than_the_splits_take_in_one_round() {
+    let spec = Spec { size: Size { layers: 1, ..Size::MICRO }, ..Spec::granitemoe() };
+    check(&spec, fastest(), KvType::F16, 4500);
+}
+
+#[test]
+fn a_page_of_any_magnitude_is_written_back_as_it_was_read() {
+    let file = Spec { size: Size { layers: 1, head_dim: 256, ..Size::MICRO }, ..Spec::granitemoe() }.temp();
+    let (model, mut random) = (Model::open(file.path()).unwrap(), Random::new(1));
+    let rows = (0..2 * PAGE_TOKENS).flat_map(|row| random.floats(256, 0.8f32.powi(row as i32 - 45)));
+    let numbers: Vec<_> = rows.collect();
+    for isa in Isa::available() {
+        for (kv8, bound) in [(false, 3e-4), (true, 6e-3)] {
+            let mut backend = load(isa, &model, &Options { kv8, ..options(false) });
+            let page = backend.new_page().unwrap();
+            let held = backend.write_page(page, &numbers).and_then(|()| backend.read_page(page)).unwrap();
+            for (held, given) in held.chunks(256).zip(numbers.chunks(256)).take(PAGE_TOKENS) {
+                assert!(error(held, &redlite_oracle::widen(given)) < bound, "{}, kv8 {kv8}", isa.name());
+            }
+            // Saved state takes half the room only if they all are F16 numbers.
+            assert!(kv8 || held.iter().all(|&number| half::f16::from_f32(number).to_f32() == number));
+            let again = backend.write_page(page, &held).and_then(|()| backend.read_page(page)).unwrap();
+            assert!(again == held, "{}, kv8 {kv8}", isa.name());
+        }
+    }
+}
