@@ -3,7 +3,7 @@
 
     compare.py model.gguf --llama llama.cpp/build/bin/llama-bench --ik ik_llama.cpp/build/bin/llama-bench
     compare.py model.gguf --llama ... --work decode:128@16384 prefill:4096
-    compare.py model.gguf --llama ... --cold --wrap 'systemd-run --user --scope -p MemoryMax=6G'
+    compare.py model.gguf --llama ... --cold --wrap 'bench/capped 6144 model.gguf'
 
 A kind of work is `decode:TOKENS`, `prefill:TOKENS` or `launch:TOKENS`, with `@DEPTH` for tokens already read.
 `prefill:512+decode:128` does both in one process, the second on a cleared state, as `llama-bench` does by default.

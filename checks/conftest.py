@@ -7,11 +7,12 @@ from pathlib import Path
 import granite as granite_files
 import pytest
 from reference import make_twin
+from sources import llama_source, llama_template
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--backend", default="cpu", help="the backend that is compared with the references")
-    parser.addoption("--slow", action="store_true", help="also run the checks that take minutes or need torch")
+    parser.addoption("--slow", action="store_true", help="also run the checks that take minutes")
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
@@ -28,11 +29,13 @@ def backend(pytestconfig: pytest.Config) -> list[str]:
 
 @pytest.fixture(scope="session")
 def twin(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
-    """Writes a tiny twin with these further options of `make_twin.py`, once."""
+    """Writes a tiny twin with Qwen3's vocabulary and template, and these further options of `twin`, once."""
+    vocabulary = llama_source() / "models" / "ggml-vocab-qwen2.gguf"
+    usual = ["--size", "tiny", "--vocabulary", vocabulary, "--template", llama_template("Qwen-Qwen3-0.6B")]
 
     @functools.cache
     def make(*options: object) -> Path:
-        return make_twin(tmp_path_factory.mktemp("twin") / "twin.gguf", "--size", "tiny", *options)
+        return make_twin(tmp_path_factory.mktemp("twin") / "twin.gguf", *usual, *options)
 
     return make
 

@@ -1,9 +1,7 @@
 """Twins, and the logits of llama.cpp and of Red Lite."""
 
-import functools
 import hashlib
 import re
-import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,34 +9,26 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
-from tools import CACHE, LLAMA, REDLITE, SHARED, attempt, example, llama_tool, partial, run
+from llama_builds import llama_program
+from tools import CACHE, REDLITE, attempt, example, llama_tool, partial, run
 
 Logits = npt.NDArray[np.float32]
-MAKE_TWIN = SHARED / "tools" / "make_twin.py"
 
 
 def make_twin(path: Path, *options: object) -> Path:
-    run(sys.executable, MAKE_TWIN, path, *options)
+    run(example("twin"), path, *options)
     return path
 
 
-def write_model(path: Path, architecture: str, *words: str) -> list[Path]:
-    """The files of a tiny F32 model that the project writes itself."""
-    return [Path(line) for line in run(example("write_model"), path, architecture, *words).splitlines()]
+def write_model(path: Path, family: str, *options: object) -> list[Path]:
+    """The files of the smallest twin of a family, in F32."""
+    paths = run(example("twin"), path, "--family", family, "--size", "micro", "--mix", "F32", *options)
+    return [Path(line) for line in paths.splitlines()]
 
 
 def random_ids(count: int, vocab: int) -> list[int]:
     """From the raw stream, which numpy keeps the same across versions."""
     return [int(bits % vocab) for bits in np.random.SFC64(count).random_raw(count)]
-
-
-@functools.cache
-def llama_ref() -> Path:
-    """Builds the program that prints llama.cpp's logits."""
-    program, libraries = CACHE / "llama_ref", LLAMA / "lib"
-    link = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama", "-lggml", "-lggml-base"]
-    run("c++", "-O1", SHARED / "tools" / "llama_ref.cpp", f"-I{LLAMA / 'include'}", *link, "-o", partial(program))
-    return partial(program).replace(program)
 
 
 def command_logits(ids: Sequence[int], *command: object) -> Logits:
@@ -50,8 +40,8 @@ def command_logits(ids: Sequence[int], *command: object) -> Logits:
         return np.fromfile(files["OUT"], "<f4").reshape(len(ids), -1)
 
 
-def llama_logits(model: Path, ids: Sequence[int]) -> Logits:
-    return command_logits(ids, llama_ref(), "logits", model, "IDS", "OUT")
+def llama_logits(model: Path, ids: Sequence[int], *, newer: bool = False) -> Logits:
+    return command_logits(ids, llama_program("llama_ref", newer=newer), "logits", model, "IDS", "OUT")
 
 
 def llama_perplexity(model: Path, text: Path, *options: object) -> float:
@@ -73,10 +63,20 @@ def redlite_logits(model: Path, ids: Sequence[int], *options: object) -> Logits:
     return command_logits(ids, REDLITE, "logits", model, "--ids", "IDS", "--out", "OUT", *options)
 
 
-def median_error(logits: Logits, truth: Logits) -> float:
-    """The median over tokens of ‖logits − truth‖ / ‖truth‖. A token that is not a number makes it one too."""
+def token_errors(logits: Logits, truth: Logits) -> Logits:
+    """‖logits − truth‖ / ‖truth‖ for each token."""
     assert logits.shape == truth.shape
-    return float(np.median(np.linalg.norm(logits - truth, axis=1) / np.linalg.norm(truth, axis=1)))
+    errors: Logits = np.linalg.norm(logits - truth, axis=1) / np.linalg.norm(truth, axis=1)
+    return errors
+
+
+def median_error(logits: Logits, truth: Logits) -> float:
+    """A token that is not a number makes it one too."""
+    return float(np.median(token_errors(logits, truth)))
+
+
+def worst_error(logits: Logits, truth: Logits) -> float:
+    return float(np.max(token_errors(logits, truth)))
 
 
 class Truth(NamedTuple):
@@ -89,7 +89,7 @@ def twin_truth(twin: Path, options: Sequence[str], ids: Sequence[int]) -> Truth:
 
     They are kept in the cache folder, so a copy of its `truths` serves a machine that has a GPU but no llama.cpp.
     """
-    key = hashlib.sha256(MAKE_TWIN.read_bytes() + repr((options, ids)).encode()).hexdigest()
+    key = hashlib.sha256(twin.read_bytes() + repr(ids).encode()).hexdigest()
     path = CACHE / "truths" / f"{key[:16]}.npz"
     if not path.exists():
         with tempfile.TemporaryDirectory() as folder:

@@ -10,7 +10,7 @@ import urllib.error
 
 import pytest
 from hub import REPOSITORY, hub_of
-from reference import write_model
+from reference import make_twin
 from serving import CHAT, events, serve, user, wait_for
 from tools import REDLITE, attempt, redlite_json, run
 
@@ -54,7 +54,7 @@ def checkpoint(tmp_path):
     """It has 200 MB of experts, all zeros, which take long enough to convert and no room until then."""
     folder = tmp_path / "checkpoint"
     folder.mkdir()
-    write_model(folder, "checkpoint")
+    make_twin(folder, "--part", "checkpoint")
     config, [weights] = json.loads((folder / "config.json").read_text()), folder.glob("*.safetensors")
     (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 32 * 32, "num_local_experts": 512}))
     stored = weights.read_bytes()

@@ -2,34 +2,41 @@
 
 import numpy as np
 import pytest
-from reference import llama_logits, median_error, oracle_logits, random_ids, redlite_logits, write_model
+from reference import llama_logits, oracle_logits, random_ids, redlite_logits, worst_error, write_model
 from tools import llama_tool, run
 
 IDS = random_ids(40, 512)
 LAYOUTS = {
-    "qwen3next": ["", "split", "tied", "ssm-in", "gate-up", "qkv", "aligned", "packed", "mtp", "mtp-counted", "coder"],
+    "qwen3next": ["", "split", "tied", "ssm-in", "gate-up", "qkv", "aligned", "packed", "mtp", "mtp-counted"],
     "qwen3moe": ["", "tied", "qkv"],
     "qwen35moe": ["", "gate-up", "mtp"],
     "granitemoe": ["", "tied"],
 }
-# Build 9222 cannot run these files, so it is given the same weights in the plain layout.
-BEYOND_LLAMA_CPP = {("qwen3next", layout) for layout in ["qkv", "packed", "mtp", "mtp-counted"]}
+# Build 9222 cannot run these files.
+NEWER = {("qwen3next", layout) for layout in ["qkv", "mtp", "mtp-counted"]}
 
 
-@pytest.mark.parametrize(("architecture", "layout"), [(a, layout) for a in LAYOUTS for layout in LAYOUTS[a]])
-def test_llama_cpp_agrees(tmp_path, backend, architecture, layout):
-    shards = write_model(tmp_path / "model.gguf", architecture, *layout.split())
-    theirs = (
-        write_model(tmp_path / "plain.gguf", architecture) if (architecture, layout) in BEYOND_LLAMA_CPP else shards
-    )
-    truth = llama_logits(theirs[0], IDS)
-    assert median_error(oracle_logits(shards[-1], IDS), truth) < 1e-4
-    assert median_error(redlite_logits(shards[-1], IDS, *backend, "--exact"), truth) < 1e-4
+def assert_agree(model, truth, backend):
+    assert worst_error(oracle_logits(model, IDS), truth) < 1e-4
+    assert worst_error(redlite_logits(model, IDS, *backend, "--exact"), truth) < 1e-4
+
+
+@pytest.mark.parametrize(("family", "layout"), [(family, layout) for family in LAYOUTS for layout in LAYOUTS[family]])
+def test_llama_cpp_agrees(tmp_path, backend, family, layout):
+    shards = write_model(tmp_path / "model.gguf", family, *["--layout", layout] * bool(layout))
+    # No llama.cpp runs tensors that are aligned to 8 bytes, so it is given the same weights in the plain layout.
+    theirs = write_model(tmp_path / "plain.gguf", family) if layout == "packed" else shards
+    assert_agree(shards[-1], llama_logits(theirs[0], IDS, newer=(family, layout) in NEWER), backend)
+
+
+def test_llama_cpp_agrees_on_qwen3_coder_next(tmp_path, backend):
+    [model] = write_model(tmp_path / "model.gguf", "qwen3next", "--key", "rope.freq_base=5e6")
+    assert_agree(model, llama_logits(model, IDS), backend)
 
 
 def test_all_layouts_at_once_give_the_same_bits(tmp_path, backend):
-    [plain] = write_model(tmp_path / "plain.gguf", "qwen3next", "copied")
-    shards = write_model(tmp_path / "other.gguf", "qwen3next", "tied", "split", "ssm-in", "gate-up", "packed", "mtp")
+    [plain] = write_model(tmp_path / "plain.gguf", "qwen3next", "--layout", "copied")
+    shards = write_model(tmp_path / "other.gguf", "qwen3next", "--layout", "tied,split,ssm-in,gate-up,packed,mtp")
     assert np.array_equal(redlite_logits(plain, IDS, *backend), redlite_logits(shards[1], IDS, *backend))
 
 

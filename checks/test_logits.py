@@ -16,7 +16,7 @@ TWINS = {
     "target": tiny("iq2xxs", 1, layers=8, experts=8),
     "q4km": tiny("q4km", 2),
     "every": tiny("every", 3),
-    "every-fused": [*tiny("every", 4, layers=5, attention_every=2, experts=8, top_k=3), "--legacy"],
+    "every-fused": [*tiny("every", 4, layers=5, attention_every=2, experts=8, top_k=3), "--layout=ssm-in"],
     "real-heads": tiny("iq2xxs", 5, layers=2, attention_every=2, heads=8, kv_heads=1, head_dim=256, state_dim=128),
     "odd-sizes": tiny("every", 6, hidden=768, layers=3, attention_every=3, heads=6, kv_heads=3, head_dim=128,
                       key_heads=4, value_heads=12, experts=11, top_k=10, shared_width=512, vocab=1001),

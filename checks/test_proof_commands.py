@@ -1,32 +1,14 @@
 """audit, parity, selftest and perplexity, as a user calls them."""
 
 import json
-import runpy
-import sys
 
 import pytest
-from reference import MAKE_TWIN
+from reference import make_twin
 from tools import REDLITE, attempt, redlite_json, run
 
 
-@pytest.fixture
-def hollow_80b(tmp_path, monkeypatch):
-    """The full twin's header and norms, in a sparse file of the full size."""
-    path, tool = tmp_path / "80b.gguf", runpy.run_path(str(MAKE_TWIN))
-    tool["write"].__globals__["payload"] = lambda *_: []
-    monkeypatch.setattr(sys, "argv", ["make_twin.py", str(path)])
-    tool["main"]()
-    with path.open("r+b") as file:
-        file.truncate(19_298_972_736)
-    from gguf import GGUFReader
-
-    for tensor in GGUFReader(path, "r+").tensors:
-        if tensor.name.endswith("norm.weight"):
-            tensor.data[:] = 1
-    return path
-
-
-def test_audit_of_the_80b(hollow_80b):
+def test_audit_of_the_80b(tmp_path):
+    hollow_80b = make_twin(tmp_path / "80b.gguf", "--part", "hollow")
     audit = redlite_json("audit", hollow_80b, "--tensors")
     assert (audit["layers"], len(audit["recurrent_layers"]), len(audit["tensors"])) == (48, 36, 843)
     assert audit["attention_layers"] == list(range(3, 48, 4))

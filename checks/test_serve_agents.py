@@ -8,7 +8,8 @@ import subprocess
 
 import pytest
 from serving import scripted
-from tools import CACHE, SHARED, run
+from sources import llama_template
+from tools import CACHE, run
 
 pytestmark = pytest.mark.slow
 AGENTS = CACHE / "agents"
@@ -27,7 +28,7 @@ def work(twin, tmp_path):
     """Has an agent answer the question in an empty home, and gives the server that it used."""
     if not (AGENTS / "node_modules").exists():
         run("npm", "install", "--prefix", AGENTS, "@anthropic-ai/claude-code", "@openai/codex")
-    model = twin("--set", "vocab=151936", "--template", SHARED / "data" / "templates" / "Qwen3-Coder.jinja")
+    model = twin("--set", "vocab=151936", "--template", llama_template("Qwen3-Coder"))
     (tmp_path / "notes.txt").write_text(NOTES)
 
     def work(tool_call, configure):

@@ -9,7 +9,7 @@ import openai
 import pydantic
 import pytest
 from serving import scripted, serve, user
-from tools import SHARED
+from sources import llama_template
 
 SCHEMA = {
     "type": "object",
@@ -40,7 +40,7 @@ def clients(server, key="key"):
 
 @pytest.fixture(scope="module", params=["Qwen-Qwen3-0.6B", "Qwen3-Coder", "Qwen3.5-4B"])
 def sdks(request, twin):
-    model = twin("--template", SHARED / "data" / "templates" / f"{request.param}.jinja")
+    model = twin("--template", llama_template(request.param))
     with serve(model, "--exact", "--api-key", "key", "--context", 4096) as server:
         yield clients(server)
 

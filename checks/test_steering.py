@@ -13,7 +13,7 @@ WINDOW = 64
 @pytest.mark.parametrize("architecture", ["qwen3next", "qwen3moe", "qwen35moe", "granitemoe"])
 def test_llama_cpp_agrees(tmp_path, backend, architecture, layers):
     [model] = write_model(tmp_path / "model.gguf", architecture)
-    [vector] = write_model(tmp_path / "vector.gguf", architecture, "control-vector")
+    [vector] = write_model(tmp_path / "vector.gguf", architecture, "--part", "control-vector")
     text = tmp_path / "text.txt"
     text.write_text("".join("abcdefgh"[letter] for letter in random_ids(4 * WINDOW, 8)))
     steering = ["--control-vector-scaled", f"{vector}:-1.5", *layers]

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-SHARED = Path(os.environ.get("REDLITE_SHARED", ROOT.parent / "shared"))
 CACHE = Path(os.environ.get("REDLITE_CHECK_CACHE", Path.home() / ".cache" / "redlite-checks"))
 LLAMA = Path(os.environ.get("REDLITE_LLAMA", CACHE / "llama"))
+TORCH = Path(os.environ.get("REDLITE_TORCH", CACHE / "torch"))
 REDLITE = Path(os.environ.get("REDLITE_BIN", ROOT / "target" / "debug" / "redlite"))
 
 

@@ -2,21 +2,12 @@
 
 use redlite_gguf::{BlockType, Metadata};
 
-use crate::{Draft, Layout, Mtp, Random, Spec, Tensor};
+use crate::{Draft, Random, Spec, Tensor};
 
 /// Enough to change every logit, and too little to drown the tokens.
 const DIRECTION_SPREAD: f32 = 0.5;
 
 impl Spec {
-    /// The model's MTP head as a file of its own, as llama.cpp's converter writes one: the model's keys, the tensors
-    /// outside its layers, and the block that [`Mtp::Stored`] would add.
-    pub fn mtp_file(&self) -> Draft {
-        let mut draft = Self { layout: Layout { mtp: Mtp::Stored, shards: 1, ..self.layout }, ..self.clone() }.draft();
-        let block = format!("blk.{}.", self.size.layers);
-        draft.tensors.retain(|tensor| tensor.name.starts_with(&block) || !tensor.name.starts_with("blk."));
-        draft
-    }
-
     /// A control vector in llama.cpp's format, with a random direction for each layer but the first.
     pub fn control_vector(&self) -> Draft {
         let mut metadata = Metadata::default();

@@ -1,4 +1,5 @@
-//! Small GGUF models with random weights, for tests and for `redlite selftest`.
+//! GGUF models with random weights: small ones for tests and `redlite selftest`, and twins of published models,
+//! which the example `twin` writes.
 //!
 //! ```
 //! use redlite_synth::{Mix, Spec};
@@ -15,13 +16,22 @@ pub mod checkpoint;
 mod draft;
 mod extras;
 pub mod fuzz;
+mod keys;
 mod layout;
+mod mix;
+mod plan;
 mod random;
+mod routing;
+mod rows;
+mod size;
 mod spec;
 mod tensors;
 pub mod vocabulary;
 
-pub use draft::{Draft, TempModel, Tensor};
+pub use draft::{Data, Draft, TempModel, Tensor};
 pub use layout::{Head, Layout, Mtp};
+pub use mix::Mix;
 pub use random::{Random, random_blocks};
-pub use spec::{Architecture, Mix, PerLayer, Size, Spec, Yarn};
+pub use rows::Rows;
+pub use size::{PerLayer, Size};
+pub use spec::{Architecture, Spec, Yarn};

@@ -3,6 +3,10 @@
 use half::{bf16, f16};
 use redlite_gguf::BlockType;
 
+/// How much the scales of a matrix's blocks differ, as a share of their mean.
+pub(crate) const JITTER: f32 = 0.2;
+const INCREMENT: u64 = 0x9e37_79b9_7f4a_7c15;
+
 /// SplitMix64. Unlike a library's generator, it gives the same numbers in every release.
 #[derive(Clone, Debug)]
 pub struct Random(u64);
@@ -18,9 +22,14 @@ impl Random {
         Self(name.bytes().fold(Self(seed).bits(), |hash, byte| Self(hash ^ u64::from(byte)).bits()))
     }
 
+    /// The stream as it will be after so many draws of [`bits`](Self::bits).
+    pub(crate) fn skip(&self, draws: usize) -> Self {
+        Self(self.0.wrapping_add(INCREMENT.wrapping_mul(draws as u64)))
+    }
+
     /// 64 random bits.
     pub fn bits(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        self.0 = self.0.wrapping_add(INCREMENT);
         let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
         let mixed = (mixed ^ mixed >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
         mixed ^ mixed >> 31
@@ -48,8 +57,10 @@ impl Random {
 
     /// Fills a buffer with random bits.
     pub fn fill(&mut self, bytes: &mut [u8]) {
-        for chunk in bytes.chunks_mut(8) {
-            chunk.copy_from_slice(&self.bits().to_le_bytes()[..chunk.len()]);
+        let (words, rest) = bytes.as_chunks_mut();
+        words.iter_mut().for_each(|word| *word = self.bits().to_le_bytes());
+        if !rest.is_empty() {
+            rest.copy_from_slice(&self.bits().to_le_bytes()[..rest.len()]);
         }
     }
 }
@@ -101,21 +112,34 @@ fn scaling(kind: BlockType) -> (Scale, f32) {
 pub fn random_blocks(kind: BlockType, weights: usize, spread: f32, random: &mut Random) -> Vec<u8> {
     assert!(weights.is_multiple_of(kind.block_len()), "{weights} weights are not whole blocks of {kind}");
     let mut bytes = vec![0; kind.bytes_for(weights)];
-    for block in bytes.chunks_exact_mut(kind.block_bytes()) {
-        match kind {
-            BlockType::F32 => block.copy_from_slice(&(random.float() * spread).to_le_bytes()),
-            BlockType::F16 => block.copy_from_slice(&f16::from_f32(random.float() * spread).to_le_bytes()),
-            BlockType::BF16 => block.copy_from_slice(&bf16::from_f32(random.float() * spread).to_le_bytes()),
-            _ => fill_block(kind, block, spread, random),
-        }
-    }
+    fill_blocks(kind, &mut bytes, 0.0, spread, JITTER, random);
     bytes
 }
 
-fn fill_block(kind: BlockType, block: &mut [u8], spread: f32, random: &mut Random) {
+/// How far one block moves the stream.
+pub(crate) fn draws_per_block(kind: BlockType) -> usize {
+    if kind.is_float() {
+        return 1;
+    }
+    kind.block_bytes().div_ceil(8) + if matches!(scaling(kind).0, Scale::Signed(_)) { 2 } else { 1 }
+}
+
+/// Only floats take the `mean`, and only the others the `jitter`.
+pub(crate) fn fill_blocks(kind: BlockType, bytes: &mut [u8], mean: f32, spread: f32, jitter: f32, random: &mut Random) {
+    for block in bytes.chunks_exact_mut(kind.block_bytes()) {
+        match kind {
+            BlockType::F32 => block.copy_from_slice(&(mean + random.float() * spread).to_le_bytes()),
+            BlockType::F16 => block.copy_from_slice(&f16::from_f32(mean + random.float() * spread).to_le_bytes()),
+            BlockType::BF16 => block.copy_from_slice(&bf16::from_f32(mean + random.float() * spread).to_le_bytes()),
+            _ => fill_block(kind, block, spread, jitter, random),
+        }
+    }
+}
+
+fn fill_block(kind: BlockType, block: &mut [u8], spread: f32, jitter: f32, random: &mut Random) {
     random.fill(block);
     let (place, unit_spread) = scaling(kind);
-    let scale = spread / unit_spread * (1.0 + 0.2 * random.float());
+    let scale = spread / unit_spread * (1.0 + jitter * random.float());
     let mut put = |at: usize, value: f32| block[at..at + 2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
     match place {
         Scale::Signed(at) => put(at, scale.copysign(random.float())),

@@ -2,7 +2,7 @@
 
 use redlite_gguf::BlockType;
 
-use crate::{Draft, Head, Layout, Random, TempModel, tensors};
+use crate::{Head, Layout, Mix, PerLayer, Size};
 
 /// A value of `general.architecture`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,115 +44,6 @@ impl Architecture {
     }
 }
 
-/// The dimensions of a model. An architecture ignores those of parts that it lacks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub struct Size {
-    pub layers: usize,
-    /// The last of every so many layers is an attention layer, and the others are recurrent.
-    pub attention_every: usize,
-    pub hidden: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
-    pub key_heads: usize,
-    pub value_heads: usize,
-    pub state_dim: usize,
-    pub experts: usize,
-    pub top_k: usize,
-    pub expert_width: usize,
-    pub shared_width: usize,
-    /// Of a dense model.
-    pub ffn_width: usize,
-    /// At least [`vocabulary::SMALLEST`](crate::vocabulary::SMALLEST).
-    pub vocab: usize,
-    pub context: usize,
-}
-
-impl Size {
-    /// The narrowest model in which every matrix can have every type: about 9 million weights.
-    pub const TINY: Self = Self {
-        layers: 4,
-        attention_every: 4,
-        hidden: 256,
-        heads: 4,
-        kv_heads: 2,
-        head_dim: 64,
-        key_heads: 2,
-        value_heads: 4,
-        state_dim: 64,
-        experts: 8,
-        top_k: 2,
-        expert_width: 256,
-        shared_width: 256,
-        ffn_width: 512,
-        vocab: 512,
-        context: 8192,
-    };
-
-    /// One layer of each kind and a quarter of a million weights, for tests that run many tokens.
-    pub const MICRO: Self = Self {
-        layers: 2,
-        attention_every: 2,
-        hidden: 64,
-        heads: 2,
-        kv_heads: 1,
-        head_dim: 32,
-        key_heads: 1,
-        value_heads: 2,
-        state_dim: 32,
-        expert_width: 32,
-        shared_width: 32,
-        ffn_width: 96,
-        ..Self::TINY
-    };
-
-    /// The widths of Qwen3-Next-80B, with few layers, experts and tokens.
-    pub const WIDE: Self = Self {
-        layers: 2,
-        attention_every: 2,
-        hidden: 2048,
-        heads: 16,
-        kv_heads: 2,
-        head_dim: 256,
-        key_heads: 16,
-        value_heads: 32,
-        state_dim: 128,
-        experts: 16,
-        top_k: 10,
-        expert_width: 512,
-        shared_width: 512,
-        ffn_width: 6144,
-        ..Self::TINY
-    };
-}
-
-/// The types of a model's matrices. Routers, norms and other short lists are F32.
-///
-/// A matrix whose rows are not whole blocks of its type is Q8_0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mix {
-    /// One type for all.
-    All(BlockType),
-    /// The types of the IQ2_XXS file of Qwen3-Next-80B. Even layers have those of its layer 0, and odd ones of its
-    /// layer 6.
-    Target,
-    /// A type drawn from the seed and the matrix's name.
-    Every,
-    /// Layer `n` has the `n`th of [`BlockType::ALL`].
-    ByLayer,
-}
-
-/// Dimensions that differ between layers, which a file then gives as arrays. A list repeats over the layers, and an
-/// empty one leaves the dimension to [`Size`].
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub struct PerLayer {
-    pub heads: Vec<usize>,
-    pub kv_heads: Vec<usize>,
-    pub ffn_width: Vec<usize>,
-}
-
 /// RoPE stretched by YaRN.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs)]
@@ -173,6 +64,9 @@ pub struct Spec {
     /// Exceptions to `mix`: a tensor whose name contains the text has the type. The first match wins.
     pub types: Vec<(&'static str, BlockType)>,
     pub layout: Layout,
+    /// Whether random tokens keep returning to the same experts, as a text does in a trained model. It takes effect
+    /// in a model with experts whose `hidden` is a multiple of 256, from 1024.
+    pub calibrated: bool,
     pub seed: u64,
 }
 
@@ -187,6 +81,7 @@ impl Spec {
             mix: Mix::Target,
             types: Vec::new(),
             layout: Layout::default(),
+            calibrated: false,
             seed: 1,
         }
     }
@@ -235,18 +130,6 @@ impl Spec {
             && !(layer + 1).is_multiple_of(self.size.attention_every)
     }
 
-    /// Makes the model in memory, where a test can alter it.
-    pub fn draft(&self) -> Draft {
-        let mut draft = tensors::plain(self);
-        self.layout.apply(self, &mut draft);
-        draft
-    }
-
-    /// Writes the model to a temporary folder. It panics if it cannot.
-    pub fn temp(&self) -> TempModel {
-        self.draft().temp()
-    }
-
     /// The exception that `types` makes for a tensor.
     pub(crate) fn exception(&self, name: &str) -> Option<BlockType> {
         self.types.iter().find(|(part, _)| name.contains(part)).map(|&(_, kind)| kind)
@@ -254,27 +137,24 @@ impl Spec {
 
     /// The type of a matrix. The second of a fused pair takes that of the first.
     pub(crate) fn matrix_type(&self, name: &str, layer: usize, cols: usize) -> BlockType {
-        let name = self.layout.first_of_pair(self.architecture, name);
-        let kind = self.exception(&name).unwrap_or_else(|| match self.mix {
-            Mix::All(kind) => kind,
-            Mix::Target => target_type(&name, layer),
-            Mix::ByLayer => BlockType::ALL[layer % BlockType::ALL.len()],
-            Mix::Every => BlockType::ALL[Random::named(!self.seed, &name).below(BlockType::ALL.len())],
-        });
+        let fused = self.layout.fused_ssm_in;
+        let name = match name {
+            _ if self.is_merged() && name.contains(".ssm_alpha.") => name.replace("ssm_alpha", "ssm_beta"),
+            _ if fused && name.contains(".attn_gate.") => name.replace("attn_gate", "attn_qkv"),
+            _ if self.layout.fused_gate_up => name.replace("ffn_up_exps", "ffn_gate_exps"),
+            _ => name.to_owned(),
+        };
+        let kind = self.exception(&name).unwrap_or_else(|| self.mix.kind(&name, layer, self.size.layers, self.seed));
         if cols.is_multiple_of(kind.block_len()) { kind } else { BlockType::Q8_0 }
     }
-}
 
-fn target_type(name: &str, layer: usize) -> BlockType {
-    use BlockType::*;
-    let role = name.trim_end_matches(".weight").rsplit('.').next().unwrap_or(name);
-    match role {
-        "token_embd" => Q2_K,
-        "output" => Q5_K,
-        "ssm_ba" | "ssm_beta" | "ssm_alpha" => Q8_0,
-        "attn_qkv" | "attn_gate" | "attn_q" => IQ2_XXS,
-        _ if role.ends_with("_exps") => [IQ2_XS, IQ1_M][layer % 2],
-        _ if role.ends_with("_shexp") => [Q6_K, IQ2_XXS][layer % 2],
-        _ => Q4_K,
+    /// What multiplies attention's scores.
+    pub(crate) fn attention_scale(&self) -> f32 {
+        if self.architecture == Architecture::GraniteMoe { 0.1 } else { (self.size.head_dim as f32).sqrt().recip() }
+    }
+
+    /// Whether it is a dense Qwen3.5 with merged tensors.
+    pub(crate) fn is_merged(&self) -> bool {
+        self.architecture == Architecture::Qwen35 && self.layout.fused_ssm_in
     }
 }

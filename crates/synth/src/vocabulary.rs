@@ -3,6 +3,8 @@
 //! Byte `b` is token `b`. The [`ADDED`] tokens follow from 256, then merges of a space or a small letter with a
 //! small letter, then unused padding.
 
+use std::collections::HashSet;
+
 use redlite_gguf::Metadata;
 
 /// The tokens from id 256. Those in `<|…|>` are control tokens.
@@ -26,6 +28,12 @@ pub const SMALLEST: usize = 256 + ADDED.len() + 1;
 /// ChatML, with tools and JSON calls in `<tool_call>`.
 pub const TEMPLATE: &str = include_str!("chatml.jinja");
 
+/// The tokens that Qwen3 has after its ordinary ones.
+const QWEN_ADDED: &str = "<|endoftext|> <|im_start|> <|im_end|> <|object_ref_start|> <|object_ref_end|> <|box_start|> \
+    <|box_end|> <|quad_start|> <|quad_end|> <|vision_start|> <|vision_end|> <|vision_pad|> <|image_pad|> <|video_pad|> \
+    <tool_call> </tool_call> <|fim_prefix|> <|fim_middle|> <|fim_suffix|> <|fim_pad|> <|repo_name|> <|file_sep|> \
+    <tool_response> </tool_response> <think> </think>";
+
 const NORMAL: i32 = 1;
 const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
@@ -46,20 +54,52 @@ pub(crate) fn metadata(size: usize) -> Metadata {
     let merges: Vec<_> = pairs.take(size + 1 - SMALLEST).map(|(left, right)| format!("{left} {right}")).collect();
 
     let mut tokens: Vec<_> = byte_symbols().map(|symbol| (symbol.to_string(), NORMAL)).collect();
-    tokens.extend(ADDED.map(|text| (text.to_owned(), if text.starts_with("<|") { CONTROL } else { USER_DEFINED })));
+    tokens.extend(ADDED.map(added));
     tokens.extend(merges.iter().map(|merge| (merge.replace(' ', ""), NORMAL)));
+    keys(tokens, size, merges, "qwen2", END_OF_TEXT)
+}
+
+/// The tokenizer's keys for `size` tokens: as many as fit of the ordinary ones of another file's byte-level BPE, then
+/// Qwen3's added tokens. From the whole of Qwen's BPE, every token has the id that it has in Qwen3.
+pub fn borrowed(source: &Metadata, size: usize) -> Result<Metadata, String> {
+    let (Some("gpt2"), Some(scheme), Some(texts), Some(types), Some(merges)) = (
+        source.str("tokenizer.ggml.model"),
+        source.str("tokenizer.ggml.pre"),
+        source.strings("tokenizer.ggml.tokens"),
+        source.i32s("tokenizer.ggml.token_type"),
+        source.strings("tokenizer.ggml.merges"),
+    ) else {
+        return Err("it has no byte-level BPE with a named pre-tokenizer".into());
+    };
+    let ordinary = texts.iter().zip(types).filter(|&(_, &kind)| kind == NORMAL).map(|(text, _)| text.as_str());
+    let ordinary: Vec<_> = ordinary.take(size.saturating_sub(QWEN_ADDED.split(' ').count())).collect();
+    let kept: HashSet<_> = ordinary.iter().copied().collect();
+    if !byte_symbols().all(|symbol| kept.contains(&*symbol.to_string())) {
+        return Err(format!("its first {} tokens lack some bytes", ordinary.len()));
+    }
+    let is_kept = |merge: &&String| merge.split(' ').chain([&*merge.replace(' ', "")]).all(|text| kept.contains(text));
+    let tokens = ordinary.iter().map(|&text| (text.to_owned(), NORMAL)).chain(QWEN_ADDED.split(' ').map(added));
+    Ok(keys(tokens.collect(), size, merges.iter().filter(is_kept).cloned().collect(), scheme, ordinary.len() as u32))
+}
+
+fn added(text: &str) -> (String, i32) {
+    (text.to_owned(), if text.starts_with("<|") { CONTROL } else { USER_DEFINED })
+}
+
+/// `<|im_end|>` must be the second token after `<|endoftext|>`.
+fn keys(mut tokens: Vec<(String, i32)>, size: usize, merges: Vec<String>, scheme: &str, end_of_text: u32) -> Metadata {
     tokens.extend((tokens.len()..size).map(|id| (format!("[PAD{id}]"), UNUSED)));
     let (texts, types): (Vec<_>, Vec<_>) = tokens.into_iter().unzip();
 
     let mut metadata = Metadata::default();
     metadata.insert("tokenizer.ggml.model", "gpt2");
-    metadata.insert("tokenizer.ggml.pre", "qwen2");
+    metadata.insert("tokenizer.ggml.pre", scheme);
     metadata.insert("tokenizer.ggml.tokens", texts);
     metadata.insert("tokenizer.ggml.token_type", types);
     metadata.insert("tokenizer.ggml.merges", merges);
-    metadata.insert("tokenizer.ggml.bos_token_id", END_OF_TEXT);
-    metadata.insert("tokenizer.ggml.padding_token_id", END_OF_TEXT);
-    metadata.insert("tokenizer.ggml.eos_token_id", END_OF_TURN);
+    metadata.insert("tokenizer.ggml.bos_token_id", end_of_text);
+    metadata.insert("tokenizer.ggml.padding_token_id", end_of_text);
+    metadata.insert("tokenizer.ggml.eos_token_id", end_of_text + 2);
     metadata.insert("tokenizer.ggml.add_bos_token", false);
     metadata.insert("tokenizer.chat_template", TEMPLATE);
     metadata

@@ -1,0 +1,47 @@
+"""Makes a random checkpoint, and writes its logits in transformers and its GGUF from llama.cpp's converter.
+
+    convert_random.py LLAMA_SOURCE FOLDER
+
+FOLDER holds case.json, with the model's `class`, its `config` and the token `ids`. It gets logits.npy and model.gguf.
+This runs in a Python of its own, which has torch.
+"""
+
+import json
+import runpy
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from granite import REPOSITORY
+from huggingface_hub import hf_hub_download
+
+
+def main() -> None:
+    source, folder = map(Path, sys.argv[1:])
+    case = json.loads((folder / "case.json").read_text())
+    torch.manual_seed(1)
+    torch.set_num_threads(1)
+    kind = getattr(transformers, case["class"])
+    model = kind(kind.config_class(**case["config"])).eval()
+    with torch.no_grad():
+        # Every branch then weighs on the logits, and no norm is the identity.
+        for weights in model.parameters():
+            weights += torch.randn_like(weights) * (0.1 if weights.dim() == 1 else weights.shape[-1] ** -0.5)
+        np.save(folder / "logits.npy", model(torch.tensor([case["ids"]])).logits[0].numpy())
+    with tempfile.TemporaryDirectory() as checkpoint:
+        model.save_pretrained(checkpoint)
+        # The converter needs a tokenizer that it knows, so each model has Granite's.
+        for name in ["tokenizer.json", "tokenizer_config.json"]:
+            shutil.copy(hf_hub_download(REPOSITORY, name), checkpoint)
+        no_mtp = ["--no-mtp"] * ("linear_num_key_heads" in case["config"])
+        sys.argv[1:] = [checkpoint, "--outtype", "f32", "--outfile", str(folder / "model.gguf"), *no_mtp]
+        sys.path.insert(0, str(source))
+        runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

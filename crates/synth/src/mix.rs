@@ -1,0 +1,55 @@
+//! Which type each matrix has.
+
+use redlite_gguf::BlockType::{self, *};
+
+use crate::Random;
+
+/// The types of a model's matrices. Routers, norms and other short lists are F32.
+///
+/// A matrix whose rows are not whole blocks of its type is Q8_0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mix {
+    /// One type for all.
+    All(BlockType),
+    /// Both sets of types of [`Mix::Iq2Xxs`], in as few as two layers: even ones have more bits, and odd ones fewer.
+    Target,
+    /// A type drawn from the seed and the matrix's name.
+    Every,
+    /// Layer `n` has the `n`th of [`BlockType::ALL`].
+    ByLayer,
+    /// The types of Bartowski's IQ2_XXS file of Qwen3-Next-80B, layer by layer.
+    Iq2Xxs,
+    /// Q4_K, with Q6_K for the head and for the down projections of half the layers.
+    Q4KM,
+}
+
+impl Mix {
+    /// The type of a matrix in one of `layers` layers.
+    pub(crate) fn kind(self, name: &str, layer: usize, layers: usize, seed: u64) -> BlockType {
+        let role = name.trim_end_matches(".weight").rsplit('.').next().unwrap_or(name);
+        // Quantizers spend more bits on the first and the last eighth of the layers, and on every third between.
+        let eighth = layers / 8;
+        let favoured = layer < eighth || layer >= layers - eighth || (layer - eighth) % 3 == 2;
+        match self {
+            Self::All(kind) => kind,
+            Self::Target => two_bit_kind(role, layer.is_multiple_of(2), layer.is_multiple_of(2)),
+            Self::Iq2Xxs => two_bit_kind(role, layer < eighth || layer > layers - eighth, favoured),
+            Self::Q4KM if role == "output" || favoured && role.starts_with("ffn_down") => Q6_K,
+            Self::Q4KM => Q4_K,
+            Self::ByLayer => BlockType::ALL[layer % BlockType::ALL.len()],
+            Self::Every => BlockType::ALL[Random::named(!seed, name).below(BlockType::ALL.len())],
+        }
+    }
+}
+
+fn two_bit_kind(role: &str, finer_experts: bool, finer_shared_expert: bool) -> BlockType {
+    match role {
+        "token_embd" => Q2_K,
+        "output" => Q5_K,
+        "ssm_ba" | "ssm_beta" | "ssm_alpha" => Q8_0,
+        "attn_qkv" | "attn_gate" | "attn_q" | "ffn_gate" | "ffn_up" | "ffn_down" => IQ2_XXS,
+        _ if role.ends_with("_exps") => [IQ1_M, IQ2_XS][usize::from(finer_experts)],
+        _ if role.ends_with("_shexp") => [IQ2_XXS, Q6_K][usize::from(finer_shared_expert)],
+        _ => Q4_K,
+    }
+}

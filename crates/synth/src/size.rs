@@ -1,0 +1,132 @@
+//! The dimensions of models.
+
+/// The dimensions of a model. An architecture ignores those of parts that it lacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Size {
+    pub layers: usize,
+    /// The last of every so many layers is an attention layer, and the others are recurrent.
+    pub attention_every: usize,
+    pub hidden: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub state_dim: usize,
+    pub experts: usize,
+    pub top_k: usize,
+    pub expert_width: usize,
+    pub shared_width: usize,
+    /// Of a dense model.
+    pub ffn_width: usize,
+    /// At least [`vocabulary::SMALLEST`](crate::vocabulary::SMALLEST).
+    pub vocab: usize,
+    pub context: usize,
+}
+
+impl Size {
+    /// The narrowest model in which every matrix can have every type: about 9 million weights.
+    pub const TINY: Self = Self {
+        layers: 4,
+        attention_every: 4,
+        hidden: 256,
+        heads: 4,
+        kv_heads: 2,
+        head_dim: 64,
+        key_heads: 2,
+        value_heads: 4,
+        state_dim: 64,
+        experts: 8,
+        top_k: 2,
+        expert_width: 256,
+        shared_width: 256,
+        ffn_width: 512,
+        vocab: 512,
+        context: 8192,
+    };
+
+    /// One layer of each kind and a quarter of a million weights, for tests that run many tokens.
+    pub const MICRO: Self = Self {
+        layers: 2,
+        attention_every: 2,
+        hidden: 64,
+        heads: 2,
+        kv_heads: 1,
+        head_dim: 32,
+        key_heads: 1,
+        value_heads: 2,
+        state_dim: 32,
+        expert_width: 32,
+        shared_width: 32,
+        ffn_width: 96,
+        ..Self::TINY
+    };
+
+    /// The widths of Qwen3-Next-80B, with few layers, experts and tokens.
+    pub const WIDE: Self = Self {
+        layers: 2,
+        attention_every: 2,
+        hidden: 2048,
+        heads: 16,
+        kv_heads: 2,
+        head_dim: 256,
+        key_heads: 16,
+        value_heads: 32,
+        state_dim: 128,
+        experts: 16,
+        top_k: 10,
+        expert_width: 512,
+        shared_width: 512,
+        ffn_width: 6144,
+        ..Self::TINY
+    };
+
+    /// Qwen3-Next-80B-A3B.
+    pub const QWEN3_NEXT_80B: Self =
+        Self { layers: 48, attention_every: 4, experts: 512, vocab: 151_936, context: 262_144, ..Self::WIDE };
+
+    /// Qwen3-30B-A3B.
+    pub const QWEN3_30B: Self = Self {
+        heads: 32,
+        kv_heads: 4,
+        head_dim: 128,
+        experts: 128,
+        top_k: 8,
+        expert_width: 768,
+        ..Self::QWEN3_NEXT_80B
+    };
+
+    /// Qwen3.5-35B-A3B.
+    pub const QWEN3_5_35B: Self = Self { layers: 40, experts: 256, top_k: 8, vocab: 248_320, ..Self::QWEN3_NEXT_80B };
+
+    /// Qwen3-8B.
+    pub const QWEN3_8B: Self =
+        Self { layers: 36, hidden: 4096, kv_heads: 8, ffn_width: 12_288, context: 40_960, ..Self::QWEN3_30B };
+
+    /// Qwen3.5-9B.
+    pub const QWEN3_5_9B: Self = Self { layers: 32, hidden: 4096, kv_heads: 4, ffn_width: 12_288, ..Self::QWEN3_5_35B };
+
+    /// Granite 3.1 1B-A400M.
+    pub const GRANITE_1B: Self = Self {
+        layers: 24,
+        hidden: 1024,
+        kv_heads: 8,
+        head_dim: 64,
+        experts: 32,
+        top_k: 8,
+        vocab: 49_155,
+        context: 131_072,
+        ..Self::WIDE
+    };
+}
+
+/// Dimensions that differ between layers, which a file then gives as arrays. A list repeats over the layers, and an
+/// empty one leaves the dimension to [`Size`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct PerLayer {
+    pub heads: Vec<usize>,
+    pub kv_heads: Vec<usize>,
+    pub ffn_width: Vec<usize>,
+}
