@@ -231,6 +231,7 @@ async fn with_body<T: Send + 'static>(
 
 /// The handler of every endpoint that generates text.
 pub async fn answer<A: Api>(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>, body: Body) -> Response {
+    app.allow_recovery().await;
     let response = async { with_body(app, peer, body, Exchange::<A>::start).await?.respond().await };
     response.await.unwrap_or_else(|failure| failure.response(A::FAMILY))
 }
