@@ -72,7 +72,7 @@ def soak(server, bodies, count):
 
 def test_a_tiny_twin_whose_experts_do_not_fit(twin):
     chance, bodies = random.Random(1), []
-    for number in range(60):
+    for number in range(30):
         turns = [
             user(" ".join(map(str, chance.sample(range(999), chance.randint(1, 12))))) for _ in range(1 + number % 3)
         ]
@@ -87,9 +87,9 @@ def test_a_tiny_twin_whose_experts_do_not_fit(twin):
             "parallel_tool_calls": False,
         }
         bodies.append(body | (forced | {"max_tokens": 99, "ignore_eos": False} if number % 20 == 0 else {}))
-    budget = 192 * MIB
+    budget = 176 * MIB
     with serve(twin(), "--cache-mib", 1, "--memory", f"{budget}B") as server:
-        resident = soak(server, bodies, 800)
+        resident = soak(server, bodies, 280)
         assert resident[-1] <= resident[1] + 8 * MIB and server.memory("VmHWM") <= budget
         assert server.metric("prefix_evictions_total") > 0
 

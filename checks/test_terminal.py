@@ -26,7 +26,9 @@ def saved(terminal, path):
 
 
 def test_lines_are_edited_pasted_and_recalled(tmp_path, twin):
-    chat, home, file = ["chat", twin(), "--max-tokens", 6], {"XDG_STATE_HOME": str(tmp_path)}, tmp_path / "my chat.json"
+    # Hot enough that a retry cannot say the same by chance.
+    chat = ["chat", twin(), "--max-tokens", 6, "--temperature", 9]
+    home, file = {"XDG_STATE_HOME": str(tmp_path)}, tmp_path / "my chat.json"
     with in_terminal(*chat, env=home) as terminal:
         terminal.expect(PROMPT)
         assert "a second" in say(terminal, f"Hllo{LEFT * 3}e")
