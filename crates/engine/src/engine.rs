@@ -181,6 +181,12 @@ impl Engine {
         self.watch.integrity.as_ref().map_or(Ok(()), |integrity| integrity.check().map(drop))
     }
 
+    /// The same, but a file that has been written to is first compared with what was loaded, which may take seconds.
+    pub fn await_health(&self) -> Result<()> {
+        self.watch.integrity.iter().try_for_each(|integrity| integrity.recover().map(drop))?;
+        self.health()
+    }
+
     /// Load and totals, as of the last step. It never blocks for long.
     pub fn stats(&self) -> Stats {
         let levels = *self.watch.gauge.levels();

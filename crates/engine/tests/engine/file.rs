@@ -94,6 +94,9 @@ fn a_new_name_mode_or_time_and_a_removal_leave_it_in_service() {
         engine.health().unwrap();
         assert_eq!(answer(&engine, 0).unwrap(), truth);
     }
-    File::open(&ours.shards()[1]).unwrap().set_modified(std::time::SystemTime::now()).unwrap();
+    let touch = || File::open(&ours.shards()[1]).unwrap().set_modified(std::time::SystemTime::now()).unwrap();
+    touch();
     assert_eq!(answer(&engine, 0).unwrap(), truth);
+    touch();
+    engine.await_health().unwrap();
 }
