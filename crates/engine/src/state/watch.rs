@@ -3,6 +3,7 @@
 use super::{Disk, Share, Store};
 use crate::Result;
 use crate::integrity::Version;
+use crate::pressure::LEAST_MOVE;
 
 impl Store {
     /// Whether other programs need memory that only [`Store::heed_memory`] can give them.
@@ -25,6 +26,18 @@ impl Store {
             share.note(backend);
         }
         has_risen || is_renewed
+    }
+
+    /// Fails if a neighbour is growing, and only the end of a running sequence can keep some process from being killed.
+    /// `running` is the bytes that they hold. Call it before [`Store::heed_memory`].
+    pub fn check_running(&mut self, running: u64) -> Result<()> {
+        /// What a neighbour may take before the next layer ends.
+        const REACTION: u64 = 128 << 20;
+        let Some(share) = self.share.as_mut().filter(|share| share.is_pressed() && running >= LEAST_MOVE) else {
+            return Ok(());
+        };
+        share.note(self.pool.backend.as_ref());
+        Ok(share.check_room(running + REACTION)?)
     }
 
     /// The most tokens for a new step: the plan's, or fewer while there is little room for a step's working space.
