@@ -124,6 +124,11 @@ impl Scheduler {
 
     /// Gives other programs the memory that they need. True if the expert cache has room to be warmed again.
     fn heed_memory(&mut self) -> bool {
+        if let Err(error) = self.store.check_running(self.running_bytes())
+            && let Some(largest) = self.running.iter_mut().max_by_key(|sequence| sequence.timeline.all_pages().len())
+        {
+            largest.task.end = Some(End::Failed(error));
+        }
         if self.store.is_pressed() {
             self.abandoned = Abandoned::default();
         }
