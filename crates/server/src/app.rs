@@ -1,7 +1,7 @@
 //! What all handlers share.
 
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use axum::http::StatusCode;
 use redlite_chat::Tokenizer;
@@ -15,7 +15,6 @@ use crate::store::Store;
 
 /// How often the engine's thread is checked for life.
 const WATCH: Duration = Duration::from_secs(1);
-const RECOVERY: Duration = Duration::from_secs(1);
 
 pub struct App {
     pub settings: Settings,
@@ -38,21 +37,6 @@ impl App {
 
     pub fn model(&self) -> Result<&Model, Failure> {
         self.model.get().ok_or_else(|| Failure::new(StatusCode::SERVICE_UNAVAILABLE, "the model is still loading"))
-    }
-
-    /// The model, if it can answer now.
-    pub fn ready(&self) -> Result<&Model, Failure> {
-        let model = self.model()?;
-        model.chat.engine().health().map_err(redlite_chat::Error::from)?;
-        Ok(model)
-    }
-
-    /// The engine takes a moment to notice that a file has been put back, so a request gives it that.
-    pub async fn allow_recovery(&self) {
-        let start = Instant::now();
-        while self.model.get().is_some() && self.ready().is_err() && start.elapsed() < RECOVERY {
-            tokio::time::sleep(RECOVERY / 20).await;
-        }
     }
 
     /// For writers, which exist only once there is a model.

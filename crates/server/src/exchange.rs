@@ -103,7 +103,8 @@ impl<A: Api> Exchange<A> {
             Some(seconds) => Duration::from_secs(seconds as u64).min(NEVER),
         };
         let (requests, mut writer) = A::read(body, context)?;
-        let chat = &context.app.ready()?.chat;
+        let chat = &context.model.chat;
+        chat.engine().await_health().map_err(redlite_chat::Error::from)?;
         let (prompts, copies) = (chat.prompts(&requests)?, writer.copies());
         let each = || requests.iter().zip(&prompts);
         if Self::holds_reply(&frames) {
@@ -231,7 +232,6 @@ async fn with_body<T: Send + 'static>(
 
 /// The handler of every endpoint that generates text.
 pub async fn answer<A: Api>(State(app): State<Arc<App>>, Extension(peer): Extension<Peer>, body: Body) -> Response {
-    app.allow_recovery().await;
     let response = async { with_body(app, peer, body, Exchange::<A>::start).await?.respond().await };
     response.await.unwrap_or_else(|failure| failure.response(A::FAMILY))
 }

@@ -15,7 +15,8 @@ use crate::metrics::Held;
 use crate::settings::Model;
 
 pub async fn health(State(app): State<Arc<App>>) -> Result<Json<Value>, Failure> {
-    app.ready().map(|_| Json(json!({"status": "ok"})))
+    app.model()?.chat.engine().health().map_err(redlite_chat::Error::from)?;
+    Ok(Json(json!({"status": "ok"})))
 }
 
 pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, Failure> {
