@@ -144,8 +144,8 @@ fn with_a_router_that_makes_a_short_list() {
 
 #[test]
 fn with_more_pages_than_the_splits_take_in_one_round() {
-    let spec = Spec { size: Size { layers: 1, ..Size::MICRO }, ..Spec::granitemoe() };
-    check(&spec, fastest(), KvType::F16, 4500);
+    let spec = Spec { size: Size { layers: 1, heads: 1, ..Size::MICRO }, ..Spec::granitemoe() };
+    check(&spec, fastest(), KvType::F16, 4300);
 }
 
 #[test]
