@@ -46,7 +46,7 @@ def llama_logits(model: Path, ids: Sequence[int], *, newer: bool = False) -> Log
 
 def llama_perplexity(model: Path, text: Path, *options: object) -> float:
     """The program sometimes exits before its log has been written out, and is then run again."""
-    for _ in range(3):
+    for _ in range(8):
         done = attempt(llama_tool("llama-perplexity"), "-m", model, "-f", text, *options)
         if found := re.search(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr):
             return float(found[1])

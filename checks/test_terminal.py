@@ -84,7 +84,9 @@ def test_a_long_prompt_shows_its_progress(twin):
 
 
 def test_a_full_context_is_explained_and_the_chat_goes_on(twin):
-    with in_terminal("chat", twin(), "--no-history", "--context", 200, "--exact", "--seed", 1) as terminal:
+    # Among so many tokens, the one that ends a turn does not come up by chance.
+    model = twin("--set", "vocab=151936")
+    with in_terminal("chat", model, "--no-history", "--context", 200, "--exact", "--seed", 1) as terminal:
         terminal.expect(PROMPT)
         assert "context of 200 tokens is full" in say(terminal, "Hello")
         assert "no longer sees the first 2 messages" in say(terminal, "And then?")
