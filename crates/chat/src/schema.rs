@@ -194,6 +194,10 @@ impl<'s> Shape<'s> {
         self.values("const").map(std::slice::from_ref).chain(enums)
     }
 
+    pub fn is_listed(&self) -> bool {
+        self.lists().next().is_some()
+    }
+
     /// The only values allowed, if it lists them.
     pub fn literals(&self) -> Option<Vec<&'s Value>> {
         let mut lists = self.lists();

@@ -149,11 +149,13 @@ impl<'a> Arguments<'a> {
             "integer" | "number" => &NUMBER_KEYWORDS,
             _ => &[],
         };
+        // Bounds this large only name a type, such as `u64`, and llguidance would cut them down to its own.
+        let in_range = |value: &&Value| value.as_f64().is_none_or(|bound| bound.abs() < i64::MAX as f64);
         // What cannot be enforced is dropped, starting with the last of the keywords.
         let with = |count: usize| {
             let mut parts = vec![Map::new()];
             for &keyword in &keywords[..count] {
-                for (index, value) in shape.values(keyword).enumerate() {
+                for (index, value) in shape.values(keyword).filter(in_range).enumerate() {
                     parts.resize_with(parts.len().max(index + 1), Map::new);
                     parts[index].insert(keyword.into(), value.clone());
                 }
@@ -210,7 +212,7 @@ impl<'a> Arguments<'a> {
     /// Whether a bare value may be a string that is not listed, and whether it may be a number, a list or an object.
     fn kinds(&self, all: &[&'a Value]) -> (bool, bool) {
         let shapes = self.schema.shapes(all);
-        let may_be = |kind| shapes.iter().any(|shape| shape.allows(kind) && !shape.has(&["enum", "const"]));
+        let may_be = |kind| shapes.iter().any(|shape| shape.allows(kind) && !shape.is_listed());
         (may_be("string"), ["integer", "array", "object"].into_iter().any(may_be))
     }
 
@@ -223,7 +225,7 @@ impl<'a> Arguments<'a> {
         let (mut forms, mut words) = (Vec::new(), Vec::new());
         for shape in self.schema.shapes(all) {
             let mut listed: Vec<Value> = shape.literals().into_iter().flatten().cloned().collect();
-            for kind in shape.types().into_iter().filter(|_| !shape.has(&["enum", "const"])) {
+            for kind in shape.types().into_iter().filter(|_| !shape.is_listed()) {
                 match kind {
                     "null" => listed.push(Value::Null),
                     "boolean" => listed.extend([true.into(), false.into()]),

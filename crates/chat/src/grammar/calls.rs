@@ -55,9 +55,12 @@ impl Calls {
 
     /// Starts on a tool's arguments. A schema that cannot be compiled allows any.
     pub fn arguments(&self, compiler: &Compiler, parameters: &Value) -> Result<Progress, String> {
-        let start = |parameters| Progress::new(compiler, self.rest(compiler, parameters));
-        let anything = json!({});
-        start(parameters).or_else(|_| start(&anything))
+        let start = |grammar| Progress::new(compiler, grammar);
+        start(self.rest(compiler, parameters)).or_else(|_| start(self.any_arguments(compiler)))
+    }
+
+    pub fn any_arguments(&self, compiler: &Compiler) -> String {
+        self.rest(compiler, &json!({}))
     }
 
     /// From a tool's arguments, to the end of the answer or up to the next call's arguments.

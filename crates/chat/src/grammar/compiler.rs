@@ -15,9 +15,11 @@ const PLAIN_TEXT: &str = r#"[^"\\\x00-\x1F\x7F]{1,30}"#;
 
 /// The lexer makes states as it meets them, and keeps them. A string of bounded length has new ones for every
 /// character, so a matcher that has this many starts afresh.
-const LEXER_STATES: usize = 2048;
-/// How often that limit is raised fourfold for a grammar that needs more for a single mask.
-const RAISES: u32 = 2;
+const LEXER_STATES: usize = 1024;
+/// How often that limit is doubled for a grammar that needs more for a single mask.
+const RAISES: u32 = 5;
+/// Starting afresh takes a state for each byte of such a string. This many are allowed for.
+const REPLAYED_STATES: usize = 1 << 16;
 
 pub(super) struct Compiler {
     pub tokenizer: Arc<Tokenizer>,
@@ -55,7 +57,7 @@ impl Compiler {
     fn replay(&self, grammar: &str, tokens: &[u32]) -> Result<(Matcher, SimpleVob), String> {
         let bytes: usize = tokens.iter().map(|&token| self.tokenizer.spelling(token).len()).sum();
         let attempt = |raises: u32| {
-            let max_lexer_states = (LEXER_STATES << (2 * raises)) + 2 * bytes;
+            let max_lexer_states = (LEXER_STATES << raises) + bytes.min(REPLAYED_STATES);
             let limits = ParserLimits { max_lexer_states, ..self.factory.limits().clone() };
             let grammar = GrammarInit::Serialized(TopLevelGrammar::from_lark(grammar.into()));
             let parser =
@@ -104,6 +106,13 @@ impl Progress {
             Ok(mask) => self.mask = mask,
             Err(_) => (self.matcher, self.mask) = compiler.replay(&self.grammar, &self.tokens)?,
         }
+        Ok(self.matcher.is_stopped())
+    }
+
+    /// Goes on under another grammar, which must allow the tokens so far. True if nothing can follow them.
+    pub fn switch(&mut self, compiler: &Compiler, grammar: String) -> Result<bool, String> {
+        (self.matcher, self.mask) = compiler.replay(&grammar, &self.tokens)?;
+        self.grammar = grammar;
         Ok(self.matcher.is_stopped())
     }
 }

@@ -9,10 +9,12 @@ use crate::toolbox::Toolbox;
 const PER_PARSED_VALUE: usize = 200;
 /// A matcher with its masks, and the lexer states of a grammar that has few.
 const PER_MATCHER: usize = 256 << 10;
-/// The lexer states that a matcher may keep, where lengths, patterns or a grammar can make many.
-const PER_FULL_LEXER: usize = 1280 << 10;
+/// The lexer states that a matcher may keep, where counted strings or a GBNF grammar can make many.
+const PER_FULL_LEXER: usize = 1152 << 10;
 /// The rules and terminals for a value of a schema.
-const PER_COMPILED_VALUE: usize = 1000;
+const PER_COMPILED_VALUE: usize = 1700;
+/// More, for a string whose characters are counted.
+const PER_COUNTED_STRING: usize = 8 << 10;
 /// The terminals for a byte of a schema or of a tool's name.
 const PER_COMPILED_BYTE: usize = 16;
 const PER_GBNF_BYTE: usize = 200;
@@ -25,7 +27,7 @@ pub(super) struct Size {
     bytes: usize,
     /// The most keys in any one object.
     pub widest: usize,
-    limits_strings: bool,
+    counted_strings: usize,
 }
 
 impl Size {
@@ -38,7 +40,9 @@ impl Size {
                 Value::Array(items) => pending.extend(items),
                 Value::Object(fields) => {
                     size.widest = size.widest.max(fields.len());
-                    size.limits_strings |= crate::schema::STRING_KEYWORDS.iter().any(|key| fields.contains_key(*key));
+                    let repeats = value["pattern"].as_str().is_some_and(|pattern| pattern.contains('{'));
+                    let has_length = fields.contains_key("maxLength") || value["minLength"].as_u64() > Some(32);
+                    size.counted_strings += usize::from(repeats || has_length);
                     size.bytes += fields.keys().map(String::len).sum::<usize>();
                     let is_prose = |key: &str, value: &Value| key == "description" && value.is_string();
                     pending.extend(fields.iter().filter(|(key, value)| !is_prose(key, value)).map(|(_, value)| value));
@@ -50,7 +54,8 @@ impl Size {
     }
 
     fn compiled(&self) -> usize {
-        let lexer = if self.limits_strings { PER_FULL_LEXER } else { 0 };
+        let lexer =
+            if self.counted_strings > 0 { PER_FULL_LEXER + PER_COUNTED_STRING * self.counted_strings } else { 0 };
         lexer + PER_COMPILED_VALUE * self.values + PER_COMPILED_BYTE * self.bytes
     }
 }

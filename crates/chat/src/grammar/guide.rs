@@ -65,7 +65,12 @@ impl Constraint for Guide {
                 if *in_reasoning { None } else { self.opened() }
             }
             Stage::Bound(progress) => {
-                if !progress.advance(&self.compiler, token)? {
+                // A tool's schema can lead to a dead end, or past the matcher's limits. The call goes on without it.
+                let finished = progress.advance(&self.compiler, token).or_else(|error| {
+                    let looser = self.calls.as_ref().map(|calls| calls.any_arguments(&self.compiler));
+                    looser.and_then(|grammar| progress.switch(&self.compiler, grammar).ok()).ok_or(error)
+                })?;
+                if !finished {
                     return Ok(false);
                 }
                 // The finished matcher is freed before the next is made.

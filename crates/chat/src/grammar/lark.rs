@@ -30,7 +30,10 @@ pub(super) fn one_of(choices: impl IntoIterator<Item = String>) -> String {
 /// An expression, between `least` and `most` times.
 pub(super) fn repeated(expression: &str, least: u64, most: Option<u64>) -> String {
     const LARGEST: u64 = i32::MAX as u64;
-    let most = most.filter(|&most| most < LARGEST).map(|most| most.max(least).min(LARGEST).to_string());
+    if most == Some(0) {
+        return literal("");
+    }
+    let most = most.filter(|&most| most < LARGEST).map(|most| most.to_string());
     format!("({expression}){{{},{}}}", least.min(LARGEST), most.unwrap_or_default())
 }
 

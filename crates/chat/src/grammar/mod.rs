@@ -7,6 +7,8 @@ mod cost;
 mod gbnf;
 mod guide;
 mod lark;
+#[cfg(test)]
+mod tests;
 
 use std::sync::{Arc, OnceLock};
 

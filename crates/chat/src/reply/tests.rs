@@ -200,3 +200,72 @@ fn random_markup_reads_the_same_however_it_is_cut() {
         read_as(&request, dialect, text.as_bytes(), [End::Turn, End::Cut][round % 2]);
     }
 }
+
+#[test]
+fn a_value_without_its_closing_tag_swallows_nothing() {
+    let (first, second) = ("<tool_call>\n<function=f>\n<parameter=s>\na.txt\n", xml_call(&[("i", "\n2\n")]));
+    let (one, both) = (json!([{"s": "a.txt"}]), json!([{"s": "a.txt"}, {"i": 2}]));
+    for (rest, expected) in [
+        ("<parameter=i>\n1\n</parameter>\n</function>\n</tool_call>".into(), json!([{"s": "a.txt", "i": 1}])),
+        ("<parameter=i>\n1\n</function>\n</tool_call>".into(), json!([{"s": "a.txt", "i": 1}])),
+        (format!("</function>\n</tool_call>\n{second}"), both.clone()),
+        (format!("</function>\n{second}"), both.clone()),
+        (format!("</tool_call>\n{second}"), both),
+        ("</function>".into(), one.clone()),
+        ("</parameter>\n".into(), one),
+    ] {
+        assert_eq!(read(Dialect::Xml, &format!("{first}{rest}")), calls("", "", expected), "{rest}");
+    }
+    let inline = "<function=f><parameter=s>a<parameter=i>1</function></tool_call> Done.";
+    assert_eq!(read(Dialect::Xml, inline), calls("", "Done.", json!([{"s": "a", "i": 1}])));
+    for quoted in
+        ["a <parameter=i>\n1", "a\n<parameter=other>\n1", "a\n<parameter=s>", "a\n</function>\n</tool_call>\nb"]
+    {
+        let text = xml_call(&[("s", &format!("\n{quoted}\n"))]);
+        assert_eq!(read(Dialect::Xml, &text), calls("", "", json!([{"s": quoted}])));
+    }
+}
+
+#[test]
+fn values_are_mended_alike_in_every_dialect() {
+    for (key, text, expected) in [
+        ("either", "['x', \"it's\", 'a\\'\"\\d', (1, None),]", json!({"either": ["x", "it's", "a'\"\\d", [1, null]]})),
+        ("o", "{'on': True, 'None': -1.5e3}", json!({"o": {"on": true, "None": -1.5e3}})),
+        ("i", "5", json!({"i": 5})),
+        ("i", "", json!({})),
+        ("x", "None", json!({})),
+        ("b", "null", json!({})),
+        ("either", "None", json!({"either": null})),
+        ("s", "None", json!({"s": "None"})),
+        ("s", "['x']", json!({"s": "['x']"})),
+        ("i", "many", json!({"i": "many"})),
+    ] {
+        let call = json!({"name": "f", "arguments": {key: text}});
+        for (dialect, written) in [
+            (Dialect::Xml, xml_call(&[(key, &format!("\n{text}\n"))])),
+            (Dialect::Json, format!("<tool_call>{call}</tool_call>")),
+            (Dialect::List, format!("<|tool_call|>[{call}]")),
+        ] {
+            assert_eq!(read(dialect, &written), calls("", "", json!([expected])), "{written}");
+        }
+    }
+    let python = "<tool_call>{'name': 'f', 'arguments': {'s': 'a\n}', 'b': False, 'i': None}}</tool_call>";
+    assert_eq!(read(Dialect::Json, python), calls("", "", json!([{"s": "a\n}", "b": false}])));
+}
+
+#[test]
+fn prose_about_a_tool_that_does_not_exist_is_no_call() {
+    for (dialect, call) in [
+        (Dialect::Xml, "<tool_call>\n<function=NAME>\n</function>\n</tool_call>"),
+        (Dialect::Json, r#"<tool_call>{"name": "NAME", "arguments": {}}</tool_call>"#),
+        (Dialect::List, r#"<|tool_call|>[{"name": "NAME"}]"#),
+    ] {
+        for prose in [format!("Write {call}"), format!("Write:\n```\n{call}\n```"), format!("{call} is the form.")] {
+            assert_eq!(read(dialect, &prose), no_calls("", &prose));
+        }
+        assert_eq!(read(dialect, &format!("Now.\n{call}\n{call}")), calls("", "Now.", json!([{}, {}])));
+    }
+    for prose in ["Write <function=NAME></function> to call.", "<function=NAME></function>"] {
+        assert_eq!(read(Dialect::Xml, prose), no_calls("", prose));
+    }
+}

@@ -61,7 +61,7 @@ fn retyped(value: &Value, written: Written, shapes: &[Shape]) -> Option<Value> {
     let fits = |value: &Value| shapes.iter().any(|shape| shape.admits(value));
     let json = || serde_json::from_str::<Value>(literal::constant(text)).ok();
     if fits(value) {
-        let listed = shapes.iter().any(|shape| shape.has(&["enum", "const"]) && shape.admits(value));
+        let listed = shapes.iter().any(|shape| shape.is_listed() && shape.admits(value));
         return json().filter(|parsed| written == Written::Bare && !listed && !parsed.is_string() && fits(parsed));
     }
     let python = || literal::read(text).ok().filter(|(_, rest)| rest.is_empty()).map(|(parsed, _)| parsed);

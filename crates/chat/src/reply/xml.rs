@@ -67,11 +67,16 @@ fn split_value(text: &str, is_new_key: impl Fn(&str) -> bool, ended: bool) -> Op
     let mut first_closing = None;
     for (at, _) in text.match_indices('<') {
         let (value, tag) = text.split_at(at);
+        // Where tags have lines of their own, one inside a line is more likely part of the value.
+        let inside_line = value.starts_with('\n') && !value.ends_with('\n');
         if let Some(rest) = tag.strip_prefix(PARAMETER_END).filter(|rest| leads_to(rest, &NEXT)) {
-            return Some((value, rest));
+            let after_function = rest.trim_start().strip_prefix(FUNCTION_END).filter(|_| inside_line);
+            if after_function.is_none_or(|after| leads_to(after, &[CALL_END, CALL, FUNCTION])) {
+                return Some((value, rest));
+            }
+            first_closing = first_closing.or(Some((value, rest)));
         }
-        // Where tags have lines of their own, one inside a line is part of the value.
-        if value.starts_with('\n') && !value.ends_with('\n') {
+        if inside_line {
             continue;
         }
         let closing = tag.strip_prefix(FUNCTION_END).map(str::trim_start);

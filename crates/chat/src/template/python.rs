@@ -1,5 +1,6 @@
 //! A Jinja environment that renders as the one in Python's `transformers` does.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
@@ -15,9 +16,21 @@ pub(super) fn environment() -> Environment<'static> {
     environment.set_syntax(syntax.expect("the delimiters are the default ones"));
     environment.set_debug(false); // an error must not quote the conversation
     environment.set_fuel(Some(FUEL));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(|state, value, method, arguments| {
+        match (value.as_str(), method, arguments) {
+            (Some(text), "strip", []) => Ok(text.trim_matches(is_space).into()),
+            (Some(text), "lstrip", []) => Ok(text.trim_start_matches(is_space).into()),
+            (Some(text), "rstrip", []) => Ok(text.trim_end_matches(is_space).into()),
+            _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, method, arguments),
+        }
+    });
+    environment.add_filter("trim", |text: Cow<str>, letters: Option<&str>| {
+        text.trim_matches(|letter| letters.map_or(is_space(letter), |letters| letters.contains(letter))).to_owned()
+    });
     environment.add_filter("tojson", tojson);
-    environment.add_filter("string", |value: Value| float(&value).unwrap_or_else(|| value.to_string()));
+    environment.add_filter("string", |value: Value| {
+        if value.as_str().is_some() || value.is_undefined() { value.to_string() } else { repr(&value) }
+    });
     environment.add_test("sequence", has_items);
     environment.add_test("iterable", has_items);
     environment.add_function("raise_exception", |message: String| Err::<Value, _>(invalid(message)));
@@ -41,6 +54,11 @@ fn invalid(message: String) -> Error {
     Error::new(ErrorKind::InvalidOperation, message)
 }
 
+/// Python counts four separators of ASCII as white space, too.
+fn is_space(letter: char) -> bool {
+    letter.is_whitespace() || ('\x1c'..='\x1f').contains(&letter)
+}
+
 /// Python counts strings and dictionaries as sequences, and `None` as not even iterable.
 fn has_items(value: &Value) -> bool {
     use ValueKind::{Iterable, Map, Seq, String, Undefined};
@@ -55,6 +73,24 @@ fn float(value: &Value) -> Option<String> {
         Some((digits, power)) => format!("{digits}e{power:+03}"),
         None => text,
     })
+}
+
+/// Python's `repr`. The library's differs only in floats.
+fn repr(value: &Value) -> String {
+    let each = |write: &dyn Fn(Value) -> String| value.try_iter().into_iter().flatten().map(write).collect::<Vec<_>>();
+    match value.kind() {
+        ValueKind::Seq => format!("[{}]", each(&|item| repr(&item)).join(", ")),
+        ValueKind::Map => {
+            let entry = |key: Value| format!("{}: {}", repr(&key), repr(&value.get_item(&key).unwrap_or_default()));
+            format!("{{{}}}", each(&entry).join(", "))
+        }
+        // Strings are quoted only inside a list.
+        ValueKind::String => {
+            let listed = Value::from(vec![value.clone()]).to_string();
+            listed[1..listed.len() - 1].to_owned()
+        }
+        _ => float(value).unwrap_or_else(|| value.to_string()),
+    }
 }
 
 /// The arguments of `json.dumps`.
@@ -154,6 +190,7 @@ mod tests {
             ("{'b': [1, 2]} | tojson(separators=(',', ':'))", r#"{"b":[1,2]}"#),
             ("['string', none, true] | string", "['string', None, True]"),
             ("x.a[2] | string", "1e-07"),
+            ("{'k': x.a} | string", "{'k': [1, 2.0, 1e-07, 1e+16, True, None]}"),
             ("[none is iterable, 'a' is sequence, x is sequence, 1 is sequence]", "[False, True, True, False]"),
             ("' a</t>b'.split('</t>')[0].strip()", "a"),
         ];

@@ -1,6 +1,9 @@
 //! Tokenizer, templates and grammars, on a small vocabulary in which byte `b` is token `b`.
 
+mod calls;
+mod gbnf;
 mod grammars;
+mod schemas;
 mod templates;
 mod tokenizer;
 

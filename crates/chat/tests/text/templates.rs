@@ -95,3 +95,82 @@ fn faults_name_their_cause() {
     assert!(message(TEMPLATE, &Conversation::default()).contains("no messages"));
     assert_eq!(language("{% if").prompt(&Request::new(Input::Text("1".into()))).unwrap().tokens, [49]);
 }
+
+#[test]
+fn generation_blocks_render_their_body() {
+    let template = "a {%- generation %}\n{{ messages[0].content }} {%- endgeneration -%} {% if add_generation_prompt %}c{% endif %}";
+    assert_eq!(render(template, &conversation(&[(Role::User, "b")])).unwrap(), "abc");
+}
+
+#[test]
+fn an_effort_becomes_the_nearest_that_the_template_takes() {
+    let raising = "{% if reasoning_effort not in ('xhigh', 'medium', 'low') %}{{ raise_exception('no') }}{% endif %}{{ reasoning_effort }}";
+    let ignoring = "{{ 'low' if reasoning_effort == 'low' else 'high' }}";
+    for (template, given) in [
+        (raising, ["low", "low", "medium", "xhigh", "xhigh"]),
+        (ignoring, ["low", "low", "high", "high", "high"]),
+        ("{{ reasoning_effort }}", ["minimal", "low", "medium", "high", "max"]),
+    ] {
+        for (asked, given) in ["minimal", "low", "medium", "high", "max"].into_iter().zip(given) {
+            let mut turns = conversation(&[(Role::User, "")]);
+            turns.variables.insert("reasoning_effort".into(), asked.into());
+            assert_eq!(render(template, &turns).unwrap(), given, "{asked} in {template}");
+        }
+    }
+}
+
+#[test]
+fn a_begun_answer_stands_after_the_reasoning() {
+    let off = "{% if enable_thinking is false %}{{ '<think>\n\n</think>\n\n' }}";
+    let (switched, optional) =
+        (format!("{off}{{% else %}}{{{{ '<think>\n' }}}}{{% endif %}}"), format!("{off}{{% endif %}}"));
+    for template in ["{{ '<think>\n' }}", &switched, &optional] {
+        for (reasoning, text, expected) in [
+            ("", "My pick is", "<think>\n\n</think>\n\nMy pick is"),
+            ("Hm.", "So", "<think>\nHm.\n</think>\n\nSo"),
+            ("", "<think>\n\n</think>\n\n", "<think>\n\n</think>\n\n"),
+            ("Let me", "", "<think>\nLet me"),
+            ("", "<think>\nLet me", "<think>\nLet me"),
+        ] {
+            for thinking in [None, Some(true), Some(false)] {
+                let mut turns = Conversation { thinking, ..conversation(&[(Role::User, ""), (Role::Assistant, text)]) };
+                turns.messages[1].reasoning = reasoning.into();
+                assert_eq!(render(template, &turns).unwrap(), expected, "{template} {thinking:?}");
+                let prompt = language(template).prompt(&Request::new(turns)).unwrap();
+                assert_eq!(prompt.in_reasoning, expected.ends_with("Let me"));
+            }
+        }
+    }
+}
+
+#[test]
+fn results_take_the_order_of_their_calls() {
+    let calling = |ids: &str| {
+        let call = |id: char| ToolCall { id: id.into(), name: "f".into(), arguments: Default::default() };
+        Message { calls: ids.chars().map(call).collect(), ..Message::new(Role::Assistant, "|") }
+    };
+    let result = |id: &str| Message::tool_result(Some(id.into()), id);
+    let aside = Message::new(Role::User, "-");
+    let turns = [
+        calling("abc"),
+        result("c"),
+        aside,
+        result("a"),
+        result("?"),
+        result("b"),
+        calling("ba"),
+        result("a"),
+        result("b"),
+    ];
+    let text = render("{% for m in messages %}{{ m.content }}{% endfor %}", &Conversation::new(turns.into()));
+    assert_eq!(text.unwrap(), "|a-b?c|ba");
+}
+
+#[test]
+fn a_bare_tool_is_completed_for_a_template_that_needs_it() {
+    let tools = vec![Tool { name: "f".into(), ..Tool::default() }];
+    let turns = Conversation { tools, ..conversation(&[(Role::User, "")]) };
+    let needy = "{# <tool_call> #}{% set f = tools[0].function %}{{ f.name + f.description }}{{ f.parameters.properties.items() | list }}";
+    assert_eq!(render(needy, &turns).unwrap(), "f[]");
+    assert_eq!(render("{# <tool_call> #}{{ tools[0].function | tojson }}", &turns).unwrap(), r#"{"name": "f"}"#);
+}

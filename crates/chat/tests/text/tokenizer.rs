@@ -57,3 +57,14 @@ fn an_unusable_vocabulary_is_named() {
         assert!(message.contains(named), "{message}");
     }
 }
+
+#[test]
+fn code_completion_ends_where_a_file_does() {
+    let mut metadata = metadata();
+    let tokens = ["a", "<|file_sep|>", "<|fim_pad|>", "<|repo_name|>", "<reponame>", "<|fim_middle|>", "<gap>"];
+    metadata.insert("tokenizer.ggml.tokens", tokens.map(String::from).to_vec());
+    metadata.insert("tokenizer.ggml.token_type", vec![1, 3, 4, 1, 3, 3, 3]);
+    metadata.insert("tokenizer.ggml.merges", Vec::<String>::new());
+    metadata.insert("tokenizer.ggml.fim_sep_token_id", 6u32);
+    assert_eq!(Tokenizer::new(&metadata).unwrap().end_tokens(), [1, 2, 3, 4, 6]);
+}
