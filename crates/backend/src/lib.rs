@@ -14,6 +14,7 @@
 //! begin → join → attention → route → experts → head → finish → sample, read_hidden
 //! ```
 
+mod device;
 mod error;
 mod plan;
 mod q8;
@@ -23,6 +24,7 @@ mod step;
 
 use redlite_model::Matrix;
 
+pub use device::{Device, Kernels, PACED_TOKENS};
 pub use error::{Error, Result};
 pub use plan::{Bytes, Capacity, ExpertStats, Held, MemoryPlan, Options, Plan, Progress, Valve};
 pub use plan::{LEAST_CONTEXT, MOST_STEP_TOKENS, SPARE_STATES, USUAL_CONTEXT};

@@ -6,6 +6,7 @@
 #[path = "../src/abi.rs"]
 mod abi;
 mod header;
+mod targets;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
@@ -15,8 +16,6 @@ use std::{env, fs, thread};
 
 /// The slowest to compile first.
 const UNITS: [&str; 9] = ["narrow", "lone", "sweep", "wide", "attention", "delta", "rows", "routing", "sample"];
-/// Code for sm_80 also runs on sm_86 and sm_89. Any later GPU that is not listed compiles the PTX.
-const ARCHS: [u32; 3] = [80, 90, 120];
 
 fn main() -> Result<(), String> {
     println!("cargo::rerun-if-changed=build");
@@ -45,32 +44,13 @@ fn run(command: &mut Command) -> Result<String, String> {
     output.status.success().then_some(text).ok_or_else(|| format!("{command:?} failed"))
 }
 
-/// The options that choose machine code for each GPU. Only dependent launch and bulk copies need more than compute_80.
-fn targets(nvcc: &str) -> Result<Vec<String>, String> {
-    let archs: Vec<u32> = match setting("REDLITE_CUDA_ARCHS") {
-        Some(list) => {
-            let archs = list.split(',').map(|arch| arch.trim().parse().ok().filter(|&arch| arch >= 80));
-            archs
-                .collect::<Option<_>>()
-                .ok_or("REDLITE_CUDA_ARCHS must list numbers from 80 up, such as 86 or 80,90")?
-        }
-        None => {
-            let known = run(Command::new(nvcc).arg("--list-gpu-code"))?;
-            ARCHS.into_iter().filter(|arch| known.lines().any(|line| line == format!("sm_{arch}"))).collect()
-        }
-    };
-    let generation = |level: u32| {
-        let codes = archs.iter().filter(|&&arch| arch.min(90) / 10 * 10 == level).map(|arch| format!("sm_{arch},"));
-        let codes: String = codes.collect();
-        (!codes.is_empty()).then(|| format!("-gencode=arch=compute_{level},code=[{codes}compute_{level}]"))
-    };
-    Ok([80, 90].into_iter().filter_map(generation).collect())
-}
-
 fn compile_all(out: &Path) -> Result<(), String> {
     let installed = Some("/usr/local/cuda/bin/nvcc".to_owned()).filter(|path| Path::new(path).exists());
     let nvcc = setting("NVCC").or(installed).unwrap_or_else(|| "nvcc".into());
-    let (version, targets) = (run(Command::new(&nvcc).arg("--version"))?, targets(&nvcc)?);
+    let version = run(Command::new(&nvcc).arg("--version"))?;
+    // A compiler that cannot list its targets is refused for its age.
+    let known = run(Command::new(&nvcc).arg("--list-gpu-code")).unwrap_or_default();
+    let targets = targets::options(&version, &known, setting("REDLITE_CUDA_ARCHS").as_deref())?;
     fs::write(out.join("abi.h"), header::text()).map_err(|error| error.to_string())?;
 
     let compile = |unit: &str| {

@@ -164,7 +164,9 @@ template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_
 
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-#if __CUDA_ARCH__ >= 900
+// A bulk copy to `shared::cta` takes nvcc 12.8. On sm_120, which also runs this PTX, the older form calls into the
+// driver, which then reserves gigabytes for the threads' stacks.
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
 #define BULK_COPIES
 // A gate is eight bytes of shared memory. It opens, for the next time, once the bytes that it expects have come.
 DEVICE void make_gate(u32 gate) {
@@ -180,7 +182,7 @@ DEVICE void expect_bytes(u32 gate, u32 bytes) {
 // Has the copy engine bring a multiple of 16 bytes of weights into shared memory, through a gate.
 DEVICE void copy_bulk(u32 at, const void* source, u32 bytes, u32 gate) {
     asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
             "r"(arena_address(at)),
         "l"(source), "r"(bytes), "r"(arena_address(gate)), "l"(passing_through())
         : "memory");

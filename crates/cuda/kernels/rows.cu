@@ -23,16 +23,16 @@ KERNEL(THREADS) embed(ARGUMENTS(Embed)) {
 
 // Awaits the block's row, and norms it into `output`.
 template <class A> DEVICE void norm_row(const Norm& p, const Chain& chain, A* output) {
-    __shared__ float room[THREADS / 32];
+    __shared__ float room[COMBINE_THREADS / 32];
     start(chain);
-    for (int col = 8 * threadIdx.x; col < p.width; col += 8 * THREADS) prefetch(p.weights + col);
+    for (int col = 8 * threadIdx.x; col < p.width; col += 8 * blockDim.x) prefetch(p.weights + col);
     const float* x = p.source + (u64)(p.rows ? p.rows[blockIdx.x] : blockIdx.x) * p.width;
     await_inputs(chain);
     float squares = 0;
-    for (int col = 4 * threadIdx.x; col < p.width; col += 4 * THREADS)
+    for (int col = 4 * threadIdx.x; col < p.width; col += 4 * blockDim.x)
         squares += dot(as<float4>(x + col), as<float4>(x + col));
     float factor = rms_factor(block_sum(squares, room), p.width, p.epsilon);
-    for (int col = 4 * threadIdx.x; col < p.width; col += 4 * THREADS)
+    for (int col = 4 * threadIdx.x; col < p.width; col += 4 * blockDim.x)
         store(output + col, as<float4>(x + col) * factor * as<float4>(p.weights + col));
 }
 
@@ -40,7 +40,7 @@ template <class A> DEVICE void rms_norm_body(const Norm& p, const Chain& chain) 
     norm_row(p, chain, (A*)p.output + (u64)blockIdx.x * p.width);
 }
 
-KERNEL_PAIR(rms_norm, Norm, THREADS)
+KERNEL_PAIR(rms_norm, Norm, COMBINE_THREADS)
 
 template <class A> DEVICE void join_body(const Join& p, const Chain& chain) {
     u64 width = p.norm.width;

@@ -1,22 +1,24 @@
 //! The backend: it records a step's operations, and runs or replays them.
 
+mod pressure;
+
 use std::collections::HashMap;
 use std::f64::consts::TAU;
 use std::sync::Arc;
 
 use redlite_backend::{
-    Backend, Branches, Draw, Drawn, ExpertStats, Inspect, Memory, Options, PAGE_TOKENS, PageId, Plan, Progress, Result,
-    Routing, Span, StateId, sampling,
+    Backend, Branches, Draw, Drawn, ExpertStats, Held, Inspect, Memory, Options, PACED_TOKENS, PAGE_TOKENS, PageId,
+    Plan, Progress, Result, Routing, Span, StateId, Valve, sampling,
 };
 use redlite_model::{Matrix, Model};
 
 use crate::abi::{Batch, Counters, Evict, Slot};
 use crate::batch::{self, Message, Outline};
 use crate::conversations::{Conversations, write_activations};
-use crate::driver::{DeviceMemory, Gpu, Graph, Pinned, Shape};
-use crate::experts::{Cache, RoutedMemory, Source};
+use crate::driver::{DeviceMemory, Gpu, Graph, Pace, Pinned, Shape};
+use crate::experts::RoutedMemory;
 use crate::image::{Loader, Meter};
-use crate::plan::{Design, Tiers, driver_bytes};
+use crate::plan::{Behind, CacheSize, Design, driver_bytes};
 use crate::sampler::{MOST_DRAWS, Rows, Sampler};
 use crate::scratch::{Bump, Scratch};
 use crate::step::{Dense, EVICT, Encoder, Input, Label, Loaded, Operation, Queue, Release};
@@ -47,6 +49,14 @@ pub struct Cuda {
     sampler: Sampler,
     /// One row of logits.
     row: Pinned,
+    pace: Pace,
+    threads: usize,
+    /// The device's slots when memory is not short.
+    planned: CacheSize,
+    /// On the host memory that it holds.
+    limit: u64,
+    /// Whether the device's slots have been replaced since loading.
+    has_reloaded: bool,
 
     batch: Batch,
     outline: Outline,
@@ -65,7 +75,7 @@ pub struct Cuda {
 
 impl Cuda {
     pub fn load(gpu: Arc<Gpu>, model: &Model, options: &Options, progress: Progress) -> Result<Self> {
-        let Design { plan, geometry, limits, chunking, chunks, tiers, dense_bytes, scratch_bytes } =
+        let Design { plan, geometry, limits, chunking, chunks, cache, behind, dense_bytes, scratch_bytes } =
             Design::new(model, options, &gpu.info)?;
         let queue = Queue::new(&gpu, options.exact)?;
         let memory = [DeviceMemory::new(&gpu, dense_bytes)?, DeviceMemory::new(&gpu, scratch_bytes)?];
@@ -77,15 +87,21 @@ impl Cuda {
         let frequency = |pair| f64::from(rope.base).powf(-2.0 * pair as f64 / rope.dims as f64) / TAU;
         gpu.write(scratch.frequencies, &(0..rope.dims / 2).map(frequency).collect::<Vec<_>>())?;
 
-        let expert_bytes = if matches!(tiers, Tiers::Streamed(..)) { 0 } else { model.routed_expert_bytes() };
+        let is_mirrored = matches!(behind, Behind::Mirror(_));
+        let expert_bytes =
+            if is_mirrored || cache.kept == model.shape.experts { model.routed_expert_bytes() } else { 0 };
         let meter = Meter::new(placer.image.bytes() as u64 + expert_bytes, progress);
         let loader = Loader { gpu: &gpu, file: &model.file, threads: options.threads, meter };
         placer.image.upload(&loader, memory[0].start())?;
-        let routed = RoutedMemory::load(&loader, model, tiers)?;
+        let behind = if let Behind::Mirror(bytes) | Behind::Cache(bytes) = behind { Some(bytes) } else { None };
+        let mut routed = RoutedMemory::load(&loader, model, cache, behind)?;
 
         let (vocab, stride) = (model.shape.vocab, columns(&[dense.head])[1]);
         let rows = Rows { logits: scratch.logits, scores: scratch.projected, count: limits.output_rows, vocab, stride };
-        let sampler = Sampler::new(&gpu, rows)?;
+        let (sampler, row) = (Sampler::new(&gpu, rows)?, Pinned::new(&gpu, vocab * size_of::<f32>())?);
+        let message = Message::new(&gpu, scratch.message, limits.message_bytes)?;
+        // Last, since it may use up what the driver will pin.
+        routed.host.iter_mut().filter(|_| is_mirrored).try_for_each(|host| host.mirror_all(&loader, model))?;
         Ok(Self {
             plan,
             seen: HashMap::new(),
@@ -101,9 +117,14 @@ impl Cuda {
             },
             _memory: memory,
             conversations: Conversations::new(&gpu, chunking, chunks),
-            message: Message::new(&gpu, scratch.message, limits.message_bytes)?,
+            message,
             sampler,
-            row: Pinned::new(&gpu, vocab * size_of::<f32>())?,
+            row,
+            pace: Pace::new(&gpu)?,
+            threads: options.threads,
+            planned: cache,
+            limit: u64::MAX,
+            has_reloaded: false,
             batch: Batch::default(),
             outline: Outline::default(),
             pending: Vec::new(),
@@ -125,14 +146,13 @@ impl Cuda {
         let operations = std::mem::take(&mut self.pending);
         self.encoder().encode(&operations).inspect_err(|_| {
             // A read may have failed after the device had given its expert a slot. If this fails too, so will all else.
-            let Loaded { model, scratch, .. } = &self.loaded;
-            let _ = self.gpu.clear(scratch.slots, model.layers.len() * model.shape.experts);
+            let _ = self.empty_slots();
         })
     }
 
     /// Launches the recorded operations, as a graph if they have come before.
     fn replay(&mut self) -> Result<()> {
-        let needs_host = matches!(self.loaded.routed.cache, Some(Cache { source: Source::Store(..), .. }));
+        let needs_host = self.loaded.routed.cache().is_some_and(|(_, host)| !host.is_whole(&self.loaded.model));
         if needs_host || self.outline.tokens > MOST_GRAPH_TOKENS || self.pending.first() != Some(&Operation::Embed) {
             return self.flush();
         }
@@ -163,10 +183,10 @@ impl Cuda {
     /// Takes the lent slots back before a step that needs the overflow area.
     fn reclaim_overflow(&mut self) -> Result<()> {
         let Loaded { model, scratch, routed, .. } = &self.loaded;
-        let Some(cache) = routed.cache.as_ref().filter(|cache| cache.size.lent > 0) else { return Ok(()) };
-        let overflows = self.loaded.overflows(cache, self.outline.tokens);
+        let Some((size, _)) = routed.cache().filter(|(size, _)| size.lent > 0) else { return Ok(()) };
+        let overflows = self.loaded.overflows(self.outline.tokens);
         if overflows && self.lending {
-            let (kept, count) = (cache.size.kept as i32, (cache.size.kept + cache.size.lent) as i32);
+            let (kept, count) = (size.kept as i32, (size.kept + size.lent) as i32);
             let evict = Evict { slots: scratch.slots, counters: scratch.counters, kept, count };
             self.queue.launch_alone(EVICT, Shape::new([model.layers.len(), 1, 1], 128), &evict)?;
         }
@@ -197,7 +217,8 @@ impl Backend for Cuda {
         }
         // The last step may have been left unfinished, with its message still on the way.
         self.gpu.wait()?;
-        let multiprocessors = self.loaded.geometry.multiprocessors;
+        self.fit()?;
+        let (model, multiprocessors) = (&self.loaded.model, self.loaded.geometry.multiprocessors);
         (self.batch, self.outline) =
             batch::describe(spans, model, &self.conversations, multiprocessors, &mut self.message)?;
         self.queue.labels.clear();
@@ -230,6 +251,11 @@ impl Backend for Cuda {
     fn experts(&mut self, layer: usize, branches: Branches) -> Result<()> {
         if branches != Branches::Shared && self.loaded.counts_on_host(self.outline.tokens) {
             self.counted_on_host += self.loaded.model.shape.top_k as u64;
+        }
+        if self.outline.tokens >= PACED_TOKENS {
+            // These experts stay recorded, since their last kernel may norm for the next layer.
+            self.flush()?;
+            self.pace.keep()?;
         }
         self.record(Operation::Experts(layer, branches))
     }
@@ -270,6 +296,24 @@ impl Backend for Cuda {
         Ok(drawn)
     }
 
+    fn held(&self) -> Held {
+        self.host_memory()
+    }
+
+    fn limit_memory(&mut self, bytes: u64) -> Result<()> {
+        self.limit = bytes;
+        self.fit()
+    }
+
+    fn valve(&self) -> Option<Valve> {
+        let host = self.loaded.routed.host.as_ref().filter(|_| !self.gpu.info.is_integrated)?;
+        Some(Box::new(host.store.valve()))
+    }
+
+    fn forget_experts(&mut self) -> Result<()> {
+        self.forget()
+    }
+
     fn expert_stats(&self) -> ExpertStats {
         // A device that has failed has no counts to give; its steps report the failure.
         let counters: Counters =
@@ -278,10 +322,7 @@ impl Backend for Cuda {
             hits: counters.wanted + self.counted_on_host - counters.misses,
             misses: counters.misses,
             evictions: counters.evictions,
-            bytes_read: match &self.loaded.routed.cache {
-                Some(Cache { source: Source::Store(store, _), .. }) => store.bytes_read(),
-                _ => 0,
-            },
+            bytes_read: self.loaded.routed.host.as_ref().map_or(0, |host| host.store.bytes_read()),
             bytes_uploaded: counters.bytes,
             ..ExpertStats::default()
         }
@@ -290,8 +331,8 @@ impl Backend for Cuda {
     fn cached_experts(&mut self) -> Result<Vec<bool>> {
         let Loaded { model, scratch, routed, .. } = &self.loaded;
         let (layers, experts) = (model.layers.len(), model.shape.experts);
-        let slots = routed.cache.as_ref().map_or(0, |cache| cache.size.kept + cache.size.lent);
-        let mut cached = vec![routed.cache.is_none(); layers * experts];
+        let slots = routed.cache().map_or(0, |(size, _)| size.kept + size.lent);
+        let mut cached = vec![routed.cache().is_none(); layers * experts];
         for (index, Slot { tenant, .. }) in self.gpu.read(scratch.slots, layers * slots)?.into_iter().enumerate() {
             if tenant > 0 {
                 cached[index / slots * experts + tenant as usize - 1] = true;

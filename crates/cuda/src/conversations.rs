@@ -2,6 +2,8 @@
 //!
 //! Both are made of chunks of one size, a page being one chunk, so memory that either gives back serves the other.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use half::f16;
@@ -110,16 +112,19 @@ impl Chunking {
     }
 }
 
-/// The live states and pages. Memory is taken from the device as they grow, and then kept for reuse.
+/// The live states and pages. Memory is taken from the device as they grow, and then kept for reuse unless it is
+/// the host's too.
 #[derive(Debug)]
 pub struct Conversations {
     gpu: Arc<Gpu>,
     pub chunking: Chunking,
     most_chunks: usize,
-    slabs: Vec<DeviceMemory>,
+    /// Each with how many of its chunks are in use. One that was given back keeps its place and its chunks' ids.
+    slabs: Vec<Option<(DeviceMemory, usize)>>,
     /// Every chunk's address. A page's id is that of its chunk.
     addresses: Vec<u64>,
-    free_chunks: Vec<u32>,
+    /// The lowest are taken first, so that the last slabs empty.
+    free_chunks: BTreeSet<u32>,
     states: Vec<Vec<u32>>,
     free_states: Vec<u32>,
 }
@@ -138,25 +143,54 @@ impl Conversations {
         self.states[state.0 as usize].iter().map(|&chunk| self.addresses[chunk as usize])
     }
 
+    /// The device memory that it holds.
+    pub fn bytes(&self) -> u64 {
+        self.slabs.iter().flatten().map(|slab| slab.0.bytes()).sum()
+    }
+
+    /// The ids of a slab's chunks.
+    fn chunks_of(&self, slab: usize) -> Range<usize> {
+        let each = self.chunking.slab_chunks();
+        slab * each..self.most_chunks.min((slab + 1) * each)
+    }
+
     /// Chunks of zeros. On failure none is taken.
     fn take(&mut self, count: usize) -> Result<Vec<u32>> {
         let chunk_bytes = self.chunking.chunk_bytes;
         while self.free_chunks.len() < count {
-            let more = self.chunking.slab_chunks().min(self.most_chunks - self.addresses.len());
-            if more == 0 {
+            let number = self.slabs.iter().position(Option::is_none).unwrap_or(self.slabs.len());
+            let chunks = self.chunks_of(number);
+            if chunks.is_empty() {
                 let reason = "conversations fill their part of the GPU's memory".into();
                 return Err(Error::OutOfMemory { bytes: (count * chunk_bytes) as u64, reason });
             }
-            let slab = DeviceMemory::new(&self.gpu, (more * chunk_bytes) as u64)?;
-            self.free_chunks.extend((self.addresses.len() as u32..).take(more));
-            self.addresses.extend((0..more).map(|chunk| slab.start().at(chunk * chunk_bytes).0));
-            self.slabs.push(slab);
+            let slab = DeviceMemory::new(&self.gpu, (chunks.len() * chunk_bytes) as u64)?;
+            self.addresses.resize(self.addresses.len().max(chunks.end), 0);
+            for (index, chunk) in chunks.enumerate() {
+                self.addresses[chunk] = slab.start().at(index * chunk_bytes).0;
+                self.free_chunks.insert(chunk as u32);
+            }
+            self.slabs.resize_with(self.slabs.len().max(number + 1), || None);
+            self.slabs[number] = Some((slab, 0));
         }
-        let first = self.free_chunks.len() - count;
-        for &chunk in &self.free_chunks[first..] {
+        let taken: Vec<_> = self.free_chunks.iter().copied().take(count).collect();
+        for &chunk in &taken {
             self.gpu.clear(Ptr::<u8>::new(self.addresses[chunk as usize]), chunk_bytes)?;
         }
-        Ok(self.free_chunks.split_off(first))
+        for chunk in &taken {
+            self.free_chunks.remove(chunk);
+            self.slabs[*chunk as usize / self.chunking.slab_chunks()].iter_mut().for_each(|slab| slab.1 += 1);
+        }
+        Ok(taken)
+    }
+
+    fn give_back(&mut self, chunk: u32) {
+        let number = chunk as usize / self.chunking.slab_chunks();
+        self.free_chunks.insert(chunk);
+        self.slabs[number].iter_mut().for_each(|slab| slab.1 -= 1);
+        if self.slabs[number].take_if(|slab| slab.1 == 0 && self.gpu.info.is_integrated).is_some() {
+            self.chunks_of(number).for_each(|chunk| _ = self.free_chunks.remove(&(chunk as u32)));
+        }
     }
 
     fn copy_chunk(&self, from: u64, to: u64) -> Result<()> {
@@ -176,7 +210,7 @@ impl Memory for Conversations {
     }
 
     fn free_state(&mut self, state: StateId) {
-        self.free_chunks.append(&mut self.states[state.0 as usize]);
+        std::mem::take(&mut self.states[state.0 as usize]).into_iter().for_each(|chunk| self.give_back(chunk));
         self.free_states.push(state.0);
     }
 
@@ -209,7 +243,7 @@ impl Memory for Conversations {
     }
 
     fn free_page(&mut self, page: PageId) {
-        self.free_chunks.push(page.0);
+        self.give_back(page.0);
     }
 
     fn copy_page(&mut self, from: PageId, to: PageId) -> Result<()> {

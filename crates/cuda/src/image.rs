@@ -8,7 +8,7 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use redlite_backend::{Progress, Result};
 use redlite_gguf::{Extent, Gguf};
-use redlite_model::Floats;
+use redlite_model::{Floats, Layer, Model};
 
 use crate::abi::Ptr;
 use crate::driver::{Gpu, Pinned};
@@ -94,6 +94,19 @@ pub struct Image {
 }
 
 impl Image {
+    /// The routed experts of some layers.
+    pub fn of_experts<'a>(layers: impl IntoIterator<Item = &'a Layer>, model: &Model) -> Self {
+        let mut image = Self::default();
+        for layer in layers {
+            for expert in 0..model.shape.experts {
+                for tensor in layer.moe.routed.tensors() {
+                    image.add(&[tensor.extent(expert)], false);
+                }
+            }
+        }
+        image
+    }
+
     /// Bytes of memory that it takes.
     pub fn bytes(&self) -> usize {
         self.end.next_multiple_of(ALIGN)

@@ -8,9 +8,11 @@ mod abi;
 mod backend;
 mod batch;
 mod conversations;
+mod device;
 mod driver;
 mod experts;
 mod geometry;
+mod host;
 mod image;
 mod plan;
 mod room;
@@ -20,7 +22,7 @@ mod step;
 mod sweep;
 mod weights;
 
-use redlite_backend::{Backend, Error, Options, Plan, Progress, Result};
+use redlite_backend::{Backend, Device, Error, Options, Plan, Progress, Result};
 use redlite_model::Model;
 
 const NAME: &str = "cuda";
@@ -32,6 +34,8 @@ pub struct Restrictions {
     pub multiprocessors: Option<usize>,
     /// As on compute capability 8.6: the least shared memory, and no kernel starts until the one before has ended.
     pub older: bool,
+    /// Plans as if its memory were the host's.
+    pub integrated: bool,
 }
 
 /// The name of the GPU that would be used, or why there is none.
@@ -45,7 +49,12 @@ pub fn plan(model: &Model, options: &Options) -> Result<Plan> {
     Ok(plan::Design::new(model, options, &gpu.info)?.plan)
 }
 
-/// Puts a model on the first GPU that the driver lists.
+/// The first GPU that the driver lists, for a caller that chooses among its kernels.
+pub fn open() -> Result<Box<dyn Device>> {
+    Ok(Box::new(device::First::open()?))
+}
+
+/// Puts a model on that GPU, with its fastest kernels.
 pub fn load(model: &Model, options: &Options, progress: Progress) -> Result<Box<dyn Backend>> {
     load_with(Restrictions::default(), model, options, progress)
 }

@@ -2,7 +2,8 @@
 //!
 //! The dense weights, the scratch and room for conversations come first. If every expert fits beside them, they all
 //! stay on the device. Otherwise the rest of the device is a cache, behind which lie all the experts in pinned host
-//! memory or, if they do not fit there either, a cache on the host and then the file.
+//! memory or, if they do not fit there either, a cache on the host and then the file. An integrated GPU has one
+//! budget with the host, and holds no expert twice.
 
 use redlite_backend::{
     Capacity, Error, LEAST_CONTEXT, MOST_STEP_TOKENS, MemoryPlan, Options, PAGE_TOKENS, Plan, Result, SPARE_STATES,
@@ -14,6 +15,7 @@ use redlite_model::Model;
 use crate::conversations::Chunking;
 use crate::driver::{GRANULE, Info};
 use crate::geometry::Geometry;
+use crate::host::RUN;
 use crate::image::LOADING_BYTES;
 use crate::scratch::{Bump, Limits, Scratch};
 use crate::weights::{DenseWeights, Placer, expert_stride, joined};
@@ -44,18 +46,20 @@ pub struct CacheSize {
     pub bytes: u64,
 }
 
-/// Where the routed experts are.
+/// What serves the misses of the device's cache.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Tiers {
-    Resident,
-    /// All are in pinned host memory, from which a kernel fetches misses.
-    Mirrored(CacheSize),
-    /// The host serves misses from a cache of this many bytes, and from the file.
-    Streamed(CacheSize, u64),
+pub enum Behind {
+    /// There are none.
+    Nothing,
+    /// All experts are in pinned host memory, from which a kernel fetches them; or if the driver refuses that, in a
+    /// cache of this many bytes.
+    Mirror(u64),
+    /// The host, from a cache of this many bytes, and from the file.
+    Cache(u64),
 }
 
 /// The sizes of a model's experts.
-struct ExpertSizes {
+pub struct ExpertSizes {
     count: usize,
     /// Of one expert in every layer.
     slot: u64,
@@ -63,7 +67,7 @@ struct ExpertSizes {
 }
 
 impl ExpertSizes {
-    fn new(model: &Model) -> Self {
+    pub fn new(model: &Model) -> Self {
         let strides = model.layers.iter().map(|layer| expert_stride(&layer.moe.routed));
         Self { count: model.shape.experts, slot: strides.clone().sum(), largest: strides.max().unwrap_or(0) }
     }
@@ -75,6 +79,11 @@ impl ExpertSizes {
     /// Device memory for `kept` slots and their overflow area.
     fn bytes(&self, kept: usize) -> u64 {
         (kept as u64 * self.slot + (self.count - kept) as u64 * self.largest).next_multiple_of(GRANULE)
+    }
+
+    /// The largest cache in `room`, or else the least.
+    pub fn within(&self, room: u64) -> CacheSize {
+        self.fill(room.max(self.bytes(0)))
     }
 
     /// The largest cache in `room`, which is at least `bytes(0)`.
@@ -93,7 +102,8 @@ pub struct Design {
     pub limits: Limits,
     pub chunking: Chunking,
     pub chunks: usize,
-    pub tiers: Tiers,
+    pub cache: CacheSize,
+    pub behind: Behind,
     pub dense_bytes: u64,
     pub scratch_bytes: u64,
 }
@@ -106,11 +116,9 @@ impl Design {
         check_widths(&dense, geometry)?;
         let dense_bytes = (placer.image.bytes() as u64).next_multiple_of(GRANULE);
         let (chunking, experts) = (Chunking::new(model, options.kv_type()), ExpertSizes::new(model));
-        let available = info.free + driver_bytes(info);
-        let budget = options.vram.map_or(available.saturating_sub(MARGIN), |vram| vram.min(available));
-
         let longest = options.context.unwrap_or(usize::MAX).min(model.shape.context);
         let output_rows = OUTPUT_ROWS.max(options.streams);
+        let available = if info.is_integrated { options.memory } else { info.free + driver_bytes(info) };
         let limits = |tokens: usize, budget: u64| {
             let (span_chunks, chunks) = (chunking.chunks_for(1, longest), chunking.chunks_in(budget));
             let snapshot_chunks = chunks.min(tokens * chunking.state_chunks);
@@ -124,6 +132,18 @@ impl Design {
             memory.0.next_multiple_of(GRANULE)
         };
 
+        let pinned = |tokens| {
+            limits(tokens, available).message_bytes + sampler::reply_bytes(output_rows) + 4 * model.shape.vocab
+        };
+        let host_scratch = |tokens| DRIVER_HOST_BYTES + LOADING_BYTES + pinned(tokens) as u64;
+        // An integrated GPU's misses only pass through the host's cache.
+        let passing = (2 * RUN as u64 * experts.largest).min(experts.all() / 8).max(Layout::new(model).least_bytes());
+        let beside = options.reserved + host_scratch(MOST_STEP_TOKENS.max(output_rows)) + passing;
+        let budget = match info.is_integrated {
+            true => available.saturating_sub(beside).min(options.vram.unwrap_or(u64::MAX)),
+            false => options.vram.map_or(available.saturating_sub(MARGIN), |vram| vram.min(available)),
+        };
+
         // The least of everything.
         let asked_slots = options.cache.map(|bytes| ((bytes / experts.slot) as usize).min(experts.count));
         let least_experts = experts.bytes(asked_slots.unwrap_or(0));
@@ -135,6 +155,9 @@ impl Design {
         if budget < least {
             return Err(match options.vram {
                 Some(given) if given < least => Error::Budget { what: "device memory", option: "--vram", given, least },
+                _ if info.is_integrated => {
+                    Error::Budget { what: "memory", option: "--memory", given: available, least: beside + least }
+                }
                 _ => too_full(info, available, least + if options.vram.is_some() { 0 } else { MARGIN }),
             });
         }
@@ -160,10 +183,6 @@ impl Design {
         let context = pages(1 + SPARE_STATES).max(least_context).min(longest);
 
         let limits = limits(step_tokens, available);
-        let pinned =
-            LOADING_BYTES + (limits.message_bytes + sampler::reply_bytes(output_rows) + 4 * model.shape.vocab) as u64;
-        let host = MemoryPlan { budget: options.memory, scratch: DRIVER_HOST_BYTES + pinned, ..MemoryPlan::default() };
-        let (tiers, host) = behind(model, options, &experts, cache, host)?;
         let (slots, chunk_bytes) = (cache.kept + cache.lent, chunking.chunk_bytes);
         let cached = slots as u64 * experts.slot;
         let vram = MemoryPlan {
@@ -172,6 +191,14 @@ impl Design {
             scratch: driver_bytes(info) + scratch_bytes + cache.bytes - cached,
             experts: cached,
             expert_slots: slots * model.layers.len(),
+        };
+        let host = MemoryPlan { budget: options.memory, scratch: host_scratch(step_tokens), ..MemoryPlan::default() };
+        let ((behind, host), vram) = match info.is_integrated {
+            true => {
+                let scratch = vram.scratch + host.scratch + passing;
+                ((Behind::Cache(passing), MemoryPlan { budget: options.memory, scratch, ..vram }), None)
+            }
+            false => (behind(model, options, &experts, cache, host)?, Some(vram)),
         };
         let state_budget = (chunks * chunk_bytes) as u64;
         let capacity = Capacity {
@@ -183,8 +210,8 @@ impl Design {
             state_bytes: chunking.state_chunks * chunk_bytes,
             page_bytes: chunk_bytes,
         };
-        let plan = Plan { backend: NAME, device: info.name.clone(), host, vram: Some(vram), capacity };
-        Ok(Self { plan, geometry, limits, chunking, chunks, tiers, dense_bytes, scratch_bytes })
+        let plan = Plan { backend: NAME, device: info.name.clone(), host, vram, capacity };
+        Ok(Self { plan, geometry, limits, chunking, chunks, cache, behind, dense_bytes, scratch_bytes })
     }
 }
 
@@ -200,7 +227,7 @@ fn behind(
     experts: &ExpertSizes,
     cache: CacheSize,
     host: MemoryPlan,
-) -> Result<(Tiers, MemoryPlan)> {
+) -> Result<(Behind, MemoryPlan)> {
     let (layout, resident) = (Layout::new(model), cache.kept == experts.count);
     let fixed = options.reserved + host.scratch;
     let least = fixed + if resident { 0 } else { layout.least_bytes() };
@@ -209,17 +236,14 @@ fn behind(
     }
     let room = options.memory - fixed;
     Ok(if resident {
-        (Tiers::Resident, host)
+        (Behind::Nothing, host)
     } else if room >= experts.all() {
         (
-            Tiers::Mirrored(cache),
+            Behind::Mirror(room),
             MemoryPlan { experts: experts.all(), expert_slots: experts.count * model.layers.len(), ..host },
         )
     } else {
-        (
-            Tiers::Streamed(cache, room),
-            MemoryPlan { experts: room, expert_slots: layout.slots(room).iter().sum(), ..host },
-        )
+        (Behind::Cache(room), MemoryPlan { experts: room, expert_slots: layout.slots(room).iter().sum(), ..host })
     })
 }
 
@@ -248,7 +272,15 @@ mod tests {
     }
 
     fn gpu(free: u64) -> Info {
-        Info { name: "a GPU".into(), multiprocessors: 28, block_shared: 99 << 10, free }
+        Info {
+            name: "a GPU".into(),
+            capability: (8, 6),
+            driver: String::new(),
+            is_integrated: false,
+            multiprocessors: 28,
+            block_shared: 99 << 10,
+            free,
+        }
     }
 
     #[test]
@@ -262,12 +294,10 @@ mod tests {
         assert!(design(least - 1).is_err());
         let mut cached = 0;
         for vram in (least..least + (200 << 20)).step_by(3 << 20) {
-            let Design { plan, chunking, chunks, tiers, dense_bytes, scratch_bytes, .. } = design(vram).unwrap();
-            let experts = match tiers {
-                Tiers::Resident => model.routed_expert_bytes().next_multiple_of(GRANULE),
-                Tiers::Mirrored(cache) | Tiers::Streamed(cache, _) => cache.bytes,
-            };
-            cached += usize::from(tiers != Tiers::Resident);
+            let Design { plan, chunking, chunks, cache, behind, dense_bytes, scratch_bytes, .. } =
+                design(vram).unwrap();
+            let experts = cache.bytes;
+            cached += usize::from(behind != Behind::Nothing);
             assert!(driver_bytes(&gpu(0)) + dense_bytes + scratch_bytes + experts + chunking.bytes_for(chunks) <= vram);
             assert!(chunking.chunks_for(1, plan.capacity.context) <= chunks && plan.capacity.context >= LEAST_CONTEXT);
         }
@@ -279,11 +309,32 @@ mod tests {
         let (_file, model) = model();
         let design =
             |memory| Design::new(&model, &Options { cache: Some(1 << 20), ..Options::new(2, memory) }, &gpu(8 << 30));
-        assert!(matches!(design(1 << 30).unwrap().tiers, Tiers::Mirrored(CacheSize { kept: 5, lent: 0, .. })));
+        let Design { cache, behind, .. } = design(1 << 30).unwrap();
+        assert!(matches!((cache, behind), (CacheSize { kept: 5, lent: 0, .. }, Behind::Mirror(_))));
         let Err(Error::Budget { option: "--memory", least, .. }) = design(1 << 20) else {
             panic!("a mebibyte is too little")
         };
-        assert!(matches!(design(least).unwrap().tiers, Tiers::Streamed(..)));
+        assert!(matches!(design(least).unwrap().behind, Behind::Cache(_)));
+    }
+
+    #[test]
+    fn an_integrated_gpu_has_the_host_s_budget_whatever_the_page_cache_holds() {
+        let (_file, model) = model();
+        let soc = Info { is_integrated: true, ..gpu(1 << 20) };
+        let design = |memory| Design::new(&model, &Options { reserved: 50 << 20, ..Options::new(2, memory) }, &soc);
+        let Err(Error::Budget { option: "--memory", least, .. }) = design(1 << 20) else {
+            panic!("a mebibyte is too little")
+        };
+        let mut slots = Vec::new();
+        for memory in (least + (1 << 20)..least + (300 << 20)).step_by(7 << 20) {
+            let Design { plan: Plan { host, vram, .. }, chunking, chunks, behind, .. } = design(memory).unwrap();
+            assert!((50 << 20) + host.dense + host.scratch + host.experts + chunking.bytes_for(chunks) <= memory);
+            assert!(
+                vram.is_none() && matches!(behind, Behind::Cache(bytes) if 4 * bytes < model.routed_expert_bytes())
+            );
+            slots.push(host.expert_slots);
+        }
+        assert!(slots[0] < 4 * 64 && slots.last() == Some(&(4 * 64)), "{slots:?}");
     }
 
     #[test]

@@ -1,34 +1,46 @@
 //! The backends of this build, and the choice among them.
 
-use redlite_backend::{Backend, MOST_STEP_TOKENS, Options, Plan, Progress};
+use redlite_backend::{Backend, Device, MOST_STEP_TOKENS, Options, Plan, Progress};
 use redlite_model::Model;
 
 use crate::mtp::Head;
 use crate::settings::tokens_aside;
 use crate::{Error, Resources, Result, host};
 
+type Open = fn() -> redlite_backend::Result<Box<dyn Device>>;
+
 /// A backend crate's entry points.
 struct Entry {
     name: &'static str,
     plan: fn(&Model, &Options) -> redlite_backend::Result<Plan>,
+    /// Loads the fastest kernels.
     load: fn(&Model, &Options, Progress) -> redlite_backend::Result<Box<dyn Backend>>,
+    /// Opens its GPU, whose kernels must pass a trial before they are used.
+    open: Option<Open>,
     /// Refuses if it would only imitate a device.
     real: fn() -> redlite_backend::Result<()>,
     /// Refuses if it would be slower than those after it.
     worthwhile: fn(&Model, &Options) -> redlite_backend::Result<()>,
 }
 
-const CPU: Entry =
-    Entry { name: "cpu", plan: redlite_cpu::plan, load: redlite_cpu::load, real: || Ok(()), worthwhile: |_, _| Ok(()) };
+const CPU: Entry = Entry {
+    name: "cpu",
+    plan: redlite_cpu::plan,
+    load: redlite_cpu::load,
+    open: None,
+    real: || Ok(()),
+    worthwhile: |_, _| Ok(()),
+};
 
 /// The fastest first.
 const BACKENDS: &[Entry] = &[
     #[cfg(feature = "cuda")]
-    Entry { name: "cuda", plan: redlite_cuda::plan, load: redlite_cuda::load, ..CPU },
+    Entry { name: "cuda", plan: redlite_cuda::plan, load: redlite_cuda::load, open: Some(redlite_cuda::open), ..CPU },
     Entry {
         name: "wgpu",
         plan: redlite_wgpu::plan,
         load: redlite_wgpu::load,
+        open: Some(redlite_wgpu::open),
         real: || redlite_wgpu::real_hardware().map(drop),
         worthwhile: redlite_wgpu::recommend,
     },
@@ -62,7 +74,23 @@ pub fn plan(model: &Model, resources: &Resources, streams: usize) -> Result<Plan
 
 /// Loads a bare backend with room for `streams` conversations. [`Engine::load`](crate::Engine::load) is the way
 /// to generate; this is for checks that drive the kernels themselves.
+///
+/// A GPU's kernels are first compared with the oracle, unless they have passed before.
 pub fn load_backend(
+    model: &Model,
+    resources: &Resources,
+    streams: usize,
+    progress: Progress,
+) -> Result<Box<dyn Backend>> {
+    let (options, folder) = (options(model, resources, streams)?, redlite_trial::default_folder());
+    first_that_runs(model, &options, resources, |entry| match entry.open {
+        Some(open) => redlite_trial::load(open()?.as_mut(), model, &options, progress, folder.as_deref()),
+        None => (entry.load)(model, &options, progress),
+    })
+}
+
+/// [`load_backend`] with the fastest kernels, whether they work or not, for a caller that checks them itself.
+pub fn load_unchecked(
     model: &Model,
     resources: &Resources,
     streams: usize,
@@ -103,6 +131,9 @@ fn first_that_runs<T>(
     while let Some(entry) = entries.next() {
         let chosen = if asked.is_some() { Ok(()) } else { (entry.worthwhile)(model, options) };
         match chosen.and_then(|()| attempt(entry)) {
+            Err(error @ redlite_backend::Error::Device { .. }) if entries.peek().is_some() => {
+                tracing::warn!("not using {}: {error}", entry.name);
+            }
             // Most machines have no GPU, and their users need not hear so at every start.
             Err(error) if entries.peek().is_some() && (entry.real)().is_err() => {
                 tracing::debug!("not using {}: {error}", entry.name);

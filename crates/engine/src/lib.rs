@@ -40,7 +40,7 @@ mod speculation;
 mod state;
 mod stats;
 
-pub use backends::{backend_names, check_real_device, load_backend, plan};
+pub use backends::{backend_names, check_real_device, load_backend, load_unchecked, plan};
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use estimate::{Speed, estimate_speed};

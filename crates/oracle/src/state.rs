@@ -38,15 +38,18 @@ pub struct Cache {
 impl State {
     /// The state before the first token.
     pub fn new(model: &Model) -> Self {
+        Self { layers: (0..model.layers.len()).map(|layer| Self::of_layer(model, layer)).collect() }
+    }
+
+    /// One layer's part of it.
+    pub fn of_layer(model: &Model, layer: usize) -> MixerState {
         let shape = model.shape.delta_net;
-        let zeros = || Recurrent {
-            history: vec![0.0; (DeltaNetShape::TAPS - 1) * shape.channels()],
-            matrices: vec![0.0; shape.value_heads * shape.dim * shape.dim],
-        };
-        let layers = model.layers.iter().map(|layer| match layer.is_recurrent() {
-            true => MixerState::Recurrent(zeros()),
+        match model.layers[layer].is_recurrent() {
+            true => MixerState::Recurrent(Recurrent {
+                history: vec![0.0; (DeltaNetShape::TAPS - 1) * shape.channels()],
+                matrices: vec![0.0; shape.value_heads * shape.dim * shape.dim],
+            }),
             false => MixerState::Attention(Cache::default()),
-        });
-        Self { layers: layers.collect() }
+        }
     }
 }

@@ -1,6 +1,9 @@
 //! Checks of what a backend does beyond a plain step, on small random models. `selftest` runs them on every backend,
 //! and a backend's own tests can run them in each of its configurations.
 
+mod batches;
+mod pressure;
+
 use redlite_backend::{Backend, Branches, KvType, Options, PAGE_TOKENS, PageId, Span, StateId};
 use redlite_engine::Layout;
 use redlite_gguf::BlockType;
@@ -44,6 +47,12 @@ pub enum Feature {
     Kv8,
     /// Attention at the end of 262,144 tokens, with each type of page. It takes some seconds.
     FarPosition,
+    /// A step that is set aside after each layer, while others run, gives the bits of an unbroken one.
+    SetAside,
+    /// One conversation's NaN reaches no other, in its step or later.
+    Isolation,
+    /// [`Backend::limit_memory`] and [`Backend::forget_experts`], for a backend that keeps experts in host memory.
+    Pressure,
 }
 
 impl Feature {
@@ -55,6 +64,9 @@ impl Feature {
             Self::Mtp => mtp(load, &mut tally),
             Self::Kv8 => kv8(load, &mut tally),
             Self::FarPosition => far_position(load, &mut tally),
+            Self::SetAside => batches::set_aside(load, &mut tally),
+            Self::Isolation => batches::isolation(load, &mut tally),
+            Self::Pressure => pressure::check(load, &mut tally),
         }?;
         Ok(tally.finding())
     }
@@ -85,6 +97,14 @@ impl Tally {
             self.failure.get_or_insert(format!("{place}: relative error {error:.1e} {note}"));
         }
         (self.worst, self.count) = (self.worst.max(report.worst()), self.count + report.rows.len());
+        Ok(())
+    }
+
+    /// Runs the check that a GPU gets before it is first used, with the limits for any backend's rounding.
+    pub fn first_run(&mut self, model: &Model, backend: &mut dyn Backend, kv: KvType) -> Result<()> {
+        if let redlite_trial::Finding::Differs(reason) = redlite_trial::compare(model, backend, kv, true)? {
+            self.failure.get_or_insert(reason);
+        }
         Ok(())
     }
 

@@ -76,7 +76,7 @@ pub fn run(resources: &Resources) -> Vec<Outcome> {
         let load = |model: &Model, kv| {
             let (exact, kv8) = (kv == KvType::F32, kv == KvType::Q8);
             let resources = Resources { backend: Some(backend.into()), exact, kv8, ..resources.clone() };
-            Ok(redlite_engine::load_backend(model, &resources, 1, &|_, _| ())?)
+            Ok(redlite_engine::load_unchecked(model, &resources, 1, &|_, _| ())?)
         };
         for (feature, name) in [(Feature::Steering, "steering"), (Feature::Mtp, "MTP head"), (Feature::Kv8, "8-bit KV")]
         {
@@ -188,10 +188,13 @@ fn kernels(models: &[TempModel], resources: &Resources) -> Result<Finding> {
     let mut tally = Tally::default();
     for (number, file) in models.iter().enumerate() {
         let model = Model::open(file.path())?;
-        let mut backend = redlite_engine::load_backend(&model, resources, 1, &|_, _| ())?;
+        let mut backend = redlite_engine::load_unchecked(&model, resources, 1, &|_, _| ())?;
         for &stage in if number == 0 { &[Stage::Block][..] } else { &[Stage::Mixer, Stage::Stack] } {
             let check = Check { stage, position: POSITION, fast: !resources.exact, ..Check::default() };
             tally.parity(&model, backend.as_mut(), check)?;
+        }
+        if number == 1 {
+            tally.first_run(&model, backend.as_mut(), KvType::new(resources.exact, resources.kv8))?;
         }
     }
     Ok(tally.finding())

@@ -35,3 +35,9 @@ fn peaks(@builtin(global_invocation_id) id: vec3<u32>) {
     let at = LOGITS + args.count * VOCAB + id.y * COLUMNS + id.x;
     floats[at] = bitcast<f32>(select(bitcast<u32>(peak), bits, bits >= INFINITY_BITS));
 }
+
+// Ends every pass, so that the host can tell whether all have run.
+@compute @workgroup_size(1)
+fn tick() {
+    ints[TICKS] += 1u;
+}

@@ -1,20 +1,23 @@
 //! The backend's interface, over its parts.
 
+mod pressure;
+
 use redlite_backend::{
-    Backend, Branches, Draw, Drawn, Error, ExpertStats, Inspect, Memory, Options, PageId, Plan, Progress, Result,
-    Routing, Span, StateId,
+    Backend, Branches, Draw, Drawn, ExpertStats, Held, Inspect, Memory, Options, PACED_TOKENS, PageId, Plan, Progress,
+    Result, Routing, Span, StateId, Valve,
 };
 use redlite_model::{Matrix, Model};
 use wgpu::BindGroup;
 
 use crate::books::BOOKS;
 use crate::conversations::Conversations;
-use crate::experts::Experts;
+use crate::experts::{Experts, Supply};
 use crate::gpu::{Buffer, Gpu, Source};
 use crate::hardware::{self, Hardware};
 use crate::peaks;
 use crate::plan::Design;
-use crate::program::{Bindings, Pipelines};
+use crate::pools::Pools;
+use crate::program::{Bindings, Edit, Pipelines};
 use crate::run::{Program, Runner};
 use crate::scratch::{SHORT_STEP, Scratch};
 use crate::shader::{Input, Library, Output, Variant};
@@ -34,13 +37,19 @@ pub struct Wgpu {
     groups: Vec<BindGroup>,
     /// The embedding rows of a step's tokens.
     embedded: (Buffer, BindGroup),
-    /// Buffers that only bind groups name.
-    _held: Vec<Buffer>,
+    /// The buffers of those weights, then others that only bind groups name.
+    buffers: Vec<Buffer>,
     bindings: Bindings,
     conversations: Conversations,
     runner: Runner,
     /// Radians for each position, by pair of the rotary encoding.
     frequencies: Vec<f64>,
+    /// The experts' slots when memory is not short.
+    planned: Pools,
+    /// On the host memory that it holds.
+    limit: u64,
+    /// Whether resident experts have been read again since loading.
+    has_reloaded: bool,
 
     spans: Vec<step::Span>,
     tokens: usize,
@@ -62,12 +71,23 @@ impl Wgpu {
     ) -> Result<Self> {
         let (adapter, found) = hardware::find()?;
         let hardware = adjust(found);
+        let variant = Variant::new(&hardware, options.kv_type());
+        Self::new((&adapter, hardware), variant, model, options, progress)
+    }
+
+    pub(crate) fn new(
+        (adapter, hardware): (&wgpu::Adapter, Hardware),
+        mut variant: Variant,
+        model: &Model,
+        options: &Options,
+        progress: Progress,
+    ) -> Result<Self> {
         let Design { plan, weights, scratch, pools, sizes, backing, staging } = Design::new(model, options, &hardware)?;
-        let mut variant = Variant::new(&hardware, options.kv_type());
-        let mut gpu = Gpu::open(&adapter, hardware, staging)?;
+        let mut gpu = Gpu::open(adapter, hardware, staging)?;
         let bindings = Bindings::new(&gpu.device);
-        let mut experts = Experts::new(&gpu, &bindings, model, pools, backing)?;
-        (variant.streaming, variant.landing) = (!experts.is_resident(), experts.is_pinned());
+        let mut experts = Experts::new(&gpu, &bindings, model, pools.clone(), backing)?;
+        // In unified memory, resident experts may have to make way later.
+        (variant.streaming, variant.landing) = (gpu.hardware.unified || !experts.is_resident(), experts.is_pinned());
 
         let loads_experts = experts.is_resident() || experts.is_pinned();
         let resident_bytes = if loads_experts { model.routed_expert_bytes() } else { 0 };
@@ -91,10 +111,12 @@ impl Wgpu {
         gpu.write_words(&tables, 0, &BOOKS.words)?;
         gpu.wait()?;
         let (library, working) = (Library::new(model, &scratch, variant), [&floats, &ints, &packed, &tables]);
-        let pipelines = Pipelines::new(&bindings, library, bindings.scratch(working), bindings.memory(&unused));
+        let embedded_group = bindings.weights(&embedded, None);
+        let always = [bindings.scratch(working), embedded_group.clone(), bindings.memory(&unused)];
+        let pipelines = Pipelines::new(&bindings, library, always);
         held.extend([packed, unused]);
 
-        let (rope, embedded_group) = (model.shape.attention.rope, bindings.weights(&embedded, None));
+        let rope = model.shape.attention.rope;
         let frequency = |pair: usize| f64::from(rope.base).powf(-2.0 * pair as f64 / rope.dims as f64);
         Ok(Self {
             model: model.clone(),
@@ -105,7 +127,10 @@ impl Wgpu {
             weights,
             groups,
             embedded: (embedded, embedded_group),
-            _held: held,
+            buffers: held,
+            planned: pools,
+            limit: u64::MAX,
+            has_reloaded: false,
             bindings,
             frequencies: (0..rope.dims / 2).map(frequency).collect(),
             spans: Vec::new(),
@@ -129,6 +154,16 @@ impl Wgpu {
     /// Makes the device fail as if its driver had reset.
     pub fn lose_device(&mut self) {
         self.runner.gpu.device.destroy();
+    }
+
+    /// Silently drops the command buffer that comes after so many, as Metal may.
+    pub fn drop_commands_after(&mut self, count: usize) {
+        self.runner.gpu.drops_after = Some(count);
+    }
+
+    /// Has `edit` rewrite each kernel that is yet to be compiled, as a faulty compiler would.
+    pub fn edit_kernels(&mut self, edit: Edit) {
+        self.runner.pipelines.edit = Some(edit);
     }
 
     /// Records an operation on `tokens` rows with these weights.
@@ -197,7 +232,8 @@ impl Backend for Wgpu {
     }
 
     fn begin(&mut self, spans: &[Span]) -> Result<()> {
-        self.runner.gpu.check()?;
+        self.runner.recover()?;
+        self.fit()?;
         self.conversations.settle(&mut self.runner.gpu)?;
         (self.program, self.tokens, self.is_joined) = (Program::default(), 0, false);
         let keep = |span: &Span| {
@@ -241,8 +277,11 @@ impl Backend for Wgpu {
         let landing = self.runner.experts.landing(layer);
         self.record_layer(layer, |mut r, parts| r.experts(&parts.weights.layers[layer], branches, landing))?;
         // A long step runs as it is recorded, so that its caller can show progress and cancel it.
-        let is_slow = self.tokens > SHORT_STEP && !self.runner.experts.is_resident();
-        if is_slow { self.runner.run_to_gate(&mut self.program, self.tokens) } else { Ok(()) }
+        match self.runner.experts.is_resident() {
+            false if self.tokens > SHORT_STEP => self.runner.run_to_gate(&mut self.program, self.tokens),
+            true if self.tokens >= PACED_TOKENS => self.runner.run_paced(&mut self.program),
+            _ => Ok(()),
+        }
     }
 
     fn steer(&mut self, layer: usize, _direction: &[f32]) -> Result<()> {
@@ -268,10 +307,7 @@ impl Backend for Wgpu {
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.flush()?;
-        let is_finite =
-            |row| self.runner.peaks(row, self.outputs.1).iter().fold(true, |all, peak| all & peak.is_finite());
-        if (0..self.outputs.1).all(is_finite) { Ok(()) } else { Err(Error::NotANumber) }
+        self.flush()
     }
 
     fn logits(&mut self, row: usize) -> Result<&[f32]> {
@@ -290,6 +326,23 @@ impl Backend for Wgpu {
 
     fn warm(&mut self) -> Result<bool> {
         self.runner.experts.warm()
+    }
+
+    fn held(&self) -> Held {
+        self.host_memory()
+    }
+
+    fn limit_memory(&mut self, bytes: u64) -> Result<()> {
+        self.limit = bytes;
+        self.fit()
+    }
+
+    fn valve(&self) -> Option<Valve> {
+        if let Supply::Host(store) = &self.runner.experts.supply { Some(Box::new(store.valve())) } else { None }
+    }
+
+    fn forget_experts(&mut self) -> Result<()> {
+        self.forget()
     }
 
     fn expert_stats(&self) -> ExpertStats {
@@ -319,8 +372,8 @@ impl Memory for Wgpu {
     }
 
     fn free_state(&mut self, state: StateId) {
-        self.runner.forget();
-        self.program = Program::default();
+        // A device that has failed says so at the next step.
+        let _ = self.let_go();
         self.conversations.free_state(state);
     }
 
@@ -346,6 +399,10 @@ impl Memory for Wgpu {
 
     fn free_page(&mut self, page: PageId) {
         self.conversations.free_page(page);
+        if self.runner.gpu.hardware.unified && self.conversations.is_sparse() {
+            // A move that fails is taken up again before any page is used.
+            let _ = self.trim_pages();
+        }
     }
 
     fn copy_page(&mut self, from: PageId, to: PageId) -> Result<()> {

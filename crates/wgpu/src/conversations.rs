@@ -11,6 +11,9 @@ use crate::gpu::{Buffer, Gpu};
 use crate::pages::Layout;
 use crate::program::Bindings;
 
+/// Fewer bytes of unused pages are not worth moving the others for.
+const LEAST_SLACK: u64 = 4 << 20;
+
 /// The sizes of states and pages.
 #[derive(Clone, Copy, Debug)]
 pub struct Sizes {
@@ -169,6 +172,29 @@ impl Conversations {
 
     pub fn free_page(&mut self, page: PageId) {
         self.free_places.push(self.places[page.0 as usize].take().expect("the page is live"));
+    }
+
+    /// The memory that states and pages take, with the places that are free.
+    pub fn bytes(&self) -> u64 {
+        (self.states.iter().flatten().count() * self.sizes.state_bytes) as u64
+            + self.capacity * self.sizes.page_bytes as u64
+    }
+
+    /// Whether [`Conversations::trim`] would free much.
+    pub fn has_slack(&self) -> bool {
+        let free = self.free_places.len() as u64;
+        4 * free > self.capacity && free * self.sizes.page_bytes as u64 >= LEAST_SLACK
+    }
+
+    /// Whether so few places are in use that they are worth trimming even with memory to spare.
+    pub fn is_sparse(&self) -> bool {
+        self.has_slack() && 3 * self.free_places.len() as u64 > 2 * self.capacity
+    }
+
+    /// Gives back the memory of most free places.
+    pub fn trim(&mut self, gpu: &mut Gpu) -> Result<()> {
+        let live = self.places.iter().flatten().count() as u64;
+        self.move_pages(gpu, live + live / 8)
     }
 
     /// The places that are in use, in order.

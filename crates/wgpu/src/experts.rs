@@ -5,17 +5,21 @@
 //! A card that can read every expert from the host's memory fetches a short step's misses itself, into spare slots that
 //! the cache does not count. The host then adopts each: it trades the spare for the slot that the cache gives up.
 
+mod supply;
+
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use redlite_backend::{Error, ExpertStats, Result};
-use redlite_experts::{Cache, Lease, Place, Policy, ReadMode, Regions, Store};
+use redlite_backend::{ExpertStats, Result};
+use redlite_experts::{Cache, Lease, Place, Policy, Regions};
 use redlite_gguf::Extent;
 use redlite_model::Model;
 use wgpu::BindGroup;
 
-use crate::gpu::{Buffer, Gpu, SLACK, Source, gather};
+pub use self::supply::{Backing, Supply};
+use crate::gpu::{Buffer, Gpu, Source};
+use crate::hardware::SLACK;
 use crate::pools::{Pool, Pools, offsets};
 use crate::program::Bindings;
 use crate::scratch::{MOST_SPARES, Scratch};
@@ -26,49 +30,6 @@ const ABSENT: u32 = u32::MAX;
 const SLOTS_PER_SPARE: usize = 32;
 /// Bytes of guesses that are read between two looks at the GPU.
 const GUESS_BYTES: usize = 8 << 20;
-
-/// What lies behind the device's slots.
-#[derive(Clone, Copy, Debug)]
-pub enum Backing {
-    File,
-    /// A cache of so many bytes on the host.
-    Cache(u64),
-    /// Every expert, in memory of the host that the card reads; or if the driver refuses that, such a cache.
-    Pinned(u64),
-}
-
-/// Where misses come from.
-enum Supply {
-    /// The file, straight into the slots.
-    Direct(Regions),
-    /// A cache on the host.
-    Host(Box<Store>),
-    /// A buffer on the host for each layer.
-    Pinned(Vec<(Buffer, BindGroup)>),
-    /// The file, by ordinary reads.
-    File,
-}
-
-impl Supply {
-    fn new(gpu: &Gpu, bindings: &Bindings, model: &Model, backing: Backing, direct: bool) -> Result<Self> {
-        match backing {
-            Backing::File => Ok(if direct { Self::Direct(Regions::new(model.file.clone())) } else { Self::File }),
-            Backing::Cache(bytes) => Store::new(model, bytes, ReadMode::Uncached)
-                .map(|store| Self::Host(Box::new(store)))
-                .map_err(|error| Error::OutOfMemory { bytes, reason: error.to_string() }),
-            Backing::Pinned(bytes) => {
-                let pin = |layer: &redlite_model::Layer| {
-                    let buffer =
-                        gpu.on_host(offsets(layer.moe.routed.tensors(), false).1 * model.shape.experts as u64)?;
-                    let group = bindings.weights(&buffer, None);
-                    Ok((buffer, group))
-                };
-                let pinned = model.layers.iter().map(pin).collect::<Result<_>>();
-                pinned.map(Self::Pinned).or_else(|_| Self::new(gpu, bindings, model, Backing::Cache(bytes), direct))
-            }
-        }
-    }
-}
 
 /// One pool's buffer and its slots.
 struct Shelf {
@@ -92,7 +53,7 @@ pub struct Experts {
     model: Model,
     pools: Pools,
     shelves: Vec<Shelf>,
-    supply: Supply,
+    pub supply: Supply,
     cache: Cache,
     /// What kernels may be reading, and what has been guessed.
     leases: Vec<Lease>,
@@ -111,7 +72,27 @@ pub struct Experts {
 impl Experts {
     /// Empty slots.
     pub fn new(gpu: &Gpu, bindings: &Bindings, model: &Model, pools: Pools, backing: Backing) -> Result<Self> {
-        let (supply, mut spares) = (Supply::new(gpu, bindings, model, backing, pools.direct)?, Vec::new());
+        let all = model.layers.len() * model.shape.experts;
+        let mut experts = Self {
+            model: model.clone(),
+            shelves: Vec::new(),
+            supply: Supply::new(gpu, bindings, model, backing)?,
+            cache: Cache::new(&[], 0, &[], Policy::default()),
+            leases: Vec::new(),
+            table: vec![[ABSENT; 3]; all],
+            stale: BTreeSet::new(),
+            spares: (Vec::new(), true),
+            uses: vec![0; all],
+            last_wanted: 0,
+            stats: ExpertStats::default(),
+            pools: pools.clone(),
+        };
+        experts.lay_out(gpu, bindings, pools).map(|()| experts)
+    }
+
+    /// Replaces the slots by empty ones, or on failure changes nothing. The GPU must be idle.
+    pub fn lay_out(&mut self, gpu: &Gpu, bindings: &Bindings, pools: Pools) -> Result<()> {
+        let (model, supply, mut spares) = (&self.model, &self.supply, Vec::new());
         let allocate = |&Pool { slots, slot_bytes }: &Pool| {
             let buffer = gpu.weights(slots as u64 * slot_bytes + Regions::ALIGN as u64 + SLACK)?;
             let first = buffer.host().filter(|_| pools.direct).map_or(0, |host| host.align_offset(Regions::ALIGN));
@@ -124,23 +105,58 @@ impl Experts {
             let slots = addresses.map(|address| (address, None)).collect();
             Ok(Shelf { as_memory: bindings.memory(&buffer), buffer, slots, spares: start..spares.len() })
         };
-        let shelves = pools.pools.iter().map(allocate).collect::<Result<Vec<_>>>()?;
-        let slots: Vec<_> = shelves.iter().map(|shelf| shelf.slots.len()).collect();
-        let all = model.layers.len() * model.shape.experts;
-        Ok(Self {
-            model: model.clone(),
-            shelves,
-            supply,
-            cache: Cache::new(&pools.of_layer, model.shape.experts, &slots, Policy::default()),
-            leases: Vec::new(),
-            table: vec![[ABSENT; 3]; all],
-            stale: (0..model.layers.len()).collect(),
-            spares: (spares, true),
-            uses: vec![0; all],
-            last_wanted: 0,
-            stats: ExpertStats::default(),
-            pools,
-        })
+        self.shelves = pools.pools.iter().map(allocate).collect::<Result<Vec<_>>>()?;
+        if pools.direct && matches!(self.supply, Supply::File) {
+            self.supply = Supply::Direct(Regions::new(self.model.file.clone()));
+        }
+        (self.pools, self.spares) = (pools, (spares, true));
+        self.clear();
+        Ok(())
+    }
+
+    /// Empties every slot. The GPU must be idle.
+    pub fn clear(&mut self) {
+        self.shelves.iter_mut().flat_map(|shelf| &mut shelf.slots).for_each(|slot| slot.1 = None);
+        let slots: Vec<_> = self.shelves.iter().map(|shelf| shelf.slots.len()).collect();
+        self.leases.clear();
+        self.stats.evictions += self.cache.counters().evictions;
+        self.cache = Cache::new(&self.pools.of_layer, self.model.shape.experts, &slots, Policy::default());
+        self.table.fill([ABSENT; 3]);
+        self.stale.extend(0..self.model.layers.len());
+        self.empty_spares();
+    }
+
+    /// Drops what kernels have fetched since the last adoption.
+    pub fn empty_spares(&mut self) {
+        self.spares.1 = true;
+    }
+
+    pub fn pools(&self) -> &Pools {
+        &self.pools
+    }
+
+    /// The bytes of the slots that hold an expert.
+    pub fn filled_bytes(&self) -> u64 {
+        let filled = |(number, pool): (usize, &Pool)| {
+            let layer = self.pools.of_layer.iter().position(|&of| of == number)?;
+            Some((pool.slots - self.cache.empty_slots(layer)) as u64 * pool.slot_bytes)
+        };
+        self.pools.pools.iter().enumerate().filter_map(filled).sum()
+    }
+
+    /// Has the cache evict rather than fill more than `bytes`, where it can.
+    pub fn fill_at_most(&self, bytes: u64) {
+        let share = bytes as f64 / self.pools.bytes() as f64;
+        for (number, pool) in self.pools.pools.iter().enumerate() {
+            self.cache.spare_slots(number, (share < 1.0).then_some((share * pool.slots as f64) as usize));
+        }
+    }
+
+    /// Fills a cache that has a slot for every expert, which then needs no more watching.
+    pub fn make_resident(&mut self, gpu: &mut Gpu) -> Result<()> {
+        (0..self.model.layers.len()).try_for_each(|layer| self.load_layer(gpu, layer))?;
+        self.pools.is_resident = true;
+        Ok(())
     }
 
     pub fn is_resident(&self) -> bool {
@@ -166,22 +182,21 @@ impl Experts {
     }
 
     pub fn landing(&self, layer: usize) -> Option<Landing> {
-        let (Supply::Pinned(layers), shelf) = (&self.supply, self.shelf(layer)) else { return None };
-        Some(Landing { from: layers[layer].1.clone(), to: shelf.as_memory.clone(), spares: shelf.spares.clone() })
+        let (Supply::Pinned(pinned), shelf) = (&self.supply, self.shelf(layer)) else { return None };
+        // With no spare slots, every miss halts the step.
+        let (from, spares) =
+            pinned.layers.get(layer).map_or((&pinned.nothing, 0..0), |found| (&found.1, shelf.spares.clone()));
+        Some(Landing { from: from.clone(), to: shelf.as_memory.clone(), spares })
     }
 
     /// Reads all of a layer's experts to where they stay, on the device or pinned, as part of loading.
     pub fn load_layer(&mut self, gpu: &mut Gpu, layer: usize) -> Result<()> {
-        let all = 0..self.model.shape.experts as u32;
-        if let Supply::Pinned(layers) = &self.supply {
-            let (buffer, bytes) = (&layers[layer].0, self.slot_bytes(layer));
-            let regions = all.flat_map(|expert| self.regions(layer, expert, u64::from(expert) * bytes));
-            let sources: Vec<_> = regions.map(|(at, extent)| (at, Source::File(&self.model.file, extent))).collect();
-            // SAFETY: no kernel has been given the buffer yet.
-            return gather(unsafe { buffer.bytes(0, buffer.raw.size() as usize) }, 0, &sources);
+        if let Supply::Pinned(pinned) = &mut self.supply {
+            return supply::read_layer(&self.model, layer, &mut pinned.layers[layer].0);
         }
-        self.bring(gpu, layer, &Vec::from_iter(all))?;
-        self.stats = ExpertStats::default();
+        let stats = self.stats;
+        self.bring(gpu, layer, &Vec::from_iter(0..self.model.shape.experts as u32))?;
+        self.stats = stats;
         Ok(())
     }
 
@@ -274,7 +289,9 @@ impl Experts {
         self.table[key] = self.regions_of(layer, place).map(|(at, extent)| (at + lead(extent)) as u32);
         self.stale.insert(layer);
         self.stats.misses += 1;
-        self.stats.bytes_read += self.model.layers[layer].moe.routed.expert_bytes() as u64;
+        let bytes = self.model.layers[layer].moe.routed.expert_bytes() as u64;
+        self.stats.bytes_read += if self.supply.pinned(layer).is_some() { 0 } else { bytes };
+        self.stats.bytes_uploaded += if matches!(self.supply, Supply::Host(_) | Supply::Pinned(_)) { bytes } else { 0 };
     }
 
     /// The bytes of a slot that one of a layer's experts takes.
@@ -286,41 +303,28 @@ impl Experts {
         self.shelves[place.slot.pool].slots[place.slot.index].0.into()
     }
 
-    /// The addresses of an expert's three regions in a slot, and what goes there.
-    fn regions(&self, layer: usize, expert: u32, slot: u64) -> [(u64, Extent); 3] {
-        let tensors = self.model.layers[layer].moe.routed.tensors();
-        let (starts, _) = offsets(tensors, self.pools.direct);
-        std::array::from_fn(|matrix| (slot + starts[matrix], tensors[matrix].extent(expert as usize)))
-    }
-
     fn regions_of(&self, layer: usize, place: Place) -> [(u64, Extent); 3] {
-        self.regions(layer, place.expert, self.address(place))
+        supply::regions(&self.model, layer, place.expert, self.address(place), self.pools.direct)
     }
 
     fn fill(&self, gpu: &mut Gpu, layer: usize, misses: &[Place]) -> Result<()> {
         let (buffer, regions) = (self.buffer(layer), |place: &Place| self.regions_of(layer, *place));
-        match &self.supply {
-            Supply::Direct(reader) => {
+        match (&self.supply, self.supply.pinned(layer)) {
+            (Supply::Direct(reader), _) if self.pools.direct => {
                 let host = buffer.host().expect("unified memory is mapped");
                 let reads =
                     misses.iter().flat_map(regions).map(|(at, extent)| (extent, host.wrapping_add(at as usize)));
                 // SAFETY: the regions are aligned parts of reserved slots, and kernels read only those with a lease.
                 unsafe { reader.read(reads) }?;
             }
-            Supply::File => {
-                for run in misses.chunk_by(|a, b| a.slot.index + 1 == b.slot.index) {
-                    let sources = run.iter().flat_map(regions).map(|(at, e)| (at, Source::File(&self.model.file, e)));
-                    gpu.write(buffer, &sources.collect::<Vec<_>>())?;
-                }
-            }
-            Supply::Pinned(layers) => {
-                let (from, bytes) = (&layers[layer].0.raw, self.slot_bytes(layer));
+            (_, Some((from, _))) => {
+                let (from, bytes) = (&from.raw, self.slot_bytes(layer));
                 for &place in misses {
                     let at = u64::from(place.expert) * bytes;
                     gpu.copies().copy_buffer_to_buffer(from, at, &buffer.raw, self.address(place), bytes);
                 }
             }
-            Supply::Host(store) => {
+            (Supply::Host(store), _) => {
                 for some in misses.chunks(store.slots(layer)) {
                     let wanted: Vec<_> = some.iter().map(|place| place.expert).collect();
                     let ready = store.fetch(layer, &wanted).expect("no other fetch is open").wait()?;
@@ -331,6 +335,13 @@ impl Experts {
                         regions(place).into_iter().zip(matrices).map(|((at, _), bytes)| (at, Source::Bytes(bytes)))
                     };
                     gpu.write_runs(buffer, &some.iter().map(|place| sources(place).collect()).collect::<Vec<_>>())?;
+                }
+            }
+            _ => {
+                let each = self.pools.pools[self.pools.of_layer[layer]].slot_bytes;
+                for run in misses.chunk_by(|&a, &b| self.address(a) + each == self.address(b)) {
+                    let sources = run.iter().flat_map(regions).map(|(at, e)| (at, Source::File(&self.model.file, e)));
+                    gpu.write(buffer, &sources.collect::<Vec<_>>())?;
                 }
             }
         }
@@ -362,12 +373,8 @@ impl Experts {
     }
 
     pub fn stats(&self) -> ExpertStats {
-        let moved = self.stats.bytes_read;
-        let (bytes_read, bytes_uploaded) = match &self.supply {
-            Supply::Host(store) => (store.bytes_read(), moved),
-            Supply::Pinned(_) => (0, moved),
-            Supply::Direct(_) | Supply::File => (moved, 0),
-        };
-        ExpertStats { bytes_read, bytes_uploaded, evictions: self.cache.counters().evictions, ..self.stats }
+        let bytes_read =
+            if let Supply::Host(store) = &self.supply { store.bytes_read() } else { self.stats.bytes_read };
+        ExpertStats { bytes_read, evictions: self.stats.evictions + self.cache.counters().evictions, ..self.stats }
     }
 }

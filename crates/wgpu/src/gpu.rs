@@ -1,5 +1,7 @@
 //! The device: its buffers, transfers to and from them, and its failures.
 
+mod receipts;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,13 +14,12 @@ use redlite_gguf::{Extent, Gguf};
 use wgpu::hal::Device as _;
 use wgpu::{BufferUsages, BufferUses};
 
-use crate::hardware::{self, Api, Class, Hardware, Matrices};
+use self::receipts::Receipts;
+use crate::hardware::{self, Api, Class, Hardware, Matrices, SLACK};
 use crate::{NAME, unavailable};
 
-/// Kernels read a little past the end of what they use.
-pub const SLACK: u64 = 1024;
 /// Buffers of at least this size get device memory of their own, so none is wasted between them.
-const BLOCK_BYTES: u64 = 4 << 20;
+pub const BLOCK_BYTES: u64 = 4 << 20;
 /// One thread's share of a transfer.
 const TASK_BYTES: usize = 1 << 20;
 /// A card's interrupt takes a few percent of a token's time to wake the host, which so watches for this long first.
@@ -105,22 +106,34 @@ pub fn gather(mut window: &mut [u8], start: u64, sources: &[(u64, Source)]) -> R
     if len < TASK_BYTES { tasks.into_iter().try_for_each(run) } else { tasks.into_par_iter().try_for_each(run) }
 }
 
-/// The first failure that the device reported.
+/// The first failure that the device reported, and whether it was for want of memory.
 #[derive(Clone, Debug, Default)]
-struct Fault(Arc<Mutex<Option<String>>>);
+struct Fault(Arc<Mutex<Option<(String, bool)>>>);
 
 impl Fault {
+    fn note(&self, reason: String, is_full: bool) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert((reason, is_full));
+    }
+
     fn set(&self, reason: String) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(reason);
+        self.note(reason, false);
     }
 
     fn check(&self) -> Result<()> {
-        let reason = self.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
-        reason.map_or(Ok(()), |reason| Err(Error::Device { backend: NAME, reason }))
+        match self.0.lock().unwrap_or_else(PoisonError::into_inner).clone() {
+            None => Ok(()),
+            Some((_, true)) => Err(full(BLOCK_BYTES)),
+            Some((reason, false)) => Err(Error::Device { backend: NAME, reason }),
+        }
     }
 }
 
-fn one_line(text: impl ToString) -> String {
+/// wgpu does not say how much it wanted for itself, so for that give its least block.
+pub fn full(bytes: u64) -> Error {
+    Error::OutOfMemory { bytes, reason: "the GPU's memory is full".into() }
+}
+
+pub fn one_line(text: impl ToString) -> String {
     text.to_string().split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
@@ -138,6 +151,9 @@ pub struct Gpu {
     copies: Option<wgpu::CommandEncoder>,
     /// Whether a submission may be unfinished.
     busy: bool,
+    receipts: Receipts,
+    /// For tests: how many command buffers run before one is dropped.
+    pub drops_after: Option<usize>,
 }
 
 impl Gpu {
@@ -156,10 +172,14 @@ impl Gpu {
             .map_err(|error| unavailable(format!("{}: {error}", hardware.name)))?;
         let fault = Fault::default();
         let (on_error, on_loss) = (fault.clone(), fault.clone());
-        device.on_uncaptured_error(Arc::new(move |error| on_error.set(one_line(error))));
+        device.on_uncaptured_error(Arc::new(move |error| {
+            on_error.note(one_line(&error), matches!(error, wgpu::Error::OutOfMemory { .. }))
+        }));
         device.set_device_lost_callback(move |_, _| on_loss.set(Self::LOST.to_owned()));
         let staging = mapped(&device, staging_bytes, BufferUses::MAP_READ)?;
         Ok(Self {
+            receipts: Receipts::new(&device)?,
+            drops_after: None,
             device,
             hardware,
             queue,
@@ -173,6 +193,8 @@ impl Gpu {
     }
 
     const LOST: &str = "the GPU was lost, as happens when its driver resets or it is unplugged; start Red Lite again";
+    /// Weights or another conversation's pages may have been among it, so nothing on the device can be trusted.
+    const DROPPED: &str = "the GPU dropped a transfer, as Metal does when memory runs short; start Red Lite again";
 
     /// Fails once the device has failed.
     pub fn check(&self) -> Result<()> {
@@ -201,7 +223,7 @@ impl Gpu {
         let size = (bytes.next_multiple_of(16) + SLACK).min(self.hardware.buffer_bytes.max(bytes));
         let raw = self.device.create_buffer(&descriptor(size, BufferUsages::empty()));
         if pollster::block_on(scope.pop()).is_some() {
-            return Err(Error::OutOfMemory { bytes, reason: "the GPU's memory is full".into() });
+            return Err(full(bytes));
         }
         self.check().map(|()| self.metered(Buffer { raw, host: None, meter: None }))
     }
@@ -301,8 +323,20 @@ impl Gpu {
     /// Starts the waiting copies, and then `commands`.
     pub fn submit(&mut self, commands: Option<wgpu::CommandBuffer>) -> Result<Option<wgpu::SubmissionIndex>> {
         self.check()?;
+        if self.receipts.is_full() {
+            self.wait_for(None)?;
+        }
         self.busy = true;
-        let index = self.queue.submit(self.copies.take().map(wgpu::CommandEncoder::finish).into_iter().chain(commands));
+        let copies = self.copies.take().map(|mut copies| {
+            self.receipts.ask(&mut copies);
+            copies.finish()
+        });
+        let runs = |_: &wgpu::CommandBuffer| {
+            let left = self.drops_after;
+            self.drops_after = left.and_then(|left| left.checked_sub(1));
+            left != Some(0)
+        };
+        let index = self.queue.submit(copies.into_iter().chain(commands).filter(runs));
         self.check().map(|()| index)
     }
 
@@ -314,13 +348,16 @@ impl Gpu {
 
     /// Waits for one submission, or for all.
     pub fn wait_for(&mut self, submission_index: Option<wgpu::SubmissionIndex>) -> Result<()> {
-        if submission_index.is_none() && self.hardware.class == Class::Discrete {
+        let is_for_all = submission_index.is_none();
+        if is_for_all && self.hardware.class == Class::Discrete {
             let start = Instant::now();
             while self.is_running() && start.elapsed() < WATCH {}
         }
         // wgpu panics if the device is lost during a wait.
         let poll = AssertUnwindSafe(|| self.device.poll(wgpu::PollType::Wait { submission_index, timeout: None }));
         match catch_unwind(poll) {
+            // SAFETY: all submissions have ended.
+            Ok(Ok(_)) if is_for_all && !unsafe { self.receipts.collect() } => self.fault.set(Self::DROPPED.to_owned()),
             Ok(Ok(_)) => {}
             Ok(Err(error)) => self.fault.set(one_line(error)),
             Err(_) => self.fault.set(Self::LOST.to_owned()),

@@ -3,10 +3,15 @@
 use std::path::Path;
 
 use redlite_backend::Result;
+use redlite_experts::Regions;
 use wgpu::{Adapter, CooperativeScalarType, DeviceType, Features};
 
 use crate::unavailable;
 
+/// Kernels read a little past the end of what they use.
+pub const SLACK: u64 = 1024;
+/// What a buffer of weights or scratch has beyond its contents, at most.
+pub const BUFFER_MARGIN: u64 = 2 * SLACK + Regions::ALIGN as u64;
 /// Kernels address bytes with 32 bits.
 const MOST_BUFFER_BYTES: u64 = (1 << 32) - (1 << 20);
 
@@ -42,6 +47,13 @@ pub struct Hardware {
     pub matrices: Option<Matrices>,
     /// How much of the host's memory a card can be given to read for itself.
     pub host_memory: u64,
+}
+
+impl Hardware {
+    /// The most weights or scratch in one buffer.
+    pub(crate) fn usable_bytes(&self) -> u64 {
+        self.buffer_bytes - BUFFER_MARGIN
+    }
 }
 
 /// Square cooperative matrices of F16 numbers, with F32 sums.

@@ -6,6 +6,7 @@
 mod backend;
 mod books;
 mod conversations;
+mod device;
 mod experts;
 mod gpu;
 mod hardware;
@@ -22,10 +23,11 @@ mod step;
 mod trace;
 mod weights;
 
-use redlite_backend::{Backend, Error, Options, Plan, Progress, Result};
+use redlite_backend::{Backend, Device, Error, Options, Plan, Progress, Result};
 use redlite_model::Model;
 
 pub use backend::Wgpu;
+pub use device::Adapter;
 pub use hardware::{Class, Hardware, Matrices, quiet_drivers};
 
 const NAME: &str = "wgpu";
@@ -45,9 +47,14 @@ pub fn plan_for(hardware: &Hardware, model: &Model, options: &Options) -> Result
     Ok(plan::Design::new(model, options, hardware)?.plan)
 }
 
-/// Puts a model on the GPU.
+/// The best GPU, for a caller that chooses among its kernels.
+pub fn open() -> Result<Box<dyn Device>> {
+    Ok(Box::new(Adapter::find()?))
+}
+
+/// Puts a model on the GPU, with its fastest kernels.
 pub fn load(model: &Model, options: &Options, progress: Progress) -> Result<Box<dyn Backend>> {
-    Ok(Box::new(Wgpu::load(|found| found, model, options, progress)?))
+    open()?.load(0, model, options, progress)
 }
 
 /// The GPU that would be used, unless it is a software one. Without a GPU's device node no driver is even loaded.

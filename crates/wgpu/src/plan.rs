@@ -5,13 +5,12 @@
 
 use redlite_backend::{Capacity, Error, MemoryPlan, Options, PAGE_TOKENS, Plan, Result};
 use redlite_backend::{LEAST_CONTEXT, SPARE_STATES, USUAL_CONTEXT};
-use redlite_experts::{Layout, Regions};
+use redlite_experts::Layout;
 use redlite_model::Model;
 
 use crate::conversations::Sizes;
 use crate::experts::Backing;
-use crate::gpu::SLACK;
-use crate::hardware::{Class, Hardware};
+use crate::hardware::{BUFFER_MARGIN, Class, Hardware, SLACK};
 use crate::pools::Pools;
 use crate::scratch::{Limits, Scratch};
 use crate::weights::Weights;
@@ -29,8 +28,6 @@ const MARGIN: u64 = 384 << 20;
 const DRIVER_BYTES: u64 = 192 << 20;
 /// On the host beside a discrete GPU, where NVIDIA's driver takes up to 350 MiB once it has compiled the kernels.
 const CARD_DRIVER_BYTES: u64 = 384 << 20;
-/// What a buffer of weights or scratch has beyond its contents, at most.
-const BUFFER_MARGIN: u64 = 2 * SLACK + Regions::ALIGN as u64;
 const STAGING_BYTES: u64 = 32 << 20;
 /// The router's kernel keeps two words for each expert in a workgroup's memory.
 const MOST_EXPERTS: usize = 2048;
@@ -82,7 +79,7 @@ impl Budget {
 
 impl Design {
     pub fn new(model: &Model, options: &Options, hardware: &Hardware) -> Result<Self> {
-        let buffer_bytes = hardware.buffer_bytes - BUFFER_MARGIN;
+        let buffer_bytes = hardware.usable_bytes();
         let weights = Weights::new(model, buffer_bytes);
         let dense: u64 = weights.images().map(|image| image.bytes + SLACK).sum();
         let sizes = Sizes::new(model, options.kv_type(), hardware.buffer_bytes);

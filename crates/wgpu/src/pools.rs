@@ -8,14 +8,14 @@ use redlite_model::{ExpertTensor, Model};
 use crate::hardware::Hardware;
 
 /// Slots of one size in one buffer.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Pool {
     pub slots: usize,
     pub slot_bytes: u64,
 }
 
 /// How the experts' memory is divided.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Pools {
     pub pools: Vec<Pool>,
     pub of_layer: Vec<usize>,

@@ -4,11 +4,19 @@ use std::collections::HashMap;
 
 use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
+use redlite_backend::Result;
 use wgpu::{BindGroup, BindGroupLayout, Device};
 
-use crate::gpu::Buffer;
+use crate::gpu::{BLOCK_BYTES, Buffer, full, one_line};
 use crate::shader::{Kernel, Library};
 use crate::trace::Trace;
+use crate::unavailable;
+
+/// Of a compiler's complaint, which may quote a whole kernel.
+const MOST_ERROR_CHARS: usize = 300;
+
+/// Gives a kernel's WGSL, from its name and its true WGSL.
+pub type Edit = fn(&str, String) -> String;
 
 /// `Args` of `common.wgsl`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
@@ -103,10 +111,13 @@ pub struct Pipelines {
     scratch: BindGroup,
     /// For kernels that use no state or pages.
     no_memory: BindGroup,
+    no_weights: BindGroup,
+    /// For tests.
+    pub edit: Option<Edit>,
 }
 
 impl Pipelines {
-    pub fn new(bindings: &Bindings, library: Library, scratch: BindGroup, no_memory: BindGroup) -> Self {
+    pub fn new(bindings: &Bindings, library: Library, [scratch, no_weights, no_memory]: [BindGroup; 3]) -> Self {
         let device = bindings.device.clone();
         let layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             label: None,
@@ -114,7 +125,10 @@ impl Pipelines {
             immediate_size: size_of::<Args>() as u32,
         });
         let (numbers, kernels, compiled) = Default::default();
-        Self { device, library, layout, numbers, kernels, compiled, scratch, no_memory }
+        let mut pipelines =
+            Self { device, library, layout, numbers, kernels, compiled, scratch, no_memory, no_weights, edit: None };
+        pipelines.number(Kernel::Ends("tick"));
+        pipelines
     }
 
     pub fn number(&mut self, kernel: Kernel) -> usize {
@@ -134,15 +148,33 @@ impl Pipelines {
     }
 
     /// Compiles the kernels that are new.
-    pub fn compile(&mut self) {
+    pub fn compile(&mut self) -> Result<()> {
         if self.compiled.len() < self.kernels.len() {
-            let new: Vec<_> = self.kernels[self.compiled.len()..].par_iter().map(|kernel| self.build(kernel)).collect();
-            self.compiled.extend(new);
+            let new = self.kernels[self.compiled.len()..].par_iter().map(|kernel| self.try_build(kernel));
+            self.compiled.extend(new.collect::<Result<Vec<_>>>()?);
+        }
+        Ok(())
+    }
+
+    fn try_build(&self, kernel: &Kernel) -> Result<wgpu::ComputePipeline> {
+        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        let scopes = [Internal, Validation, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
+        let pipeline = self.build(kernel);
+        let errors: Vec<_> = scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
+        match errors.first() {
+            None => Ok(pipeline),
+            Some(wgpu::Error::OutOfMemory { .. }) => Err(full(BLOCK_BYTES)),
+            Some(error) => {
+                Err(unavailable(format!("{kernel} does not compile: {:.MOST_ERROR_CHARS$}", one_line(error))))
+            }
         }
     }
 
     fn build(&self, kernel: &Kernel) -> wgpu::ComputePipeline {
-        let (source, entry) = self.library.source(kernel);
+        let (mut source, entry) = self.library.source(kernel);
+        if let Some(edit) = self.edit {
+            source = edit(&kernel.to_string(), source);
+        }
         let module = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
         // SAFETY: every loop and index is bounded by sizes that the model's description has checked, for which the
         // buffers were made. No value of a weight reaches an address but through a mask or a ranking.
@@ -161,7 +193,7 @@ impl Pipelines {
         })
     }
 
-    /// Commands that run compiled dispatches, each after the one before.
+    /// Commands that run compiled dispatches, each after the one before, and then count the pass.
     pub fn encode(&self, dispatches: &[Dispatch], trace: Option<&Trace>) -> wgpu::CommandEncoder {
         let mut encoder = self.device.create_command_encoder(&Default::default());
         let mut pass = encoder.begin_compute_pass(&Default::default());
@@ -176,6 +208,14 @@ impl Pipelines {
             pass.dispatch_workgroups(x, y, z);
             trace.inspect(|trace| pass.write_timestamp(&trace.queries, done));
         }
+        // Metal has a command buffer for each pass, so only the pass itself can show that it ran.
+        pass.set_pipeline(&self.compiled[0]);
+        if dispatches.is_empty() {
+            pass.set_bind_group(1, &self.no_weights, &[]);
+            pass.set_bind_group(2, &self.no_memory, &[]);
+        }
+        pass.set_immediates(0, bytemuck::bytes_of(&Args::default()));
+        pass.dispatch_workgroups(1, 1, 1);
         drop(pass);
         trace.inspect(|trace| trace.resolve(&mut encoder, dispatches.len()));
         encoder

@@ -4,17 +4,20 @@
 //! halts all that follow, and the host fetches it and goes on from there. A long step would miss in every layer, so it
 //! stops before each layer's experts. If the card can read them all from the host's memory, a short step halts only when
 //! it runs out of spare slots.
+//!
+//! Every pass counts itself on the device, and no report is believed unless it has the count of those submitted.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use redlite_backend::Result;
+use redlite_backend::{Error, Result};
 use redlite_model::Model;
 
+use crate::NAME;
 use crate::experts::Experts;
 use crate::gpu::{Buffer, Gpu, show_to_host};
 use crate::program::{Dispatch, Pipelines};
-use crate::scratch::{MOST_SPARES, SHORT_STEP, Scratch};
+use crate::scratch::{MOST_SPARES, SHORT_STEP, Scratch, TICKS};
 use crate::trace::Trace;
 
 /// Multiply-adds in one submission, unless one dispatch has more. At a fifth of a second on a slow GPU, that is well
@@ -94,6 +97,12 @@ pub struct Runner {
     trace: Option<Trace>,
     /// Layers since the last that missed.
     streak: usize,
+    /// The count of passes that each report must show.
+    due: [u32; 2],
+    /// Whether a program has failed, which may have left the count, the halt and the spare slots in any state.
+    has_failed: bool,
+    /// The last submission of a long step's last layer.
+    pace: Option<wgpu::SubmissionIndex>,
     pub counts: Counts,
 }
 
@@ -124,6 +133,9 @@ impl Runner {
             shown_hidden: 0,
             spare: None,
             streak: 0,
+            due: [0; 2],
+            has_failed: false,
+            pace: None,
             counts,
         })
     }
@@ -131,6 +143,27 @@ impl Runner {
     /// Lets go of the buffers that past dispatches used.
     pub fn forget(&mut self) {
         self.spare = None;
+    }
+
+    /// Gets ready for a step, whatever became of the last.
+    pub fn recover(&mut self) -> Result<()> {
+        self.pace = None;
+        if self.has_failed {
+            self.gpu.wait()?;
+            self.gpu.write_words(&self.ints, 0, &[0, self.counts.submissions as u32])?;
+            self.experts.empty_spares();
+            self.has_failed = false;
+        }
+        self.gpu.check()
+    }
+
+    /// Fails unless a report, whose submission has ended, is new and comes after every pass.
+    fn prove(&self, report: usize) -> Result<()> {
+        if self.reported(report, TICKS, 1)[0] == self.due[report] {
+            return Ok(());
+        }
+        let reason = "the GPU dropped part of a step, as Metal does when memory runs short; try again".into();
+        Err(Error::Device { backend: NAME, reason })
     }
 
     /// Floats that the last program left, from the end of the reports on.
@@ -164,7 +197,7 @@ impl Runner {
         if program.dispatches.is_empty() {
             return Ok(());
         }
-        self.pipelines.compile();
+        self.pipelines.compile()?;
         // An MTP head needs the residual stream after every step.
         let hidden = Some(tokens * self.hidden).filter(|&words| words <= self.scratch.shown_hidden).unwrap_or(0);
         let logits = program.outputs * (self.vocab + self.scratch.columns);
@@ -174,6 +207,7 @@ impl Runner {
             true => self.run_through(program, showing, tokens),
             false => self.run_ahead(&mut program, showing, tokens),
         };
+        self.has_failed |= outcome.is_err();
         outcome.and(self.gpu.wait()).inspect(|()| self.shown_hidden = hidden)
     }
 
@@ -181,14 +215,15 @@ impl Runner {
         let Program { dispatches, gates, .. } = program;
         let is_short = tokens <= SHORT_STEP && self.trace.is_none();
         match self.spare.take().filter(|spare| spare.showing == showing && spare.dispatches == dispatches) {
-            Some(spare) => self.start(spare.commands)?,
-            None => self.submit(&dispatches, showing)?,
+            Some(spare) => self.start(spare.commands, Some(showing))?,
+            None => self.submit(&dispatches, Some(showing))?,
         };
         // The next step is probably the same, and the host has nothing else to do.
         if is_short && showing.logits > 0 && dispatches.iter().map(|dispatch| dispatch.work).sum::<u64>() <= MOST_WORK {
             self.spare = Some(Spare { commands: self.encode(&dispatches, Some(showing)), dispatches, showing });
         }
         self.wait()?;
+        self.prove(0)?;
         // Of a long step the host sees only the last tokens' experts, which is no loss when none is ever evicted.
         self.note_hits(&gates, 0, tokens.min(SHORT_STEP));
         Ok(())
@@ -212,11 +247,12 @@ impl Runner {
                     true => (dispatches.len(), Showing { report, ..showing }),
                     false => (gates[gates_sent - 1].dispatches.end, Showing::routing(report, showing.words)),
                 };
-                under_way.push_back((self.submit(&dispatches[sent..end], showing)?, report, gates_sent));
+                under_way.push_back((self.submit(&dispatches[sent..end], Some(showing))?, report, gates_sent));
                 (sent, report) = (end, 1 - report);
             }
             let Some((submission, shown, gates_run)) = under_way.pop_front() else { return self.rest(1 - report) };
             self.gpu.wait_for(submission)?;
+            self.prove(shown)?;
             let halted = (self.reported(shown, 0, 1)[0] as usize).checked_sub(1);
             let reached = halted.unwrap_or(gates_run);
             self.note_hits(&gates[passed..reached], shown, tokens);
@@ -241,17 +277,30 @@ impl Runner {
         Ok(())
     }
 
+    /// Starts a long step's program, but for the dispatch that steering may yet join, and waits for the part before.
+    pub fn run_paced(&mut self, program: &mut Program) -> Result<()> {
+        self.pipelines.compile()?;
+        let dispatches: Vec<_> = program.dispatches.drain(..program.dispatches.len() - 1).collect();
+        let started = self.submit(&dispatches, None)?;
+        std::mem::replace(&mut self.pace, started).map_or(Ok(()), |before| self.gpu.wait_for(Some(before)))
+    }
+
     /// Runs a long step's program as far as its only gate and brings that gate's experts. The rest stays recorded.
     pub fn run_to_gate(&mut self, program: &mut Program, tokens: usize) -> Result<()> {
         let Some(gate) = program.gates.pop() else { return Ok(()) };
-        self.pipelines.compile();
+        self.pipelines.compile()?;
+        self.reach(&gate, program, tokens).inspect_err(|_| self.has_failed = true)
+    }
+
+    fn reach(&mut self, gate: &Gate, program: &mut Program, tokens: usize) -> Result<()> {
         let dispatches = std::mem::take(&mut program.dispatches);
         self.submit(
             &dispatches[..gate.dispatches.start],
-            Showing::routing(0, self.scratch.chosen + tokens * self.top_k),
+            Some(Showing::routing(0, self.scratch.chosen + tokens * self.top_k)),
         )?;
         self.experts.read_ahead(&mut self.gpu, gate.layer).and(self.wait())?;
-        self.serve(&gate, &dispatches, self.reported(0, self.scratch.chosen, tokens * self.top_k))?;
+        self.prove(0)?;
+        self.serve(gate, &dispatches, self.reported(0, self.scratch.chosen, tokens * self.top_k))?;
         program.dispatches = dispatches[gate.dispatches.start..].to_vec();
         Ok(())
     }
@@ -261,7 +310,7 @@ impl Runner {
         let wanted = self.experts.note(gate.layer, &chosen);
         for (round, some) in wanted.chunks(self.experts.slots(gate.layer)).enumerate() {
             if round > 0 {
-                self.submit(&dispatches[gate.dispatches.clone()], Showing::routing(0, 1))?;
+                self.submit(&dispatches[gate.dispatches.clone()], None)?;
                 self.wait()?;
             }
             self.experts.bring(&mut self.gpu, gate.layer, some)?;
@@ -282,14 +331,19 @@ impl Runner {
         self.gpu.wait()
     }
 
-    fn start(&mut self, commands: wgpu::CommandBuffer) -> Result<Option<wgpu::SubmissionIndex>> {
+    fn start(
+        &mut self,
+        commands: wgpu::CommandBuffer,
+        showing: Option<Showing>,
+    ) -> Result<Option<wgpu::SubmissionIndex>> {
         self.experts.publish(&mut self.gpu, &self.tables, &self.ints, &self.scratch)?;
         self.counts.submissions += 1;
+        showing.inspect(|showing| self.due[showing.report] = self.counts.submissions as u32);
         self.gpu.submit(Some(commands))
     }
 
     /// Starts dispatches, in as few submissions as a watchdog allows, and gives the last.
-    fn submit(&mut self, dispatches: &[Dispatch], showing: Showing) -> Result<Option<wgpu::SubmissionIndex>> {
+    fn submit(&mut self, dispatches: &[Dispatch], showing: Option<Showing>) -> Result<Option<wgpu::SubmissionIndex>> {
         let (mut first, mut work) = (0, 0);
         for (number, dispatch) in dispatches.iter().enumerate() {
             if (work > 0 && work + dispatch.work > MOST_WORK) || number - first == Trace::MOST_DISPATCHES {
@@ -298,7 +352,7 @@ impl Runner {
             }
             work += dispatch.work;
         }
-        self.submit_together(&dispatches[first..], Some(showing))
+        self.submit_together(&dispatches[first..], showing)
     }
 
     fn submit_together(
@@ -306,7 +360,7 @@ impl Runner {
         dispatches: &[Dispatch],
         showing: Option<Showing>,
     ) -> Result<Option<wgpu::SubmissionIndex>> {
-        let submission = self.start(self.encode(dispatches, showing))?;
+        let submission = self.start(self.encode(dispatches, showing), showing)?;
         if let Some(trace) = &mut self.trace {
             self.gpu.wait()?;
             trace.add(dispatches.iter().map(|dispatch| self.pipelines.name(dispatch)));
@@ -321,13 +375,14 @@ impl Runner {
                 let [at, to, len] = [at, to, len].map(|words| 4 * words as u64);
                 encoder.copy_buffer_to_buffer(&from.raw, at, &self.readback.raw, to, len);
             };
-            copy(&self.ints, [0, report * self.scratch.sorted, words]);
             let shown = 2 * self.scratch.sorted;
             let floats = [
                 [self.scratch.residual, shown, hidden],
                 [self.scratch.work, shown + self.scratch.shown_hidden, logits],
             ];
             floats.into_iter().filter(|span| span[2] > 0).for_each(|span| copy(&self.floats, span));
+            // Last, since it has the count.
+            copy(&self.ints, [0, report * self.scratch.sorted, words]);
             show_to_host(&mut encoder, &self.readback.raw);
         }
         encoder.finish()

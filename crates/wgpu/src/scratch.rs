@@ -14,6 +14,8 @@ pub const ATTENTION_PIECES: usize = 256;
 pub const MOST_SPLITS: usize = 128;
 /// The most slots, over all pools, into which kernels may fetch experts during a step.
 pub const MOST_SPARES: usize = 256;
+/// The word of `ints` that counts the passes that have run.
+pub const TICKS: usize = 1;
 /// The host searches this many peaks of a row of logits, and then only under the highest.
 const MOST_COLUMNS: usize = 4096;
 

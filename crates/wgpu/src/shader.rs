@@ -9,7 +9,7 @@ use redlite_model::{HeadOrder, Model, RopePairs};
 use crate::books::BOOKS;
 use crate::hardware::{Class, Hardware, Matrices};
 use crate::pages::Layout;
-use crate::scratch::{MOST_SPLITS, SHORT_STEP, Scratch};
+use crate::scratch::{MOST_SPLITS, SHORT_STEP, Scratch, TICKS};
 use crate::source::Constants;
 
 /// The text of these files of `shaders/`.
@@ -144,7 +144,7 @@ pub fn heads_together(model: &Model) -> usize {
 }
 
 /// What the kernels of one backend are built for.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Variant {
     pub kv: KvType,
     pub streaming: bool,
@@ -153,7 +153,7 @@ pub struct Variant {
     pub integer_dots: bool,
     pub matrices: Option<Matrices>,
     /// Whether code is written out for speed, which a software GPU would take minutes to compile.
-    unrolled: bool,
+    pub unrolled: bool,
 }
 
 impl Variant {
@@ -239,6 +239,7 @@ impl Library {
             ("ROUTED_OUTER", scratch.routed_outer),
             ("SHARED_OUTER", scratch.shared_outer),
             ("HALT", 0),
+            ("TICKS", TICKS),
             ("HISTORY", scratch.history),
             ("CHOSEN", scratch.chosen),
             ("SORTED", scratch.sorted),

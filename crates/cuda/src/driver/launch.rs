@@ -78,7 +78,9 @@ impl Launcher {
             let mut module = null_mut();
             // SAFETY: the image is a whole fatbin.
             let code = unsafe { sys::cuModuleLoadData(&mut module, image.0.as_ptr().cast()) };
-            if code != CUresult::CUDA_SUCCESS {
+            if code == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+                check("loading the kernels", code)?;
+            } else if code != CUresult::CUDA_SUCCESS {
                 let (name, why) = (&gpu.info.name, describe(code));
                 return Err(unavailable(format!(
                     "the kernels do not load on {name} ({why}); update the driver, or build for this GPU"
@@ -214,5 +216,51 @@ impl Drop for Graph {
         let _ = self.gpu.bind();
         // SAFETY: the driver lets a running graph finish first.
         let _ = unsafe { sys::cuGraphExecDestroy(self.handle) };
+    }
+}
+
+/// Keeps the host from running far ahead of the GPU.
+#[derive(Debug)]
+pub struct Pace {
+    gpu: Arc<Gpu>,
+    /// The newer first. One that was never recorded counts as reached.
+    events: [sys::CUevent; 2],
+}
+
+// SAFETY: events belong to the context, and are used by one thread at a time.
+unsafe impl Send for Pace {}
+
+impl Pace {
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        let mut pace = Self { gpu: gpu.clone(), events: [null_mut(); 2] };
+        gpu.bind()?;
+        for event in &mut pace.events {
+            // SAFETY: it writes only the handle.
+            check("making an event", unsafe {
+                sys::cuEventCreate(event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32)
+            })?;
+        }
+        Ok(pace)
+    }
+
+    /// Waits for the work that was enqueued before the last call.
+    pub fn keep(&mut self) -> Result<()> {
+        self.gpu.bind()?;
+        self.events.swap(0, 1);
+        // SAFETY: the events and the stream live as long as `self`.
+        unsafe {
+            check("running a step", sys::cuEventRecord(self.events[0], self.gpu.stream))?;
+            check("running a step", sys::cuEventSynchronize(self.events[1]))
+        }
+    }
+}
+
+impl Drop for Pace {
+    fn drop(&mut self) {
+        let _ = self.gpu.bind();
+        for event in self.events.into_iter().filter(|event| !event.is_null()) {
+            // SAFETY: the driver keeps an event until it has been reached.
+            let _ = unsafe { sys::cuEventDestroy_v2(event) };
+        }
     }
 }

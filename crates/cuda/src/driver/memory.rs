@@ -40,6 +40,11 @@ impl DeviceMemory {
     pub fn start(&self) -> Ptr<u8> {
         Ptr::new(self.address)
     }
+
+    /// What it takes of the device.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
 }
 
 impl Drop for DeviceMemory {

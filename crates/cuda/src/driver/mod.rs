@@ -12,7 +12,7 @@ use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use redlite_backend::{Error, Result};
 
-pub use launch::{Graph, Kernel, Launcher, Shape};
+pub use launch::{Graph, Kernel, Launcher, Pace, Shape};
 pub use memory::{DeviceMemory, GRANULE, Pinned};
 
 use crate::geometry::SHARED_LIMIT;
@@ -34,10 +34,15 @@ static IMAGES: &[&Aligned<[u8]>] = include!(concat!(env!("OUT_DIR"), "/images.rs
 #[derive(Clone, Debug)]
 pub struct Info {
     pub name: String,
+    pub capability: (usize, usize),
+    /// Its version, in a few words.
+    pub driver: String,
+    /// Whether its memory is the host's, as on Jetson and DGX Spark.
+    pub is_integrated: bool,
     pub multiprocessors: usize,
     /// The most shared memory that a block may have.
     pub block_shared: usize,
-    /// Bytes that were free once this process had its context.
+    /// Bytes that were free once this process had its context. An integrated GPU counts the page cache as used.
     pub free: u64,
 }
 
@@ -66,8 +71,21 @@ fn describe(code: CUresult) -> String {
 fn check(doing: &str, code: CUresult) -> Result<()> {
     match code {
         CUresult::CUDA_SUCCESS => Ok(()),
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+            // The driver does not say how much it wanted.
+            Err(Error::OutOfMemory { bytes: GRANULE, reason: format!("{doing}: the GPU is full") })
+        }
         _ => Err(Error::Device { backend: NAME, reason: format!("{doing}: {}", describe(code)) }),
     }
+}
+
+/// Such as `580.65.06`. The driver's interface tells only the version of CUDA, which many releases share.
+fn driver_release() -> Option<String> {
+    let loaded = std::fs::read_to_string("/proc/self/maps").ok()?;
+    let path = loaded.lines().find(|line| line.contains("/libcuda.so"))?.split_whitespace().last()?;
+    // Under WSL every release has one name, in a folder of its own.
+    let release = path.split_once("libcuda.so.").map(|parts| parts.1).filter(|release| release.len() > "1.1".len());
+    Some(release.unwrap_or(path).into())
 }
 
 impl Gpu {
@@ -89,8 +107,8 @@ impl Gpu {
             }
             let (mut version, mut device, mut name) = (0, 0, [0; 256]);
             start(sys::cuDriverGetVersion(&mut version))?;
+            let found = format!("{}.{}", version / 1000, version % 1000 / 10);
             if version < OLDEST_DRIVER {
-                let found = format!("{}.{}", version / 1000, version % 1000 / 10);
                 return Err(unavailable(format!(
                     "the NVIDIA driver is for CUDA {found}; install version 525 or newer"
                 )));
@@ -115,11 +133,21 @@ impl Gpu {
             let block_shared = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
             let block_shared = if restrictions.older { SHARED_LIMIT } else { block_shared };
             let multiprocessors = restrictions.multiprocessors.unwrap_or(multiprocessors);
+            let is_integrated = restrictions.integrated || attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+            let driver = format!("driver {} for CUDA {found}", driver_release().unwrap_or_else(|| "unknown".into()));
 
             let mut context = null_mut();
             start(sys::cuDevicePrimaryCtxRetain(&mut context, device))?;
             let mut gpu = Self {
-                info: Info { name, multiprocessors, block_shared, free: 0 },
+                info: Info {
+                    name,
+                    capability: (major, minor),
+                    driver,
+                    is_integrated,
+                    multiprocessors,
+                    block_shared,
+                    free: 0,
+                },
                 device,
                 context,
                 stream: null_mut(),

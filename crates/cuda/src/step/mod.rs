@@ -10,8 +10,8 @@ use redlite_model::Model;
 pub use queue::{Label, Queue, Release};
 
 use crate::abi::{
-    BOOK_BYTES, Batch, CANDIDATES, Candidate, Choose, Embed, Evict, Join, NARROW_TOKENS, Norm, Product, Ptr, SEARCHERS,
-    Search, Steer, Sweep,
+    BOOK_BYTES, Batch, CANDIDATES, COMBINE_THREADS, Candidate, Choose, Embed, Evict, Join, NARROW_TOKENS, Norm,
+    Product, Ptr, SEARCHERS, Search, Steer, Sweep,
 };
 use crate::batch::Outline;
 use crate::conversations::Chunking;
@@ -157,6 +157,11 @@ impl<'a> Encoder<'a> {
         Shape::new([self.outline.tokens, 1, 1], ROW_THREADS)
     }
 
+    /// The same for both kernels that norm a row, so that a step that is taken up again keeps its bits.
+    fn norm_threads(&self) -> usize {
+        (self.loaded.model.shape.hidden / 4).next_multiple_of(32).min(COMBINE_THREADS)
+    }
+
     fn norm(&self, weights: Ptr<f32>, rows: Ptr<i32>, output: Ptr<u8>) -> Norm {
         let Loaded { model, scratch, .. } = self.loaded;
         let (width, epsilon) = (model.shape.hidden as i32, model.shape.epsilon);
@@ -239,7 +244,7 @@ impl<'a> Encoder<'a> {
             Input::Activations(input) => Ok(input),
             Input::Normed { weights, rows } => {
                 let norm = self.norm(weights, rows, self.loaded.scratch.normed);
-                self.queue.launch(RMS_NORM, Shape::new([tokens, 1, 1], ROW_THREADS), Release::Early, &norm)?;
+                self.queue.launch(RMS_NORM, Shape::new([tokens, 1, 1], self.norm_threads()), Release::Early, &norm)?;
                 Ok(norm.output)
             }
         }

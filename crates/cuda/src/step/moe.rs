@@ -4,12 +4,12 @@ use redlite_backend::{Branches, Result};
 
 use super::{Encoder, LONE, Loaded, Opens, Operation, Release, SWEEP, WIDE, WIDTHS_CHECKED};
 use crate::abi::{
-    COMBINE_THREADS, Choose, Combine, Experts, Fetch, NARROW_TOKENS, PAIR_HEADROOM, Place, Product, Ptr, Route, Routes,
-    Sort, Sweep, WIDE_TOKENS,
+    Choose, Combine, Experts, Fetch, NARROW_TOKENS, PAIR_HEADROOM, Place, Product, Ptr, Route, Routes, Sort, Sweep,
+    WIDE_TOKENS,
 };
 use crate::driver::{Kernel, Shape};
-use crate::experts::{Cache, Source, serve_misses};
 use crate::geometry::Cut;
+use crate::host::HostTier;
 use crate::room::choice_bytes;
 use crate::scratch::most_bundles;
 use crate::sweep::SweepCut;
@@ -49,13 +49,13 @@ impl Loaded {
     }
 
     /// Whether a step may want more experts of a layer than the cache has slots, and so needs the overflow area.
-    pub fn overflows(&self, cache: &Cache, tokens: usize) -> bool {
-        (tokens * self.model.shape.top_k).min(self.model.shape.experts) > cache.size.kept + cache.size.lent
+    pub fn overflows(&self, tokens: usize) -> bool {
+        (tokens * self.model.shape.top_k).min(self.model.shape.experts) > self.routed.size.kept + self.routed.size.lent
     }
 
     /// Whether the host must count the experts that a step wants, since no kernel sees all its pairs.
     pub fn counts_on_host(&self, tokens: usize) -> bool {
-        tokens == 1 && self.routed.cache.is_none()
+        tokens == 1 && self.routed.cache().is_none()
     }
 }
 
@@ -119,9 +119,9 @@ impl Encoder<'_> {
     }
 
     /// Brings the experts that the step wants to the device, and gives their addresses.
-    fn gather(&mut self, layer: usize, routes: Routes, choose: Choose, cache: &Cache) -> Result<Ptr<u64>> {
+    fn gather(&mut self, layer: usize, routes: Routes, choose: Choose, host: &HostTier) -> Result<Ptr<u64>> {
         let Loaded { model, scratch, routed, geometry, .. } = self.loaded;
-        let (size, stride) = (cache.size, routed.stride(layer));
+        let (size, stride) = (routed.size, routed.stride(layer));
         let slots = size.kept + size.lent;
         let place = Place {
             routes,
@@ -130,13 +130,13 @@ impl Encoder<'_> {
             clock: scratch.clocks.at(layer),
             counters: scratch.counters,
             addresses: scratch.addresses,
-            misses: if let Source::Store(_, list) = &cache.source { list.start() } else { scratch.misses },
+            misses: if layer < host.mirror.len() { scratch.misses } else { host.list.start() },
             kept_at: routed.kept_at(layer),
-            lent_at: routed.lent_at(layer, size),
+            lent_at: routed.lent_at(layer),
             overflow_at: routed.overflow_at(),
             stride,
             kept: size.kept as i32,
-            usable: if self.loaded.overflows(cache, self.outline.tokens) { size.kept } else { slots } as i32,
+            usable: if self.loaded.overflows(self.outline.tokens) { size.kept } else { slots } as i32,
             experts: model.shape.experts as i32,
         };
         self.queue.part = "cache";
@@ -146,13 +146,13 @@ impl Encoder<'_> {
             Release::Early,
             &place,
         )?;
-        match &cache.source {
-            Source::Mirror(layers) => {
-                let fetch = Fetch { misses: scratch.misses, source: layers[layer].start::<u8>().0, stride };
+        match host.mirror.get(layer) {
+            Some(mirror) => {
+                let fetch = Fetch { misses: scratch.misses, source: mirror.start::<u8>().0, stride };
                 self.queue.launch(FETCH, Shape::new([geometry.multiprocessors, 1, 1], 256), Release::Early, &fetch)?;
             }
-            Source::Store(store, list) => {
-                serve_misses(self.gpu, model, layer, store, list)?;
+            None => {
+                host.serve_misses(self.gpu, model, layer)?;
                 self.queue.unlink();
             }
         }
@@ -175,13 +175,13 @@ impl Encoder<'_> {
             return Ok(());
         }
         let mut experts = Experts { addresses: Ptr::NULL, first: routed.kept_at(layer), stride: routed.stride(layer) };
-        if let Some(cache) = routed.cache.as_ref().filter(|_| branches != Branches::Shared) {
-            experts.addresses = self.gather(layer, routes, std::mem::take(&mut choose), cache)?;
+        if let Some((_, host)) = routed.cache().filter(|_| branches != Branches::Shared) {
+            experts.addresses = self.gather(layer, routes, std::mem::take(&mut choose), host)?;
         }
 
         let method = self.method(layer, branches);
         let sorted = !matches!(method, Method::Pairwise);
-        let counts = routed.cache.is_none() && !self.loaded.counts_on_host(tokens);
+        let counts = routed.cache().is_none() && !self.loaded.counts_on_host(tokens);
         self.queue.part = "experts";
         if sorted || counts {
             let sort = Sort {
@@ -250,7 +250,7 @@ impl Encoder<'_> {
                 self.queue.launch(SWEEP, down.shape, Release::Early, &complete(sweep, (inner, width), (output, hidden)))
             }
         }?;
-        let threads = (shape.hidden / 4).next_multiple_of(32).min(COMBINE_THREADS);
+        let threads = self.norm_threads();
         let blocks = Shape::new([shape.hidden.div_ceil(4 * threads), tokens, 1], threads);
         let next_norm = match next {
             Some(&Operation::Mixer(next)) if blocks.grid[0] == 1 => dense.layers[next].mixer_norm,

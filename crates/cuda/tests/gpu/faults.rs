@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, thread};
 
-use redlite_backend::{Backend, Draw, Error, Result};
+use redlite_backend::{Backend, Draw, Error, Options, Result};
 use redlite_model::Model;
 use redlite_synth::{Size, Spec};
 
@@ -101,4 +101,60 @@ fn a_failed_kernel_or_copy_is_an_error_and_no_token() {
     // A kernel that crashes is heard of only when the host next waits.
     backend.begin(&[conversation.span(&[7], 1, &[])]).and_then(|()| backend.head()).unwrap();
     assert!(matches!(stub.with("cuStreamSynchronize", LAUNCH_FAILED, || backend.finish()), Err(Error::Device { .. })));
+}
+
+/// 38 MiB of experts.
+fn larger_model() -> Model {
+    Model::open(Spec { size: Size { experts: 192, ..Size::TINY }, ..Spec::qwen3next() }.temp().path()).unwrap()
+}
+
+#[test]
+fn a_driver_that_runs_no_kernel_fails_the_first_run_check() {
+    let Some(stub) = Stub::enter() else { return };
+    let start = || redlite_trial::load(&mut *redlite_cuda::open()?, &model(), &options(false), &|_, _| (), None);
+    let line = stub.with("major", 12, start).err().unwrap().to_string();
+    let sets = ["tensor-core kernels failed (the embedding", "kernels that do not overlap failed", "F32 kernels that"];
+    assert!(line.contains("Stub (sm_125") && sets.iter().all(|set| line.contains(set)), "{line}");
+    assert!(matches!(stub.with("cuLaunchKernelEx", 2, start), Err(Error::OutOfMemory { .. })));
+}
+
+#[test]
+fn a_refusal_to_pin_the_experts_costs_only_speed() {
+    let Some(stub) = Stub::enter() else { return };
+    let (model, options) = (larger_model(), Options { cache: Some(1 << 20), ..options(false) });
+    assert!(load(WHOLE_GPU, &model, &options).held().experts >= model.routed_expert_bytes());
+    stub.with("most_pinned", 20 << 20, || {
+        let mut backend = load(WHOLE_GPU, &model, &options);
+        let conversation = Conversation::new(&mut *backend, 1);
+        run(&mut *backend, &model, &[conversation.span(&[7], 1, &[])]).unwrap();
+        assert_eq!(backend.held().experts, 0);
+    });
+}
+
+#[test]
+fn an_integrated_gpu_holds_experts_once_and_gives_memory_back() {
+    let Some(stub) = Stub::enter() else { return };
+    let model = larger_model();
+    let mut backend =
+        stub.with("integrated", 1, || stub.with("free", 1 << 20, || load(WHOLE_GPU, &model, &options(false))));
+    let (full, all) = (backend.held(), model.routed_expert_bytes());
+    assert!(backend.plan().vram.is_none() && (all..all + (4 << 20)).contains(&full.experts), "{full:?}");
+    let conversation = Conversation::new(&mut *backend, 5000);
+    assert!(backend.held().states > 0);
+    backend.free_state(conversation.state);
+    conversation.pages.into_iter().for_each(|page| backend.free_page(page));
+    backend.limit_memory(full.total() - all / 2).unwrap();
+    assert!(backend.held().states == 0 && backend.held().experts <= all / 2);
+    backend.limit_memory(u64::MAX).unwrap();
+    assert_eq!(backend.held(), full);
+}
+
+#[test]
+fn only_a_long_step_waits_between_layers() {
+    let Some(stub) = Stub::enter() else { return };
+    let model = model();
+    let mut backend = load(WHOLE_GPU, &model, &options(false));
+    let conversation = Conversation::new(&mut *backend, 128);
+    let mut waits = |tokens| run(&mut *backend, &model, &[conversation.span(&[7; 128][..tokens], 1, &[])]).is_err();
+    assert_eq!(stub.with("cuEventSynchronize", LAUNCH_FAILED, || [waits(127), waits(128)]), [false, true]);
 }

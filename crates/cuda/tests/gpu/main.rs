@@ -3,6 +3,7 @@
 
 mod batches;
 mod cache;
+mod compiler;
 #[cfg(all(feature = "cuda", target_os = "linux"))]
 mod faults;
 mod features;
@@ -17,8 +18,8 @@ use redlite_cuda::Restrictions;
 use redlite_model::Model;
 
 /// With one multiprocessor even tiny models take the launches of large ones.
-const SMALL_GPU: Restrictions = Restrictions { multiprocessors: Some(1), older: true };
-const WHOLE_GPU: Restrictions = Restrictions { multiprocessors: None, older: false };
+const SMALL_GPU: Restrictions = Restrictions { multiprocessors: Some(1), older: true, ..WHOLE_GPU };
+const WHOLE_GPU: Restrictions = Restrictions { multiprocessors: None, older: false, integrated: false };
 
 fn no_gpu() -> bool {
     let Err(why) = redlite_cuda::device() else { return false };

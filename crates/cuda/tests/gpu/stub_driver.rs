@@ -6,6 +6,7 @@
 
 use std::ffi::c_char;
 use std::path::Path;
+use std::sync::Mutex;
 
 fn setting(name: &str) -> Option<i32> {
     std::fs::read_to_string(Path::new(&std::env::var_os("STUB_SETTINGS")?).join(name)).ok()?.parse().ok()
@@ -22,6 +23,22 @@ macro_rules! driver {
     )*};
 }
 
+/// The start and size of all that is pinned.
+static PINNED: Mutex<Vec<(usize, usize)>> = Mutex::new(Vec::new());
+
+/// Refuses to go beyond the setting `most_pinned`, as WSL does.
+#[unsafe(no_mangle)]
+extern "C" fn cuMemHostRegister_v2(start: usize, bytes: usize) -> i32 {
+    let mut pinned = PINNED.lock().unwrap();
+    if setting("most_pinned").is_some_and(|most| pinned.iter().map(|part| part.1).sum::<usize>() + bytes > most as usize) {
+        return OUT_OF_MEMORY;
+    }
+    pinned.push((start, bytes));
+    0
+}
+
+const OUT_OF_MEMORY: i32 = 2;
+const INTEGRATED: i32 = 18;
 const COMPUTE_CAPABILITY_MAJOR: i32 = 75;
 const SHARED_MEMORY_OF_A_BLOCK: i32 = 97;
 
@@ -32,13 +49,16 @@ driver! {
     cuDeviceGetAttribute(value: &mut i32, which: i32) => *value = match which {
         COMPUTE_CAPABILITY_MAJOR => setting("major").unwrap_or(8),
         SHARED_MEMORY_OF_A_BLOCK => 99 << 10,
+        INTEGRATED => setting("integrated").unwrap_or(0),
         _ => 5,
     };
-    cuMemGetInfo_v2(free: &mut usize) => *free = 8 << 30;
+    cuMemGetInfo_v2(free: &mut usize) => *free = setting("free").map_or(8 << 30, |free| free as usize);
+    cuMemHostUnregister(start: usize) => PINNED.lock().unwrap().retain(|part| part.0 != start);
     cuMemAlloc_v2(address: &mut u64) => *address = 1 << 32;
     cuInit(); cuDeviceGet(); cuDevicePrimaryCtxRetain(); cuDevicePrimaryCtxRelease_v2(); cuCtxSetCurrent();
     cuStreamCreate(); cuStreamSynchronize(); cuStreamDestroy_v2();
-    cuMemFree_v2(); cuMemHostRegister_v2(); cuMemHostGetDevicePointer_v2(); cuMemHostUnregister();
+    cuMemFree_v2(); cuMemHostGetDevicePointer_v2();
+    cuEventCreate(); cuEventRecord(); cuEventSynchronize(); cuEventDestroy_v2();
     cuMemcpyHtoDAsync_v2(); cuMemcpyDtoHAsync_v2(); cuMemcpyDtoDAsync_v2(); cuMemsetD8Async();
     cuModuleLoadData(); cuModuleGetFunction(); cuModuleUnload();
     cuFuncGetAttribute(); cuFuncSetAttribute(); cuLaunchKernelEx();

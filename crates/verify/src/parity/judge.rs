@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use redlite_backend::{PAGE_TOKENS, Routing};
 use redlite_oracle::{MixerState, Oracle, Route, add, widen};
+use redlite_trial::{SCORE_ROUNDING, rms, shortfall};
 
-use super::report::rms;
 use super::start::Start;
 use super::trace::{LayerTrace, Trace};
 use super::{Limit, Report, SharedDetail, Stage, Verdict};
@@ -13,8 +13,6 @@ use crate::Result;
 
 /// Outputs of the shared branch that are shown.
 const SAMPLES: usize = 8;
-/// What 8-bit activations can do to the difference of two scores, relative to the scores' size.
-const FAST_SCORE_ROUNDING: f64 = 0.03;
 
 /// One vector for each token.
 type Vectors = Vec<Vec<f64>>;
@@ -120,7 +118,7 @@ impl Judge<'_> {
         route: &mut Route,
     ) -> Result<Option<(Verdict, String)>> {
         let shape = self.start.model.shape;
-        let rounding = if self.start.check.fast { FAST_SCORE_ROUNDING } else { Limit::of(false, false).value() };
+        let rounding = if self.start.check.fast { SCORE_ROUNDING } else { Limit::of(false, false).value() };
         let listed = traced.routing.experts.chunks(shape.top_k).nth(token).unwrap_or_default();
         let chosen: Vec<_> = listed.iter().map(|&expert| expert as usize).collect();
         let [theirs, ours] = [&chosen, &route.experts].map(|experts| experts.iter().copied().collect::<BTreeSet<_>>());
@@ -186,11 +184,4 @@ impl Judge<'_> {
 /// What has been added to each token's input.
 fn added(outputs: &Vectors, inputs: &Vectors) -> Vectors {
     outputs.iter().zip(inputs).map(|(output, input)| output.iter().zip(input).map(|(o, i)| o - i).collect()).collect()
-}
-
-/// By how much the best expert that was passed over beats the worst that was chosen.
-fn shortfall(scores: &[f64], chosen: &BTreeSet<usize>) -> f64 {
-    let passed_over = (0..scores.len()).filter(|expert| !chosen.contains(expert));
-    let best = passed_over.map(|expert| scores[expert]).fold(f64::NEG_INFINITY, f64::max);
-    best - chosen.iter().map(|&expert| scores[expert]).fold(f64::INFINITY, f64::min)
 }

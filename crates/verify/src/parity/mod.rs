@@ -14,7 +14,8 @@ use std::ops::Range;
 use redlite_backend::Backend;
 use redlite_model::Model;
 
-pub use report::{Difference, Limit, Report, Row, SharedDetail, Verdict};
+pub use redlite_trial::{Difference, Limit};
+pub use report::{Report, Row, SharedDetail, Verdict};
 
 use crate::{Error, Result, within};
 

@@ -1,6 +1,7 @@
 //! Drives a backend through one step, and records what it computes.
 
 use redlite_backend::{Backend, Branches, PAGE_TOKENS, PageId, Result, Routing, Span, StateId};
+use redlite_trial::seeded;
 
 use super::Stage;
 use super::start::Start;
@@ -41,7 +42,7 @@ fn restore(start: &Start, backend: &mut dyn Backend, state: StateId, pages: &mut
     for number in 0..start.positions().end.div_ceil(PAGE_TOKENS) {
         pages.push(backend.new_page()?);
         if mixes {
-            backend.write_page(pages[number], &start.page(number))?;
+            backend.write_page(pages[number], &seeded::page(start.model, number))?;
         }
     }
     if mixes { backend.write_state(state, &start.recurrent_state()) } else { Ok(()) }

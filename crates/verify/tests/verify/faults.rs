@@ -89,7 +89,7 @@ fn a_swapped_expert_fails_the_routed_branch_and_not_the_router() {
 #[test]
 fn a_stray_read_fails_the_shared_stage() {
     let model = open(&sound());
-    let mut backend = Nosy { inner: load(&model, true), model: model.clone(), spoils_products: false };
+    let mut backend = Nosy::new(&model, true);
     assert_eq!(failures(&model, &mut backend, false), ["shared: layer 0 shared"]);
     let report = run(&model, &mut backend, Stage::Shared, false);
     assert_eq!((report.shared[0].file_reads, report.shared[0].samples.len()), (1, 8));
@@ -98,7 +98,7 @@ fn a_stray_read_fails_the_shared_stage() {
 #[test]
 fn one_product_that_is_not_a_number_fails_the_matrix_stage() {
     let model = open(&sound());
-    let mut backend = Nosy { inner: load(&model, true), model: model.clone(), spoils_products: true };
+    let mut backend = Nosy { spoils_products: true, ..Nosy::new(&model, true) };
     assert!(run(&model, &mut backend, Stage::Matrix, true).rows.iter().all(|row| row.verdict == Verdict::Fail));
 }
 
@@ -143,7 +143,7 @@ fn conformance_finds_a_feature_that_is_ignored_or_misplaced() {
 #[test]
 fn a_backend_with_no_kernel_for_steering_steers_through_the_host() {
     let load = |model: &Model, kv| -> redlite_verify::Result<Box<dyn Backend>> {
-        Ok(Box::new(Nosy { inner: load(model, kv == KvType::F32), model: model.clone(), spoils_products: false }))
+        Ok(Box::new(Nosy::new(model, kv == KvType::F32)))
     };
     Feature::Steering.check(&load).unwrap().unwrap();
 }

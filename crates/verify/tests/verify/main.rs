@@ -2,6 +2,7 @@
 
 mod faults;
 mod nosy;
+mod trial;
 
 use redlite_backend::{Backend, KvType};
 use redlite_engine::Resources;
@@ -112,6 +113,11 @@ fn the_longest_context_matches_the_oracle_at_its_end() {
         Ok(redlite_engine::load_backend(model, &resources, 1, &|_, _| ())?)
     };
     Feature::FarPosition.check(&load).unwrap().unwrap();
+}
+
+#[test]
+fn a_step_that_is_set_aside_keeps_its_bits() {
+    Feature::SetAside.check(&|model, kv| Ok(load(model, kv == KvType::F32))).unwrap().unwrap();
 }
 
 #[test]

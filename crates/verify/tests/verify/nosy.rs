@@ -3,12 +3,22 @@
 use redlite_backend::*;
 use redlite_model::{Matrix, Model};
 
+/// What happens in place of a kernel.
+pub type Trouble = fn() -> Error;
+
 /// Reads the file whenever it computes experts.
 pub struct Nosy {
     pub inner: Box<dyn Backend>,
     pub model: Model,
     /// Also makes the last product of each matrix NaN.
     pub spoils_products: bool,
+    pub trouble: Option<Trouble>,
+}
+
+impl Nosy {
+    pub fn new(model: &Model, exact: bool) -> Self {
+        Self { inner: crate::load(model, exact), model: model.clone(), spoils_products: false, trouble: None }
+    }
 }
 
 macro_rules! pass_on {
@@ -22,7 +32,7 @@ macro_rules! pass_on {
 impl Backend for Nosy {
     fn experts(&mut self, layer: usize, branches: Branches) -> Result<()> {
         self.model.output_norm.read(&self.model.file)?;
-        self.inner.experts(layer, branches)
+        self.trouble.map_or_else(|| self.inner.experts(layer, branches), |trouble| Err(trouble()))
     }
 
     fn plan(&self) -> &Plan {

@@ -84,3 +84,19 @@ fn pages_survive_as_they_and_states_take_turns_with_the_budget() {
     assert_eq!(backend.read_state(states[1]).unwrap(), values);
     assert!(backend.read_state(states[2]).unwrap().iter().all(|&value| value == 0.0));
 }
+
+#[test]
+fn unified_memory_gets_freed_pages_and_states_back() {
+    if skipped() {
+        return;
+    }
+    let (_file, model) = open(&micro());
+    let mut backend = load_as(|found| Hardware { unified: true, ..found }, &model, &options(true));
+    let (state, mut pages) = (backend.new_state().unwrap(), [(); 1000].map(|()| backend.new_page().unwrap()).to_vec());
+    let (full, kept) = (backend.held().states, pages.pop().unwrap());
+    let values = Random::new(1).floats(backend.plan().capacity.page_bytes / 4, 1.0);
+    backend.write_page(kept, &values).unwrap();
+    backend.free_state(state);
+    pages.into_iter().for_each(|page| backend.free_page(page));
+    assert!(backend.held().states < full / 3 && backend.read_page(kept).unwrap() == values);
+}

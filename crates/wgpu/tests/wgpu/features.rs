@@ -52,6 +52,36 @@ fn attention_passes_at_a_far_position() {
 }
 
 #[test]
+#[ignore = "compiles many kernels"]
+fn a_step_that_is_set_aside_keeps_its_bits() {
+    if !skipped() {
+        conforms(Feature::SetAside, |found| found, None);
+        conforms(Feature::SetAside, |found| found, Some(100 << 10));
+    }
+}
+
+#[test]
+#[ignore = "compiles many kernels"]
+fn one_conversation_s_nan_stays_its_own() {
+    if !skipped() {
+        conforms(Feature::Isolation, |found| found, None);
+        conforms(Feature::Isolation, without_matrices, Some(150 << 10));
+    }
+}
+
+#[test]
+#[ignore = "compiles many kernels"]
+fn experts_in_host_memory_give_way_and_come_back() {
+    if !skipped() {
+        for cache in [None, Some(20 << 20)] {
+            conforms(Feature::Pressure, |found| Hardware { unified: true, ..found }, cache);
+        }
+        conforms(Feature::Pressure, |found| Hardware { unified: false, host_memory: 1 << 30, ..found }, Some(4 << 20));
+        conforms(Feature::Pressure, |found| Hardware { unified: false, host_memory: 0, ..found }, Some(4 << 20));
+    }
+}
+
+#[test]
 fn sampling_under_the_peaks_draws_what_a_search_of_all_logits_does() {
     if skipped() {
         return;

@@ -3,6 +3,7 @@
 //! A software GPU takes minutes to compile the kernels of every format, so those tests are ignored by default.
 
 mod conversations;
+mod faults;
 mod features;
 mod formats;
 mod metal;

@@ -67,7 +67,7 @@ fn every_kernel_translates() {
     shaders.extend(backend.shaders());
 
     let entries: BTreeSet<_> = shaders.iter().map(|shader| shader.1).collect();
-    let all = "attend choose combine convolve fetch flash gate join main pair peaks prepare recur snapshot sort";
+    let all = "attend choose combine convolve fetch flash gate join main pair peaks prepare recur snapshot sort tick";
     assert_eq!(entries, all.split(' ').collect());
     shaders.iter().for_each(|(source, entry)| translate(source, entry));
 }

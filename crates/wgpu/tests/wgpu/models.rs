@@ -148,7 +148,8 @@ fn weights_that_are_not_numbers_are_an_error() {
     let model = Model::open(file.path()).unwrap();
     let mut backend = load_as(|found| Hardware { integer_dots: true, ..found }, &model, &options(false));
     for chunk in [1, 12] {
-        let error = logits(&mut backend, &model, &[5; 12], chunk).unwrap_err().to_string();
+        logits(&mut backend, &model, &[5; 12], chunk).unwrap();
+        let error = backend.sample(&[redlite_backend::Draw::GREEDY]).unwrap_err().to_string();
         assert!(error.contains("not a number"), "{error}");
     }
 }

@@ -1,0 +1,123 @@
+//! The host's part in serving the device's misses.
+
+use redlite_backend::{Error, Result};
+use redlite_experts::{ReadMode, Store};
+use redlite_model::Model;
+
+use crate::abi::{Miss, Ptr};
+use crate::driver::{Gpu, Pinned};
+use crate::image::{Image, Loader};
+use crate::weights::{expert_parts, expert_stride};
+
+/// Experts that are sent while as many more are read.
+pub const RUN: usize = 32;
+
+/// Experts in the host's memory. A kernel fetches those of a mirrored layer, and the host sends the others.
+#[derive(Debug)]
+pub struct HostTier {
+    /// The experts of the first layers, laid out as on the device.
+    pub mirror: Vec<Pinned>,
+    /// The most layers to mirror: all, or none.
+    most_mirrored: usize,
+    /// How many have stayed since loading.
+    original: usize,
+    pub store: Store,
+    /// The misses that the device lists for the host.
+    pub list: Pinned,
+}
+
+fn layer_bytes(model: &Model, layer: usize) -> u64 {
+    expert_stride(&model.layers[layer].moe.routed) * model.shape.experts as u64
+}
+
+impl HostTier {
+    /// An empty cache of up to `bytes`.
+    pub fn new(loader: &Loader, model: &Model, bytes: u64) -> Result<Self> {
+        let store = Store::new(model, bytes, ReadMode::Uncached);
+        let store = store.map_err(|error| Error::OutOfMemory { bytes, reason: error.to_string() })?;
+        let list = Pinned::new(loader.gpu, (model.shape.experts + 1) * size_of::<Miss>())?;
+        Ok(Self { mirror: Vec::new(), most_mirrored: 0, original: 0, store, list })
+    }
+
+    /// Mirrors every layer, unless the driver refuses to pin so much, as it does beyond about 1 GiB under WSL.
+    pub fn mirror_all(&mut self, loader: &Loader, model: &Model) -> Result<()> {
+        match model.layers.iter().map(|layer| Image::of_experts([layer], model).pin(loader)).collect() {
+            Ok(mirror) => self.mirror = mirror,
+            Err(Error::OutOfMemory { reason, .. }) => tracing::info!("{reason}, so misses will be slower"),
+            Err(error) => return Err(error),
+        }
+        (self.most_mirrored, self.original) = (self.mirror.len(), self.mirror.len());
+        Ok(())
+    }
+
+    /// Whether a step needs nothing of the host.
+    pub fn is_whole(&self, model: &Model) -> bool {
+        self.mirror.len() == model.layers.len()
+    }
+
+    pub fn held_bytes(&self) -> u64 {
+        self.mirror_bytes() + self.store.held_bytes()
+    }
+
+    fn mirror_bytes(&self) -> u64 {
+        self.mirror.iter().map(|layer| layer.items::<u8>().len() as u64).sum()
+    }
+
+    /// Shrinks to `room`, or grows within it by a layer at most, so that no step waits long.
+    pub fn fit(&mut self, loader: &Loader, model: &Model, room: u64) -> Result<()> {
+        // A cache keeps only what is used, so it gets room for half of the layers that are not mirrored.
+        let all: u64 = (0..self.most_mirrored).map(|layer| layer_bytes(model, layer)).sum();
+        let mut left = room.saturating_mul(2).saturating_sub(all);
+        let fits = |&layer: &usize| left.checked_sub(layer_bytes(model, layer)).map(|rest| left = rest).is_some();
+        let (next, wanted) = (self.mirror.len(), (0..self.most_mirrored).take_while(fits).count());
+        self.mirror.truncate(wanted);
+        self.original = self.original.min(wanted);
+        let coming = if next < wanted { layer_bytes(model, next) } else { 0 };
+        let is_needed = wanted.min(next + 1) < model.layers.len();
+        let both = if self.most_mirrored > 0 { room.min(all) } else { room };
+        self.store.resize(if is_needed { both.saturating_sub(self.mirror_bytes() + coming) } else { 0 });
+        if next < wanted {
+            match Image::of_experts([&model.layers[next]], model).pin(loader) {
+                Err(Error::OutOfMemory { .. }) => self.most_mirrored = 0,
+                pinned => self.mirror.push(pinned?),
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops what was read after loading.
+    pub fn forget(&mut self) {
+        self.mirror.truncate(self.original);
+        self.store.forget();
+    }
+
+    /// Waits for a layer's list of misses, and sends them to the device as they come from the cache or the file.
+    pub fn serve_misses(&self, gpu: &Gpu, model: &Model, layer: usize) -> Result<()> {
+        gpu.wait()?;
+        let (store, list) = (&self.store, self.list.items::<Miss>());
+        let misses = &list[1..][..list[0].expert as usize];
+        if misses.is_empty() {
+            return Ok(());
+        }
+        let (parts, experts): (_, Vec<_>) =
+            (expert_parts(&model.layers[layer].moe.routed), misses.iter().map(|miss| miss.expert as u32).collect());
+        let mut unsent = vec![None; model.shape.experts];
+        misses.iter().for_each(|miss| unsent[miss.expert as usize] = Some(miss.address));
+        let mut send = |(expert, matrices): (u32, [&[u8]; 3])| {
+            let Some(address) = unsent[expert as usize].take() else { return Ok(()) };
+            parts.iter().zip(matrices).try_for_each(|(part, bytes)| gpu.write(Ptr::new(address + part.address), bytes))
+        };
+
+        // While one run of experts is sent the next is read, if the host's cache has room for two.
+        store.record(layer, &experts, experts.len());
+        let mut runs = experts.chunks((store.slots(layer) / 2).clamp(1, RUN)).peekable();
+        let mut ahead = None;
+        while let Some(run) = runs.next() {
+            let fetch = ahead.take().or_else(|| store.fetch(layer, run)).expect("no other fetch holds slots");
+            ahead = runs.peek().and_then(|next| store.fetch(layer, next));
+            fetch.arrived().try_for_each(&mut send)?;
+            fetch.wait()?.experts().try_for_each(&mut send)?;
+        }
+        Ok(())
+    }
+}
