@@ -254,6 +254,10 @@ impl Runner {
             self.gpu.wait_for(submission)?;
             self.prove(shown)?;
             let halted = (self.reported(shown, 0, 1)[0] as usize).checked_sub(1);
+            if halted.is_some() {
+                // The halt is an old one if the copy that cleared it was dropped, which only a wait finds out.
+                self.gpu.wait()?;
+            }
             let reached = halted.unwrap_or(gates_run);
             self.note_hits(&gates[passed..reached], shown, tokens);
             (self.streak, passed) = (self.streak + reached - passed, reached);

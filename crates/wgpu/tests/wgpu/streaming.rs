@@ -30,6 +30,8 @@ fn streamed_logits_are_the_resident_ones_and_only_misses_wait() {
         std::fs::write(file.path(), []).unwrap();
         assert_eq!(matches!(backend.finish(), Err(redlite_backend::Error::File(_))), host_memory == 0);
         std::fs::write(file.path(), &bytes).unwrap();
+        // The engine would refuse a file that has been written to since it was opened.
+        let model = Model::open(file.path()).unwrap();
 
         for (chunk, truth) in &truth {
             let before = backend.expert_stats();
