@@ -54,9 +54,12 @@ impl Cuda {
         }
         self.seen.clear();
         self.has_reloaded = true;
-        let outcome =
-            routed.replace(&loader, model, wanted).or_else(|_| routed.replace(&loader, model, sizes().within(0)));
-        outcome.and(self.empty_slots())
+        if routed.replace(&loader, model, wanted).is_err() {
+            routed.replace(&loader, model, sizes().within(0))?;
+            // Or every step would try again.
+            self.limit = self.host_memory().total() + wanted.bytes / 2;
+        }
+        self.empty_slots()
     }
 
     pub(super) fn forget(&mut self) -> Result<()> {

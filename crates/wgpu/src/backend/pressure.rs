@@ -91,12 +91,15 @@ impl Wgpu {
         )
     }
 
-    /// By way of the least cache, which stays if there is no memory for the new one.
+    /// By way of the least cache, which stays until the next step if there is no memory for the new one.
     fn replace_experts(&mut self, pools: Pools) -> Result<()> {
         self.let_go()?;
         self.lay_out(self.cache_within(0))?;
-        let is_resident = pools.is_resident;
-        if self.lay_out(Pools { is_resident: false, ..pools }).is_ok() && is_resident {
+        let (is_resident, bytes) = (pools.is_resident, pools.bytes());
+        if self.lay_out(Pools { is_resident: false, ..pools }).is_err() {
+            // Or every step would try again.
+            self.limit = self.host_memory().total() + bytes / 2;
+        } else if is_resident {
             self.has_reloaded = true;
             self.runner.experts.make_resident(&mut self.runner.gpu)?;
         }
