@@ -72,7 +72,7 @@ impl Share {
     /// Refuses so many bytes of conversations if even an empty expert cache would not save some process from being killed.
     pub fn check_room(&self, states: u64) -> Result<()> {
         let needed = self.program + self.held.dense + self.held.scratch + states;
-        match self.reading().filter(|now| self.shortage() > 0 && needed > now.brink) {
+        match self.reading().filter(|now| !self.has_card && now.ceiling < self.budget && needed > now.brink) {
             Some(now) => {
                 let reason = format!("other programs have left this one only {}", Bytes(now.brink));
                 Err(Error::OutOfMemory { bytes: needed, reason })

@@ -129,9 +129,11 @@ fn without_room_steps_get_shorter_and_a_growing_conversation_is_refused() {
 #[test]
 fn a_running_sequence_must_end_only_while_a_neighbour_grows_into_the_last_of_the_room() {
     let mut host = Host::full();
-    host.store.check_running(10 * MIB).unwrap();
+    let large = host.held().experts;
+    host.store.check_running(large).unwrap();
     host.tick(10 * MIB);
-    assert!(host.store.check_running(10 * MIB).is_err() && host.store.check_running(MIB).is_ok());
+    assert!(host.store.check_running(large).is_err());
+    host.store.check_running(MIB).unwrap();
     host.idle(10 * MIB, 1);
-    host.store.check_running(10 * MIB).unwrap();
+    host.store.check_running(large).unwrap();
 }
