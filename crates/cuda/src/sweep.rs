@@ -174,7 +174,7 @@ mod tests {
     use crate::weights::joined;
 
     fn geometry(multiprocessors: usize, block_shared: usize) -> Geometry {
-        Geometry::new(&Info { name: String::new(), multiprocessors, block_shared, free: 0 }, false)
+        Geometry::new(&Info { multiprocessors, block_shared, ..Info::default() }, false)
     }
 
     #[test]

@@ -31,7 +31,7 @@ struct Aligned<T: ?Sized>(T);
 static IMAGES: &[&Aligned<[u8]>] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
 
 /// What planning needs to know of a GPU.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Info {
     pub name: String,
     pub capability: (usize, usize),
