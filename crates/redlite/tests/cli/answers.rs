@@ -115,7 +115,7 @@ fn saved_state_gives_the_cold_answer_and_belongs_to_one_model() {
         let time = model.path().metadata().unwrap().modified().unwrap();
         let mut bytes = std::fs::read(model.path()).unwrap();
         let last_tensors = bytes.len() - 50_000..;
-        bytes[last_tensors].fill(0);
+        bytes[last_tensors].iter_mut().for_each(|byte| *byte ^= 1);
         std::fs::write(model.path(), bytes)
             .and_then(|()| std::fs::File::open(model.path())?.set_modified(time))
             .unwrap();
