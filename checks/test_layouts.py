@@ -11,9 +11,12 @@ LAYOUTS = {
     "qwen3moe": ["", "tied", "qkv"],
     "qwen35moe": ["", "gate-up", "mtp"],
     "granitemoe": ["", "tied"],
+    "qwen3": ["", "tied", "qkv"],
+    "qwen35": ["", "unmerged", "tied", "mtp"],
 }
 # Build 9222 cannot run these files.
 NEWER = {("qwen3next", layout) for layout in ["qkv", "mtp", "mtp-counted"]}
+NEWER |= {("qwen35", layout) for layout in ["", "tied", "mtp"]}
 
 
 def assert_agree(model, truth, backend):

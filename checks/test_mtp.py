@@ -8,7 +8,7 @@ IDS = random_ids(83, 512)
 
 
 @pytest.mark.parametrize("apart", [False, True], ids=["inside", "apart"])
-@pytest.mark.parametrize("architecture", ["qwen3next", "qwen35moe"])
+@pytest.mark.parametrize("architecture", ["qwen3next", "qwen35moe", "qwen35"])
 def test_llama_cpp_agrees(tmp_path, backend, architecture, apart):
     [model] = write_model(tmp_path / "model.gguf", architecture, "--layout", "mtp-counted" if apart else "mtp")
     [head] = write_model(tmp_path / "head.gguf", architecture, "--part", "mtp") if apart else [model]

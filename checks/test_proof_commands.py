@@ -56,6 +56,19 @@ def test_parity_shows_the_shared_branch(twin, backend):
     assert ["file", "reads", "0"] in [line.split() for line in table.splitlines()]
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen35"])
+def test_a_dense_model_is_audited_and_compared(twin, backend, family):
+    model = twin("--family", family)
+    audit = redlite_json("audit", model)
+    assert (audit["experts"], audit["routed_experts"]) == (0, []) and audit["dense_ffn_bytes"] > 0
+    assert "experts         none" in run(REDLITE, "audit", model)
+    for stage in ["ffn", "stack"]:
+        assert redlite_json("parity", model, "--stage", stage, "--tokens", 40, *backend)["pass"]
+    for option in [("--stage", "router"), ("--stage", "routed"), ("--stage", "shared"), ("--top-k", 2)]:
+        done = attempt(REDLITE, "parity", model, *option)
+        assert done.returncode == 1 and "this model is dense" in done.stderr
+
+
 def test_selftest(backend):
     result = redlite_json("selftest", *backend)
     assert result["pass"] and {check["status"] for check in result["checks"]} == {"pass"}

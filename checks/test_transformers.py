@@ -20,10 +20,27 @@ HYBRID = {
     "head_dim": 256,
 }  # fmt: skip
 HYBRID_EXPERTS = HYBRID | EXPERTS | {"shared_expert_intermediate_size": 64}
+DENSE = {"intermediate_size": 96}
+
+
+def yarn(**more):
+    """Of a head's frequencies, it keeps some, stretches some and blends those between."""
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}
+    return {"rope_parameters": rope | more, "max_position_embeddings": 1024}
+
+
 MODELS = {
     "qwen3next": ("Qwen3NextForCausalLM", HYBRID_EXPERTS),
     "qwen3moe": ("Qwen3MoeForCausalLM", EXPERTS | {"norm_topk_prob": True}),
     "qwen35moe": ("Qwen3_5MoeForCausalLM", HYBRID_EXPERTS),
+    "qwen3": ("Qwen3ForCausalLM", DENSE),
+    "qwen35": ("Qwen3_5ForCausalLM", HYBRID | DENSE),
+    "qwen3-yarn": ("Qwen3ForCausalLM", DENSE | yarn() | {"tie_word_embeddings": True}),
+    "qwen35-yarn": ("Qwen3_5ForCausalLM", HYBRID | DENSE | yarn(partial_rotary_factor=0.25)),
+    "qwen3-yarn-tuned": (
+        "Qwen3ForCausalLM",
+        DENSE | yarn(beta_fast=16.0, beta_slow=2.0, attention_factor=1.25, truncate=False),
+    ),
 }
 IDS = random_ids(70, COMMON["vocab_size"])
 

@@ -2,10 +2,10 @@
 
 use redlite_model::Model;
 
-use crate::{Backend, Options, Progress, Result};
+use crate::{Inspect, Options, Progress, Result};
 
-/// In a step of so many tokens or more, a GPU backend's [`experts`](Backend::experts) returns only when the device has
-/// finished the layer two before, so that a caller who looks up between layers does so in the device's time.
+/// In a step of so many tokens or more, a GPU backend's [`run`](crate::Backend::run) returns only when the device has
+/// finished the call two before, so that a caller who looks up between layers does so in the device's time.
 pub const PACED_TOKENS: usize = 128;
 
 /// One set of kernels that a GPU could run.
@@ -35,5 +35,5 @@ pub trait Device {
         model: &Model,
         options: &Options,
         progress: Progress,
-    ) -> Result<Box<dyn Backend>>;
+    ) -> Result<Box<dyn Inspect>>;
 }

@@ -27,6 +27,9 @@ pub enum Error {
          if they are only too large for 16-bit arithmetic, --exact runs them"
     )]
     NotANumber,
+    /// A fault of the caller's code.
+    #[error("a step was refused: {0}")]
+    Step(&'static str),
     #[error("the constraints on the output allow no token here")]
     NoTokenAllowed,
 }

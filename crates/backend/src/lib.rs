@@ -1,89 +1,85 @@
 //! The interface between the forward pass and the kernels.
 //!
-//! A [`Backend`] holds a model's weights, the memory of its conversations, and the residual stream of one
-//! step. The engine drives it through a few fused operations:
+//! A [`Backend`] holds a model's weights, the memory of its conversations, and the residual stream of one [`Step`]:
 //!
 //! ```text
-//! begin → for each layer { delta_net | attention → route → experts → steer } → head → finish → logits | sample
-//! ```
-//!
-//! A model's multi-token-prediction head runs in steps of its own, on the same pages. Its layer is the last of
-//! `Model::layers`. A step that only has to leave keys and values ends after `attention`.
-//!
-//! ```text
-//! begin → join → attention → route → experts → head → finish → sample, read_hidden
+//! begin → run(blocks)… → head → submit → wait → logits | sample | read_hidden
 //! ```
 
+mod bytes;
 mod device;
 mod error;
+mod inspect;
+mod layout;
+mod options;
 mod plan;
+pub mod planner;
 mod q8;
 pub mod sampling;
 mod state;
 mod step;
+mod usage;
 
-use redlite_model::Matrix;
+use std::ops::Range;
 
+pub use bytes::Bytes;
 pub use device::{Device, Kernels, PACED_TOKENS};
 pub use error::{Error, Result};
-pub use plan::{Bytes, Capacity, ExpertStats, Held, MemoryPlan, Options, Plan, Progress, Valve};
-pub use plan::{LEAST_CONTEXT, MOST_STEP_TOKENS, SPARE_STATES, USUAL_CONTEXT};
+pub use inspect::{Inspect, Routing};
+pub use layout::{BlockState, StateLayout};
+pub use options::{Options, Progress};
+pub use plan::{Capacity, LEAST_CONTEXT, MOST_STEP_TOKENS, MemoryPlan, Plan};
 pub use q8::Q8Block;
 pub use sampling::{Draw, Drawn};
 pub use state::{KvType, Memory, PAGE_TOKENS, PageId, StateId};
-pub use step::{Branches, MOST_CHECKED_TOKENS, Routing, Snapshot, Span};
+pub use step::{Input, MOST_CHECKED_TOKENS, Snapshot, Span, SpanLayout, Step, StepLayout};
+pub use usage::{ExpertStats, Held, Valve};
 
 /// Kernels for one device.
 ///
-/// The calls from [`begin`](Backend::begin) to [`head`](Backend::head) may only enqueue work, so a device can
-/// record a step and replay it; a failure may surface as late as [`finish`](Backend::finish). After a failure
-/// the step's states and pages hold garbage, and the backend is ready for the next `begin`.
-///
-/// The layer operations may be called for any layers, in any order, and `head` may be left out.
-pub trait Backend: Memory + Inspect + Send {
+/// The calls up to [`head`](Backend::head) may only record work, so that a device can replay a step; a failure may
+/// surface as late as [`wait`](Backend::wait). After a failure the step's states and pages hold garbage, and the backend
+/// is ready for the next `begin`.
+pub trait Backend: Memory + Send {
     /// How it uses memory, and how much work a step may hold.
     fn plan(&self) -> &Plan;
 
-    /// Starts a step over the spans' tokens, in order, and sets the residual stream to their embeddings.
-    fn begin(&mut self, spans: &[Span]) -> Result<()>;
+    /// Starts a step, which was checked against this backend's plan, and sets the residual stream to its inputs.
+    fn begin(&mut self, step: &Step) -> Result<()>;
 
-    /// Adds a recurrent layer's mixer to the residual stream, advancing each span's state and writing its snapshots.
-    fn delta_net(&mut self, layer: usize) -> Result<()>;
+    /// Runs some of the model's [blocks](redlite_model::Block), advancing each span's state, writing its snapshots and
+    /// storing its keys and values. A step may start and end at any block. One of hundreds of tokens does not get more
+    /// than a call or two ahead of the device, so that its caller can change its mind in time.
+    fn run(&mut self, blocks: Range<usize>) -> Result<()>;
 
-    /// Adds an attention layer's mixer to the residual stream, storing keys and values in each span's pages.
-    fn attention(&mut self, layer: usize) -> Result<()>;
-
-    /// Says that the step's next mixer is its last, and that its residual stream will not be read. Apart from state,
-    /// keys and values, the backend may then leave out every token that gets no logits and is not the last of its span.
-    fn keep_outputs(&mut self) {}
-
-    /// Norms the residual stream and chooses each token's experts. Of equal scores, the lower expert wins.
-    fn route(&mut self, layer: usize) -> Result<()>;
-
-    /// Adds the experts that `route` has just chosen, and the shared one, to the residual stream.
-    fn experts(&mut self, layer: usize, branches: Branches) -> Result<()>;
-
-    /// Adds `direction`, which is that layer's [`steering`](redlite_model::Layer::steering), to every token of the
-    /// residual stream. It is called only for layers that have one.
-    fn steer(&mut self, layer: usize, direction: &[f32]) -> Result<()>;
-
-    /// Makes the step that has just begun one of the model's [`Mtp`](redlite_model::Mtp) head: each token's embedding
-    /// `e` becomes `join · [rms(e, embedding_norm), previous]`, and this step's `head` norms with the MTP head's
-    /// `output_norm`. `previous` is `[token][hidden]`, and the caller has already applied `hidden_norm` to it.
-    ///
-    /// Such a step runs no recurrent layer: it has no snapshots, and leaves its spans' states as they are.
-    fn join(&mut self, previous: &[f32]) -> Result<()>;
-
-    /// Computes the logits that the spans asked for. Output rows are numbered from 0, in span order.
+    /// Computes the logits that the spans asked for. It may be left out.
     fn head(&mut self) -> Result<()>;
 
-    /// Waits until the step is done.
-    fn finish(&mut self) -> Result<()>;
+    /// Sets the device to work on all that has been recorded, and does not wait for it more than it must.
+    fn submit(&mut self) -> Result<()>;
 
-    /// One output row of the last finished step.
+    /// Waits until all that has been submitted is done.
+    fn wait(&mut self) -> Result<()>;
+
+    /// All of a step at once, with the logits that it asks for.
+    fn forward(&mut self, step: &Step, blocks: Range<usize>) -> Result<()> {
+        self.begin(step)?;
+        self.run(blocks)?;
+        if !step.layout().outputs.is_empty() {
+            self.head()?;
+        }
+        self.submit()?;
+        self.wait()
+    }
+
+    /// The residual stream, `[token][hidden]`, after the blocks that have been run. It submits them and waits, and the
+    /// step may then go on. It outlasts `head` and `sample`.
+    fn read_hidden(&mut self) -> Result<Vec<f32>>;
+
+    /// One output row of the step that was last waited for.
     fn logits(&mut self, row: usize) -> Result<&[f32]>;
 
-    /// Draws tokens from output rows of the last finished step, which stay as they are.
+    /// Draws tokens from output rows of the step that was last waited for, which stay as they are.
     fn sample(&mut self, draws: &[Draw]) -> Result<Vec<Drawn>> {
         draws.iter().map(|draw| sampling::draw(self.logits(draw.row)?, draw)).collect()
     }
@@ -118,31 +114,14 @@ pub trait Backend: Memory + Inspect + Send {
     /// Counters of the expert cache since the backend was made.
     fn expert_stats(&self) -> ExpertStats;
 
-    /// Whether each expert is in the cache of the device that computes, as `[layer][expert]`.
+    /// Whether each expert is in the cache of the device that computes, as `[MoE block][expert]`.
     fn cached_experts(&mut self) -> Result<Vec<bool>>;
 
-    /// The experts that the last token of the last step used, as `[layer][top_k]`.
+    /// The experts that the last token of the last step used, as `[MoE block][top_k]`.
     fn last_experts(&mut self) -> Result<Vec<u32>>;
 
     /// The most device memory that it has held at once; 0 for a backend with no device.
     fn peak_device_bytes(&self) -> u64 {
         0
     }
-}
-
-/// Looks inside a step, so that the production kernels can be checked. Each call waits for enqueued work.
-pub trait Inspect {
-    /// Replaces the residual stream, `[token][hidden]`, of the step that has begun.
-    fn write_hidden(&mut self, hidden: &[f32]) -> Result<()>;
-
-    /// The residual stream, `[token][hidden]`. It outlasts `head`, `finish` and `sample`: with an MTP head, it is read
-    /// after every step.
-    fn read_hidden(&mut self) -> Result<Vec<f32>>;
-
-    /// What the last [`Backend::route`] chose. Call it before or after that layer's `experts`.
-    fn read_routing(&mut self) -> Result<Routing>;
-
-    /// Multiplies `[token][cols]` by any matrix of the model's file, with the kernels that a step of that many
-    /// tokens would use, and gives `[token][rows]`. Call it between steps.
-    fn multiply(&mut self, matrix: &Matrix, input: &[f32]) -> Result<Vec<f32>>;
 }

@@ -1,7 +1,5 @@
 //! The memory of conversations: recurrent states, and pages of keys and values.
 
-use redlite_model::Model;
-
 use crate::Result;
 
 /// Tokens in one page.
@@ -40,30 +38,21 @@ impl KvType {
             Self::Q8 => numbers + 2 * (numbers / Self::BLOCK),
         }
     }
-
-    /// Bytes in one page of a model, without padding.
-    pub fn page_bytes(self, model: &Model) -> usize {
-        self.bytes_for(model.attention_layers() * 2 * PAGE_TOKENS * model.shape.attention.kv_width())
-    }
 }
 
-/// The state of all recurrent layers at one position of one conversation.
+/// The state of all recurrent blocks at one position of one conversation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StateId(pub u32);
 
-/// The keys and values of [`PAGE_TOKENS`] consecutive tokens, in all attention layers.
+/// The keys and values of [`PAGE_TOKENS`] consecutive tokens, in all attention blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct PageId(pub u32);
 
 /// Allocates, copies and transfers states and pages, between steps. The caller keeps their total within
-/// [`Capacity::state_budget`](crate::Capacity::state_budget). Without recurrent layers a state is empty but valid.
+/// [`Capacity::state_budget`](crate::Capacity::state_budget). Without recurrent blocks a state is empty but valid.
 ///
-/// Transfers use one layout on every backend, whatever the backend holds inside:
-///
-/// - A state is, for each recurrent layer, the convolution's last inputs as `[3][channels]`, oldest first, then
-///   the matrices as `[value head][key dimension][value dimension]`.
-/// - A page is `[attention layer][keys, values][token][KV head][dimension]`, with keys already normed and rotated.
-///   Tokens that were never written read as arbitrary finite numbers.
+/// Transfers use the [`StateLayout`](crate::StateLayout) on every backend, whatever the backend holds inside. Tokens of a
+/// page that were never written read as arbitrary finite numbers.
 pub trait Memory {
     /// A state of zeros, as at the start of a conversation.
     fn new_state(&mut self) -> Result<StateId>;

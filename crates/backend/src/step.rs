@@ -1,6 +1,10 @@
-//! The description of one step: a ragged batch of sequences.
+//! One step, a ragged batch of sequences: checked and laid out here, for every backend.
 
-use crate::{PageId, StateId};
+use std::ops::Range;
+
+use crate::error::{Error, Result};
+use crate::plan::Plan;
+use crate::state::{PAGE_TOKENS, PageId, StateId};
 
 /// The longest span that checks drafted tokens, with the certain ones before them.
 pub const MOST_CHECKED_TOKENS: usize = 16;
@@ -8,18 +12,27 @@ pub const MOST_CHECKED_TOKENS: usize = 16;
 /// Consecutive tokens of one sequence. No two spans of a step share a state or write to the same page.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
-    /// At least one id, each below the vocabulary's size.
-    pub tokens: &'a [u32],
+    /// At least one token.
+    pub input: Input<'a>,
     /// How many tokens came before.
     pub position: usize,
     /// The recurrent state after those, which the step advances.
     pub state: StateId,
-    /// The pages from position 0 to the span's end. Pages that lie wholly before `position` are only read.
+    /// The pages from position 0 to the span's end, or further. Those wholly before `position` are only read.
     pub pages: &'a [PageId],
     /// Where to copy the state out on the way, in rising order.
     pub snapshots: &'a [Snapshot],
     /// How many of the span's last tokens get a row of logits.
     pub outputs: usize,
+}
+
+/// What a span's rows of the residual stream start as.
+#[derive(Clone, Copy, Debug)]
+pub enum Input<'a> {
+    /// The model's embeddings of these tokens.
+    Ids(&'a [u32]),
+    /// These numbers, `[token][hidden]`, as they are.
+    Embeddings(&'a [f32]),
 }
 
 /// A copy of the recurrent state, taken inside a span.
@@ -31,22 +44,139 @@ pub struct Snapshot {
     pub into: StateId,
 }
 
-/// Which experts to add to the residual stream. Only checks ask for less than both.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Branches {
-    Both,
-    Routed,
-    Shared,
+/// Spans that keep to a backend's plan, so its kernels may trust them.
+#[derive(Debug)]
+pub struct Step<'a> {
+    layout: StepLayout,
+    inputs: Vec<Input<'a>>,
+    previous: Option<&'a [f32]>,
 }
 
-/// The router's choice for every token of a step.
+/// All of a step but its inputs, for a backend to keep while the step lasts.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Routing {
-    /// `[token][top_k]`, the best first.
-    pub experts: Vec<u32>,
-    /// `[token][top_k]`; a token's weights sum to 1.
-    pub weights: Vec<f32>,
-    /// `[token]`: the shared expert's scalar gate after its sigmoid. Empty without a shared expert.
-    pub shared_gates: Vec<f32>,
+pub struct StepLayout {
+    /// In the order of their rows.
+    pub spans: Vec<SpanLayout>,
+    /// The rows of the residual stream that get logits. A row of logits is numbered by its place here.
+    pub outputs: Vec<u32>,
+    /// Whether it is a step of the MTP head.
+    pub is_mtp: bool,
+    /// Whether the residual stream will be read after the trunk's last mixer. If not, a backend may from there on leave
+    /// out each token that gets no logits and is not the last of its span, once it has left its state, keys and values.
+    pub keeps_hidden: bool,
+}
+
+/// What a [`Span`] says, and where its tokens are.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct SpanLayout {
+    /// Its tokens' rows in the residual stream.
+    pub rows: Range<usize>,
+    pub position: usize,
+    pub state: StateId,
+    /// Exactly those up to its end.
+    pub pages: Vec<PageId>,
+    pub snapshots: Vec<Snapshot>,
+    pub outputs: usize,
+}
+
+impl StepLayout {
+    /// Over all spans.
+    pub fn tokens(&self) -> usize {
+        self.spans.last().map_or(0, |span| span.rows.end)
+    }
+
+    /// Of each token in its conversation.
+    pub fn positions(&self) -> impl Iterator<Item = usize> {
+        self.spans.iter().flat_map(|span| span.position..span.end())
+    }
+}
+
+impl SpanLayout {
+    /// The position after its last token.
+    pub fn end(&self) -> usize {
+        self.position + self.rows.len()
+    }
+}
+
+fn require(holds: bool, fault: &'static str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::Step(fault)) }
+}
+
+fn are_distinct(mut ids: Vec<u32>) -> bool {
+    ids.sort_unstable();
+    ids.is_sorted_by(|a, b| a < b)
+}
+
+impl<'a> Step<'a> {
+    /// A step of the model's trunk.
+    pub fn new(plan: &Plan, spans: &[Span<'a>]) -> Result<Self> {
+        let (mut layout, capacity) = (StepLayout::default(), plan.capacity);
+        let (mut states, mut written) = (Vec::new(), Vec::new());
+        for &Span { input, position, state, pages, snapshots, outputs } in spans {
+            let (first, len) = (layout.tokens(), input.tokens(plan)?);
+            let end = position.saturating_add(len);
+            require(len > 0 && outputs <= len, "a span is empty, or wants more logits than it has tokens")?;
+            require(end <= capacity.context, "a span ends beyond the context")?;
+            let pages = pages.get(..end.div_ceil(PAGE_TOKENS)).ok_or(Error::Step("a span lacks pages"))?;
+            let rises = snapshots.is_sorted_by(|a, b| a.after < b.after);
+            require(rises && snapshots.iter().all(|at| (1..=len).contains(&at.after)), "a snapshot is out of place")?;
+            states.extend(snapshots.iter().map(|snapshot| snapshot.into.0).chain([state.0]));
+            written.extend(pages[position / PAGE_TOKENS..].iter().map(|page| page.0));
+            layout.outputs.extend((first + len - outputs..first + len).map(|row| row as u32));
+            let (rows, pages, snapshots) = (first..first + len, pages.to_vec(), snapshots.to_vec());
+            layout.spans.push(SpanLayout { rows, position, state, pages, snapshots, outputs });
+        }
+        require((1..=capacity.step_tokens).contains(&layout.tokens()), "it has no tokens, or too many")?;
+        require(layout.outputs.len().max(spans.len()) <= capacity.output_rows, "it has too many spans or logits")?;
+        require(are_distinct(states) && are_distinct(written), "a state or a page is written twice")?;
+        Ok(Self { layout, inputs: spans.iter().map(|span| span.input).collect(), previous: None })
+    }
+
+    /// A step of the model's [`Mtp`](redlite_model::Mtp) head: each token's embedding `e` becomes
+    /// `join · [rms(e, embedding_norm), previous]`, and its logits are normed with the head's `output_norm`.
+    /// `previous` is `[token][hidden]`, and has been through `hidden_norm`. It leaves its spans' states as they are.
+    pub fn of_mtp(plan: &Plan, spans: &[Span<'a>], previous: &'a [f32]) -> Result<Self> {
+        let mut step = Self::new(plan, spans)?.keeping_hidden(true);
+        require(previous.len() == step.layout.tokens() * plan.shape.hidden, "it lacks hidden states")?;
+        require(spans.iter().all(|span| span.snapshots.is_empty()), "an MTP head has no state to take snapshots of")?;
+        (step.layout.is_mtp, step.previous) = (true, Some(previous));
+        Ok(step)
+    }
+
+    /// Sets [`StepLayout::keeps_hidden`].
+    pub fn keeping_hidden(mut self, keeps: bool) -> Self {
+        self.layout.keeps_hidden = keeps;
+        self
+    }
+
+    /// Where its tokens are.
+    pub fn layout(&self) -> &StepLayout {
+        &self.layout
+    }
+
+    /// Each span's rows, and what they start as.
+    pub fn inputs(&self) -> impl Iterator<Item = (Range<usize>, Input<'a>)> {
+        self.layout.spans.iter().map(|span| span.rows.clone()).zip(self.inputs.iter().copied())
+    }
+
+    /// What a step of the MTP head joins to its embeddings.
+    pub fn previous(&self) -> Option<&'a [f32]> {
+        self.previous
+    }
+}
+
+impl Input<'_> {
+    fn tokens(&self, plan: &Plan) -> Result<usize> {
+        match self {
+            Self::Ids(ids) => {
+                require(ids.iter().all(|&id| (id as usize) < plan.shape.vocab), "an id is outside the vocabulary")?;
+                Ok(ids.len())
+            }
+            Self::Embeddings(values) => {
+                require(values.len().is_multiple_of(plan.shape.hidden), "embeddings end inside a token")?;
+                Ok(values.len() / plan.shape.hidden)
+            }
+        }
+    }
 }

@@ -20,20 +20,23 @@ mod answer;
 mod chat;
 mod conversation;
 mod error;
+mod event;
 mod grammar;
 mod markup;
 mod reply;
 mod request;
 mod schema;
+#[cfg(feature = "scripted")]
 pub mod scripted;
 mod template;
 mod tokenizer;
 mod toolbox;
 
-pub use answer::{Answer, Event, Finish, Outcome, Reply};
+pub use answer::{Answer, Reply};
 pub use chat::{Chat, Language};
 pub use conversation::{Conversation, Message, Role, Tool, ToolCall};
 pub use error::Error;
+pub use event::{Event, Finish, Outcome};
 pub use markup::Dialect;
 pub use request::{Input, Request, ToolChoice};
 pub use template::{Prompt, Template};

@@ -65,7 +65,7 @@ impl Directory {
 }
 
 /// A tensor of a checkpoint.
-pub(crate) struct Source {
+pub(crate) struct StoredTensor {
     pub name: String,
     /// Row length last.
     pub shape: Vec<usize>,
@@ -74,7 +74,7 @@ pub(crate) struct Source {
     file: Arc<(File, PathBuf)>,
 }
 
-impl Source {
+impl StoredTensor {
     /// Reads a run of its weights.
     pub fn read(&self, weights: Range<usize>) -> Result<Vec<f32>, Error> {
         let ((file, path), size) = (&*self.file, self.dtype.bitsize() / 8);
@@ -97,7 +97,7 @@ impl Source {
 /// Every tensor of a checkpoint, by name.
 pub(crate) struct Checkpoint {
     pub folder: PathBuf,
-    pub tensors: BTreeMap<String, Source>,
+    pub tensors: BTreeMap<String, StoredTensor>,
 }
 
 impl Checkpoint {
@@ -130,9 +130,14 @@ impl Checkpoint {
         let file = Arc::new((file, path.to_owned()));
         for (name, info) in directory.tensors.tensors() {
             let offset = directory.data_start + info.data_offsets.0 as u64;
-            let source =
-                Source { name: name.clone(), shape: info.shape.clone(), dtype: info.dtype, offset, file: file.clone() };
-            if let Some(Source { name, .. }) = self.tensors.insert(name, source) {
+            let source = StoredTensor {
+                name: name.clone(),
+                shape: info.shape.clone(),
+                dtype: info.dtype,
+                offset,
+                file: file.clone(),
+            };
+            if let Some(StoredTensor { name, .. }) = self.tensors.insert(name, source) {
                 return Err(Fault::Damaged(format!("tensor {name:?} is also in another shard")));
             }
         }
@@ -140,7 +145,7 @@ impl Checkpoint {
     }
 
     /// The tensor of this name, which must have this shape and some weights.
-    pub fn source(&self, name: &str, shape: &[usize]) -> Result<&Source, Error> {
+    pub fn source(&self, name: &str, shape: &[usize]) -> Result<&StoredTensor, Error> {
         let problem = match self.tensors.get(name) {
             Some(source) if source.shape == shape && !shape.contains(&0) => return Ok(source),
             Some(source) => format!("tensor {name} has shape {:?}, but config.json implies {shape:?}", source.shape),

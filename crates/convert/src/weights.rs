@@ -6,7 +6,7 @@ use half::{bf16, f16};
 use redlite_gguf::BlockType;
 
 use crate::Error;
-use crate::checkpoint::Source;
+use crate::checkpoint::StoredTensor;
 
 /// A piece then stays in a core's cache while it is converted.
 const WEIGHTS_PER_PIECE: usize = 1 << 17;
@@ -17,7 +17,7 @@ pub(crate) struct Planned<'a> {
     pub kind: BlockType,
     /// Row length first.
     pub shape: Vec<usize>,
-    pub source: &'a Source,
+    pub source: &'a StoredTensor,
     /// The rows of the source that it holds, in order.
     pub rows: Vec<Range<usize>>,
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use redlite_convert::{Directory, Error, Precision, convert};
 use redlite_gguf::BlockType;
-use redlite_model::{Matrix, Mixer, Model};
+use redlite_model::{Matrix, Model, Op};
 use redlite_oracle::decode;
 use redlite_synth::checkpoint::Checkpoint;
 use redlite_synth::{Tensor, fuzz, vocabulary};
@@ -39,19 +39,19 @@ fn rows_land_where_gguf_expects_them() {
         let folder = folder(&checkpoint);
         let model = Model::open(converted(folder.path(), precision).unwrap()).unwrap();
         let read = |matrix: &Matrix| rows(matrix.kind, &matrix.read(&model.file).unwrap(), matrix.cols);
-        let Mixer::Attention(attention) = &model.layers[0].mixer else { panic!("Granite has only attention") };
+        let Op::Attention(attention) = &model.blocks[0].op else { panic!("Granite has only attention") };
         let (query, source) = (read(&attention.query), source_rows(&checkpoint, "q_proj"));
         for (row, from) in [(0, 0), (1, 16), (2, 1), (31, 31), (32, 32), (33, 48), (62, 47)] {
             assert_eq!(query[row], source[from]);
         }
         assert_eq!(read(&attention.key)[3], source_rows(&checkpoint, "k_proj")[17]);
         assert_eq!(read(&attention.value), source_rows(&checkpoint, "v_proj"));
-        let (experts, fused) = (&model.layers[0].moe.routed, source_rows(&checkpoint, "input_linear"));
+        let (experts, fused) = (&model.moes().next().unwrap().routed, source_rows(&checkpoint, "input_linear"));
         assert_eq!(read(&experts.gate.matrix(2)), fused[128..160]);
         assert_eq!(read(&experts.up.matrix(2)), fused[160..192]);
 
         assert_eq!((model.head == model.embedding, model.head.kind), (true, precision.block_type()));
-        assert_eq!((model.shape.scales.logits, model.shape.attention.score_scale), (0.25, 0.25));
+        assert_eq!((model.shape.scales.logits, attention.shape.score_scale), (0.25, 0.25));
         let metadata = model.file.metadata();
         assert_eq!(metadata.str("tokenizer.chat_template"), Some(vocabulary::TEMPLATE));
         assert_eq!(metadata.i32s("tokenizer.ggml.token_type").unwrap()[255..260], [1, 3, 3, 3, 4]);

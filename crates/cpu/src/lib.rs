@@ -6,22 +6,29 @@
 #![allow(clippy::needless_range_loop)]
 
 mod backend;
+mod batch;
+mod buffer;
+mod executor;
 mod formats;
+mod grouped;
 mod machine;
 mod matmul;
 mod ops;
+mod pages;
 mod plan;
 mod pool;
+mod rows;
 mod scratch;
 mod sheet;
 mod simd;
 mod slab;
-mod step;
 mod weights;
+mod workspace;
 
-use redlite_backend::{Backend, Error, Options, Plan, Progress, Result};
+use redlite_backend::{Error, Inspect, Options, Plan, Progress, Result};
 use redlite_model::Model;
 
+pub use executor::{ExpertExecutor, ExpertJob};
 pub use simd::Isa;
 
 #[cfg(target_endian = "big")]
@@ -37,16 +44,17 @@ pub fn plan(model: &Model, options: &Options) -> Result<Plan> {
 }
 
 /// Loads the dense weights. Experts are read as they are needed.
-pub fn load(model: &Model, options: &Options, progress: Progress) -> Result<Box<dyn Backend>> {
+pub fn load(model: &Model, options: &Options, progress: Progress) -> Result<Box<dyn Inspect>> {
     load_with(chosen_isa()?, model, options, progress)
 }
 
 /// [`load`], with the kernels of one instruction set.
-pub fn load_with(isa: Isa, model: &Model, options: &Options, progress: Progress) -> Result<Box<dyn Backend>> {
+pub fn load_with(isa: Isa, model: &Model, options: &Options, progress: Progress) -> Result<Box<dyn Inspect>> {
     Ok(Box::new(backend::Cpu::load(model, options, isa, progress)?))
 }
 
-fn chosen_isa() -> Result<Isa> {
+/// The fastest instruction set, or the one that [`ISA_VARIABLE`] names.
+pub fn chosen_isa() -> Result<Isa> {
     let (available, wanted) = (Isa::available(), std::env::var_os(ISA_VARIABLE).unwrap_or_default());
     available.iter().copied().find(|isa| wanted.is_empty() || wanted.eq_ignore_ascii_case(isa.name())).ok_or_else(
         || {

@@ -16,7 +16,7 @@ const SPIN: Duration = Duration::from_micros(20);
 /// How long it stays awake: longer than the gaps within a token, since waking takes tens of microseconds.
 const AWAKE: Duration = Duration::from_micros(400);
 
-pub(crate) struct Pool {
+pub(crate) struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     /// Held during a phase, since there is one set of runs.
@@ -44,7 +44,7 @@ struct Phase<'a> {
     caller: Thread,
 }
 
-impl Pool {
+impl ThreadPool {
     /// A pool of `threads` threads, the caller's among them. It makes do with fewer if the system gives no more.
     pub fn new(threads: usize) -> Self {
         let shared = Arc::new(Shared {
@@ -71,7 +71,7 @@ impl Pool {
         self.for_each_beside(&mut || (), items, work);
     }
 
-    /// [`Pool::for_each`], where the calling thread runs an errand while the others begin. Nor must that use the pool.
+    /// [`ThreadPool::for_each`], where the calling thread runs an errand while the others begin. Nor must that use the pool.
     pub fn for_each_beside<T: Send>(
         &self,
         errand: &mut dyn FnMut(),
@@ -117,7 +117,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.closing.store(true, Relaxed);
         self.wake_workers();
@@ -186,7 +186,7 @@ mod tests {
 
     #[test]
     fn every_item_is_worked_on_exactly_once() {
-        let pool = Pool::new(3);
+        let pool = ThreadPool::new(3);
         let mut counts = [0; 40];
         for round in 0..2000 {
             pool.for_each(&mut counts[..round % 40 + 1], |count| **count += 1);
@@ -199,7 +199,7 @@ mod tests {
 
     #[test]
     fn the_other_threads_work_during_an_errand() {
-        let (pool, done) = (Pool::new(2), AtomicUsize::new(0));
+        let (pool, done) = (ThreadPool::new(2), AtomicUsize::new(0));
         let mut errands = 0;
         let mut errand = || {
             errands += 1;
@@ -214,7 +214,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_the_pool_goes_on() {
-        let pool = Pool::new(2);
+        let pool = ThreadPool::new(2);
         let failed = panic::catch_unwind(AssertUnwindSafe(|| pool.for_each(0..8, |i| assert_ne!(*i, 7))));
         assert!(failed.is_err());
         let mut items = [0; 8];

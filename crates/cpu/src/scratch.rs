@@ -1,22 +1,22 @@
 //! The working space of a step.
 
-use bytemuck::Pod;
-use redlite_backend::{Error, Result};
+use redlite_backend::Result;
 use redlite_experts::Buffer;
 use redlite_gguf::BlockType;
-use redlite_model::Model;
+use redlite_model::{AttentionShape, Model, Op, Rope};
 
+use crate::buffer::zeroed;
 use crate::matmul::{Input, ROW_STEP, TOKENS_AT_ONCE};
-use crate::ops::attention::partial_len;
+use crate::weights::SLICE_WIDTH;
+use crate::workspace::{Needs, Workspace, room_for};
 
-/// Tokens that go through a mixer together. Experts take the whole step at once, so that each is read only once.
+/// Tokens that go through a block together. Experts take the whole step at once, so that each is read only once.
 pub(crate) const CHUNK: usize = TOKENS_AT_ONCE;
-/// The least room, which also lets a decoded token's experts and a split of its attention run in one phase.
-const LEAST_TOKENS: usize = 64;
 
-pub(crate) fn zeroed<T: Pod>(len: usize) -> Result<Buffer<T>> {
-    let bytes = (len * size_of::<T>()) as u64;
-    Buffer::zeroed(len).map_err(|error| Error::OutOfMemory { bytes, reason: error.to_string() })
+/// Floats in attention's result for one row over some pages: its weighted sum of values, its largest score, the sum of
+/// its weights, and padding to a cache line.
+pub(crate) fn partial_len(shape: &AttentionShape) -> usize {
+    shape.head_dim + 16
 }
 
 /// Buffers for a step of up to `tokens` tokens.
@@ -26,18 +26,11 @@ pub(crate) struct Scratch {
     pub hidden: Buffer<f32>,
     /// `[token][pair][cosine, sine]`.
     pub turns: Buffer<f32>,
-    /// The normed residual stream.
-    pub normed: Input,
-    /// What the first matrices of a mixer, the router or a wave of experts give.
-    pub projected: Buffer<f32>,
-    /// The heads' results, or the results of a wave of experts.
-    pub results: Buffer<f32>,
-    /// The input of a mixer's last matrix, or of experts' down matrices.
-    pub inner: Input,
+    /// Whose turns those are, if they are of the step's present rows.
+    pub rope: Option<Rope>,
     /// `[output row][vocabulary, padded]`.
     pub logits: Buffer<f32>,
-    /// 0, 1, 2 and so on, for products that take consecutive rows.
-    pub counting: Vec<u32>,
+    pub work: Workspace,
 }
 
 /// Floats in each buffer of a [`Scratch`].
@@ -46,41 +39,31 @@ pub(crate) struct Sizes {
     tokens: usize,
     hidden: usize,
     turns: usize,
-    projected: usize,
-    results: usize,
-    inner: usize,
     logits: usize,
-    encodings: usize,
+    work: Needs,
 }
 
 impl Sizes {
-    /// For steps of at least `tokens` tokens and `outputs` rows of logits. Sizes go in powers of two, so that
-    /// similar steps share a scratch.
+    /// For steps of at least `tokens` tokens and `outputs` rows of logits, through any of the model's blocks.
     pub fn new(model: &Model, tokens: usize, outputs: usize) -> Self {
-        let (shape, tokens) = (model.shape, tokens.next_power_of_two().max(LEAST_TOKENS));
-        let (attention, net, chunk) = (shape.attention, shape.delta_net, tokens.min(CHUNK));
-        let padded = |rows: usize| rows.next_multiple_of(ROW_STEP);
-        let width = shape.expert_width.max(shape.shared_width);
-        let attention_inputs = 2 * (attention.query_width() + attention.kv_width());
-        let net_inputs = net.channels() + net.value_width() + 2 * padded(net.value_heads);
-        let joined = model.mtp.as_ref().map_or(0, |mtp| mtp.join.cols);
-        let encodings = model.layers.iter().map(|layer| {
-            let routed = layer.moe.routed.tensors().map(|tensor| tensor.kind);
-            Input::room(layer.dense_matrices().iter().map(|matrix| matrix.kind).chain(routed))
+        let (shape, tokens, outputs) = (model.shape, room_for(tokens), outputs.next_power_of_two());
+        let ends = Needs {
+            normed: outputs * shape.hidden,
+            encodings: Input::room([model.head.kind]),
+            inner: model.mtp.as_ref().map_or(0, |mtp| tokens.min(CHUNK) * mtp.join.cols),
+            counting: tokens,
+            ..Needs::default()
+        };
+        let turned = model.blocks.iter().map(|block| match &block.op {
+            Op::Attention(attention) => attention.shape.rope.dims,
+            _ => 0,
         });
         Self {
             tokens,
             hidden: tokens * shape.hidden,
-            turns: tokens * attention.rope.dims,
-            projected: (chunk * attention_inputs.max(net_inputs).max(padded(shape.experts))).max(tokens * 2 * width),
-            results: (chunk * net.channels().max(attention.heads * partial_len(&attention))).max(tokens * shape.hidden),
-            inner: (chunk * attention.query_width().max(net.value_width()).max(joined)).max(tokens * width),
-            logits: outputs.next_power_of_two() * padded(shape.vocab),
-            // A router may be kept as BF16, whatever the file has.
-            encodings: encodings
-                .chain([model.head.kind, BlockType::BF16].map(|kind| Input::room([kind])))
-                .max()
-                .unwrap_or(0),
+            turns: tokens * turned.max().unwrap_or(0),
+            logits: outputs * padded(shape.vocab),
+            work: model.blocks.iter().map(|block| needs(&block.op, shape.hidden, tokens)).fold(ends, Needs::max),
         }
     }
 
@@ -92,14 +75,46 @@ impl Sizes {
     pub fn bytes(&self) -> u64 {
         // A token's routing and its place in the experts' lists take about this much on the heap.
         const ROUTING_BYTES: usize = 1024;
-        let floats = self.hidden + self.turns + self.projected + self.results + self.logits;
-        let inputs = Input::bytes(self.hidden, self.encodings) + Input::bytes(self.inner, INNER_ENCODINGS);
-        (floats * size_of::<f32>() + inputs + self.tokens * ROUTING_BYTES) as u64
+        let floats = self.hidden + self.turns + self.logits;
+        (floats * size_of::<f32>() + self.work.bytes() + self.tokens * ROUTING_BYTES) as u64
     }
 }
 
-/// The most [room](Input::room) for the routed experts and the shared expert: one quantized, and one F16 or BF16.
-const INNER_ENCODINGS: usize = 3;
+fn padded(rows: usize) -> usize {
+    rows.next_multiple_of(ROW_STEP)
+}
+
+/// What one operation needs in a step of `tokens` tokens.
+fn needs(op: &Op, hidden: usize, tokens: usize) -> Needs {
+    let chunk = tokens.min(CHUNK);
+    let mut kinds: Vec<_> = op.dense_matrices().iter().map(|matrix| matrix.kind).collect();
+    let by_chunk = |projected: usize, results: usize, inner: usize| Needs {
+        normed: chunk * hidden,
+        projected: chunk * projected,
+        results: chunk * results,
+        inner: chunk * inner,
+        ..Needs::default()
+    };
+    let needs = match op {
+        Op::Attention(attention) => {
+            let (shape, queries) = (&attention.shape, attention.shape.query_width());
+            by_chunk(2 * (queries + shape.kv_width()), shape.heads * partial_len(shape), queries)
+        }
+        Op::DeltaNet(net) => {
+            let (channels, values) = (net.shape.channels(), net.shape.value_width());
+            by_chunk(channels + values + 2 * padded(net.shape.value_heads), channels, values)
+        }
+        Op::Ffn(ffn) => Needs::of_waves(chunk, hidden, ffn.width().min(SLICE_WIDTH)),
+        Op::Moe(moe) => {
+            kinds.extend(moe.routed.tensors().map(|tensor| tensor.kind));
+            // A router may be kept as BF16, whatever the file has.
+            let router = Needs { encodings: Input::room([BlockType::BF16]), ..by_chunk(padded(moe.experts()), 0, 0) };
+            Needs::of_waves(tokens, hidden, moe.expert_width().max(moe.shared_width())).max(router)
+        }
+        Op::Steer(_) => Needs::default(),
+    };
+    Needs { encodings: needs.encodings.max(Input::room(kinds)), ..needs }
+}
 
 impl Scratch {
     pub fn new(sizes: Sizes) -> Result<Self> {
@@ -107,12 +122,9 @@ impl Scratch {
             tokens: sizes.tokens,
             hidden: zeroed(sizes.hidden)?,
             turns: zeroed(sizes.turns)?,
-            normed: Input::new(sizes.hidden, sizes.encodings)?,
-            projected: zeroed(sizes.projected)?,
-            results: zeroed(sizes.results)?,
-            inner: Input::new(sizes.inner, INNER_ENCODINGS)?,
+            rope: None,
             logits: zeroed(sizes.logits)?,
-            counting: (0..sizes.tokens as u32).collect(),
+            work: Workspace::new(sizes.work)?,
         })
     }
 }

@@ -3,7 +3,7 @@
 use redlite_backend::Result;
 use redlite_experts::Buffer;
 
-use crate::scratch::zeroed;
+use crate::buffer::zeroed;
 
 pub(crate) struct Slab {
     /// In words of 4 bytes, whatever they hold.

@@ -15,7 +15,8 @@ use std::sync::Mutex;
 use std::{env, fs, thread};
 
 /// The slowest to compile first.
-const UNITS: [&str; 9] = ["narrow", "lone", "sweep", "wide", "attention", "delta", "rows", "routing", "sample"];
+const UNITS: [&str; 9] =
+    ["gemv_batch", "gemv", "grouped_gemm", "gemm", "attention", "delta", "rows", "routing", "sample"];
 
 fn main() -> Result<(), String> {
     println!("cargo::rerun-if-changed=build");

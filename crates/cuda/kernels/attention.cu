@@ -9,7 +9,7 @@ DEVICE u64 page_of(const Attend& p, const Sequence& sequence, int position) {
     return p.batch.chunks[sequence.pages + position / PAGE_TOKENS];
 }
 
-// One KV head's key (part 0) or value (1) at a position. For each layer and part a page has its numbers as
+// One KV head's key (part 0) or value (1) at a position. From `page_offset` on, a page has each part's numbers as
 // [token][KV head][dimension]. If they are bytes, their scales follow as [KV head][block][token].
 template <class Number> struct Held {
     Number* numbers;
@@ -18,7 +18,7 @@ template <class Number> struct Held {
     DEVICE Held(const Attend& p, u64 page, int part, int position, int kv_head) {
         u32 count = PAGE_TOKENS * p.kv_heads * p.dim, token = position % PAGE_TOKENS;
         u32 bytes = sizeof(Number) == 1 ? count + count / KV_BLOCK * sizeof(Half) : count * sizeof(Number);
-        Number* first = (Number*)(page + (2 * p.layer + part) * bytes);
+        Number* first = (Number*)(page + p.page_offset + part * bytes);
         numbers = first + (token * p.kv_heads + kv_head) * p.dim;
         scales = (Half*)(first + count) + kv_head * p.dim / KV_BLOCK * PAGE_TOKENS + token;
     }
@@ -70,7 +70,9 @@ template <class A, class Number> DEVICE void attention_prepare_body(const Attend
     int position = sequence.position + token - sequence.first;
     if (threadIdx.x < pairs) {
         double angle = position * p.frequencies[threadIdx.x];
-        sincospif(2 * (float)(angle - rint(angle)), &turns[threadIdx.x].y, &turns[threadIdx.x].x);
+        float sine, cosine;
+        sincospif(2 * (float)(angle - rint(angle)), &sine, &cosine);
+        turns[threadIdx.x] = make_float2(cosine * p.rope_magnitude, sine * p.rope_magnitude);
     }
     int part = number < p.heads ? 0 : 1 + (number - p.heads) / p.kv_heads,
         head = part ? (number - p.heads) % p.kv_heads : number;

@@ -2,6 +2,14 @@
 #pragma once
 #include "common.cuh"
 
+// A chosen expert's weight, before the weights are made to add up to 1.
+DEVICE float weight_of(int weighting, float score, float best) {
+    switch (weighting) {
+        case WEIGHTING_SOFTMAX: return expf(score - best);
+        default: __builtin_unreachable();
+    }
+}
+
 // It lives in shared memory, where `experts` sort keys follow it.
 struct Choice {
     u32 bests[32];  // of each lane, over all warps
@@ -58,7 +66,7 @@ struct Choice {
               total = 0;
         UNROLL for (int i = 0; i < MOST_TOP_K / 32; i++) {
             int place = 32 * i + lane_id();
-            total += weights[i] = place < routes.top_k ? expf(scores[place] - scores[0]) : 0;
+            total += weights[i] = place < routes.top_k ? weight_of(routes.weighting, scores[place], scores[0]) : 0;
         }
         total = warp_sum(total);
         UNROLL for (int i = 0; i < MOST_TOP_K / 32; i++) {

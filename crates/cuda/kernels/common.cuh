@@ -76,6 +76,13 @@ DEVICE float4 zero4() { return make_float4(0, 0, 0, 0); }
 DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-LOG2_E * x)); }
 DEVICE float silu(float x) { return x * sigmoid(x); }
 
+DEVICE float activated(int activation, float gate, float up) {
+    switch (activation) {
+        case ACTIVATION_SWIGLU: return silu(gate) * up;
+        default: __builtin_unreachable();
+    }
+}
+
 // Over each aligned run of LANES lanes.
 template <int LANES = 32> DEVICE float warp_sum(float value) {
     UNROLL for (int other = LANES / 2; other > 0; other /= 2) value += __shfl_xor_sync(ALL_LANES, value, other);
@@ -94,6 +101,14 @@ DEVICE float block_sum(float value, float* room) {
     if (lane_id() == 0) room[warp_id()] = value;
     __syncthreads();
     return warp_sum(lane_id() < warp_count() ? room[lane_id()] : 0);
+}
+
+// The same for the largest of numbers that are not negative.
+DEVICE float block_max(float value, float* room) {
+    value = warp_max(value);
+    if (lane_id() == 0) room[warp_id()] = value;
+    __syncthreads();
+    return warp_max(lane_id() < warp_count() ? room[lane_id()] : 0);
 }
 
 DEVICE float rms_factor(float squares, int width, float epsilon) {

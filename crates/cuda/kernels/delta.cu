@@ -14,12 +14,10 @@ DEVICE int prepared_stride(const Delta& p) { return channel_count(p) + 4 * p.val
 
 static_assert(sizeof(Pending) == 4 * PENDING_LEN);
 
-DEVICE int head_len(const Delta& p) { return (3 * HISTORY + p.dim + 2 * MOST_PENDING) * p.dim + PENDING_LEN; }
-
 // A value head's history, which its matrix follows.
 DEVICE float* history_of(const Delta& p, int state, int head) {
     int number = p.first_head + head;
-    return (float*)p.batch.chunks[state + number / p.chunk_heads] + number % p.chunk_heads * head_len(p);
+    return (float*)p.batch.chunks[state + number / p.chunk_heads] + number % p.chunk_heads * p.head_stride;
 }
 
 DEVICE float* matrix_after(const Delta& p, float* history) { return history + 3 * HISTORY * p.dim; }

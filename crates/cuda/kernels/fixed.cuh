@@ -117,7 +117,7 @@ DEVICE void multiply_words(int (&sum)[4], const u32* first, const u32* second, c
 // Whatever overflows on the way, the result does not.
 DEVICE float join_planes(int high, int low) { return (int)(256u * high + low); }
 
-// Adds a lone token's span at `at` times a tile's columns from `done` on, in a slab of `cols`. A quad's lanes are left
+// Adds one token's span at `at` times a tile's columns from `done` on, in a panel of `cols`. A quad's lanes are left
 // with parts of its two rows' sums. `t` is the lane in the quad. `x` must start as zeros, and be kept from span to
 // span.
 template <int KIND, bool SPREAD> DEVICE void multiply_span(const Tile& tile, int done, int cols, u32 t, u32 at,
@@ -170,7 +170,7 @@ template <int KIND, bool SPREAD> DEVICE void multiply_span(const Tile& tile, int
     }
 }
 
-// Adds a slab of `cols` columns, whose inputs start at `at`.
+// Adds a panel of `cols` columns, whose inputs start at `at`.
 template <int KIND, bool SPREAD> DEVICE void multiply_spans(const Tile& tile, u32 at, int cols, float (&sum)[2]) {
     u32 x[Ternary::WORDS] = {}, t = from_here(quad_lane());
     ROLLED for (int done = 0; done < cols; done += SPAN_COLS, at += FIXED_SPAN_BYTES) {

@@ -16,7 +16,6 @@ KERNEL(THREADS) choose(ARGUMENTS(Route)) {
 
 // Calls `body(pair, token, expert)` for each routed pair, spread over the block.
 template <class Body> DEVICE void for_routed_pairs(const Routes& routes, Body body) {
-    if (routes.first_place > 0) return;
     UNROLL_BY(4) for (int i = threadIdx.x; i < routes.tokens * routes.top_k; i += blockDim.x) {
         int token = i / routes.top_k;
         body(i + token, token, routes.experts[i + token]);
@@ -37,7 +36,7 @@ KERNEL(THREADS) sort_pairs(ARGUMENTS(Sort)) {
     start(chain);
     int* counts = &in_arena<int>(0);
     const Routes& routes = p.routes;
-    int shared_pairs = routes.end_place > routes.top_k ? routes.tokens : 0;
+    int shared_pairs = routes.places > routes.top_k ? routes.tokens : 0;
     for (int expert = threadIdx.x; expert < p.experts; expert += THREADS) counts[expert] = 0;
     if (threadIdx.x == 0) pairs = shared_pairs, bundles = bundles_for(p, shared_pairs), wanted = 0;
     __syncthreads();
@@ -64,7 +63,7 @@ KERNEL(THREADS) sort_pairs(ARGUMENTS(Sort)) {
 
 // Gives every expert that the step wants an address, and lists those that must be fetched. The latest wanted of
 // them replace the least recently used slots; no slot that the step uses is replaced, so a prompt that wants most
-// experts leaves the cache much as it was. Given the scores of a lone token, it first makes the router's choice.
+// experts leaves the cache much as it was. Given the scores of a single token, it first makes the router's choice.
 // One block. Shared memory: four words for each expert, then a Choice.
 KERNEL(THREADS) place(ARGUMENTS(Place)) {
     __shared__ int hits, misses, evictions;
@@ -149,7 +148,7 @@ KERNEL(THREADS) place(ARGUMENTS(Place)) {
     }
 }
 
-// A block for each layer.
+// A block for each mixture of experts.
 KERNEL(THREADS) evict(ARGUMENTS(Evict)) {
     start_and_await(chain);
     for (int slot = p.kept + threadIdx.x; slot < p.count; slot += blockDim.x) {

@@ -7,8 +7,10 @@ constexpr int THREADS = 256;
 KERNEL(THREADS) embed(ARGUMENTS(Embed)) {
     start_and_await(chain);
     const Weights& m = p.table;
-    u32 bytes = bytes_for(m, m.cols);
-    u64 source = m.address + (u64)p.batch.tokens[blockIdx.x].id * bytes, skew = source % 16;
+    int id = p.batch.tokens[blockIdx.x].id;
+    if (id < 0) return;
+    u32 bytes = m.row_bytes;
+    u64 source = m.address + (u64)id * bytes, skew = source % 16;
     for (u32 at = 16 * threadIdx.x; at < skew + bytes; at += 16 * THREADS)
         copy_async(BOOK_BYTES + at, (const u8*)(source - skew + at));
     stage_book(0, BOOK_BYTES);
@@ -21,19 +23,27 @@ KERNEL(THREADS) embed(ARGUMENTS(Embed)) {
     }
 }
 
-// Awaits the block's row, and norms it into `output`.
-template <class A> DEVICE void norm_row(const Norm& p, const Chain& chain, A* output) {
+// Awaits the block's row and, if there are weights, norms it into `output`. `read(row, column)` gives four of its
+// numbers, which it may first change.
+template <class A, class Read> DEVICE void norm_row(const Norm& p, const Chain& chain, A* output, Read read) {
     __shared__ float room[COMBINE_THREADS / 32];
     start(chain);
-    for (int col = 8 * threadIdx.x; col < p.width; col += 8 * blockDim.x) prefetch(p.weights + col);
-    const float* x = p.source + (u64)(p.rows ? p.rows[blockIdx.x] : blockIdx.x) * p.width;
+    for (int col = 8 * threadIdx.x; p.weights && col < p.width; col += 8 * blockDim.x) prefetch(p.weights + col);
+    float* x = p.source + (u64)(p.rows ? p.rows[blockIdx.x] : blockIdx.x) * p.width;
     await_inputs(chain);
     float squares = 0;
-    for (int col = 4 * threadIdx.x; col < p.width; col += 4 * blockDim.x)
-        squares += dot(as<float4>(x + col), as<float4>(x + col));
+    for (int col = 4 * threadIdx.x; col < p.width; col += 4 * blockDim.x) {
+        float4 four = read(x, col);
+        squares += dot(four, four);
+    }
+    if (!p.weights) return;
     float factor = rms_factor(block_sum(squares, room), p.width, p.epsilon);
     for (int col = 4 * threadIdx.x; col < p.width; col += 4 * blockDim.x)
         store(output + col, as<float4>(x + col) * factor * as<float4>(p.weights + col));
+}
+
+template <class A> DEVICE void norm_row(const Norm& p, const Chain& chain, A* output) {
+    norm_row(p, chain, output, [](float* x, int col) { return as<float4>(x + col); });
 }
 
 template <class A> DEVICE void rms_norm_body(const Norm& p, const Chain& chain) {
@@ -58,8 +68,61 @@ KERNEL(THREADS) steer(ARGUMENTS(Steer)) {
     await_inputs(chain);
     float* x = p.residual + (u64)blockIdx.x * p.width;
     for (int col = 4 * threadIdx.x; col < p.width; col += 4 * THREADS)
-        store(x + col, as<float4>(x + col) + as<float4>(p.direction + col));
+        store(x + col, as<float4>(x + col) + as<float4>(p.direction + col) * p.scale);
 }
+
+// Writes the block's row of inner activations times `factor`, and gives the largest magnitude of the thread's.
+template <class A> DEVICE float activate_row(const Activate& p, float factor) {
+    constexpr int AT_ONCE = 3;
+    const float* row = p.projected + (u64)blockIdx.x * 2 * p.width;
+    A* output = (A*)p.output + (u64)blockIdx.x * p.width;
+    int step = 4 * blockDim.x;
+    float largest = 0;
+    ROLLED for (int first = 4 * threadIdx.x; first < p.width; first += AT_ONCE * step) {
+        float4 gates[AT_ONCE], ups[AT_ONCE];
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            int col = min(first + i * step, p.width - 4);
+            gates[i] = as<float4>(row + col), ups[i] = as<float4>(row + p.width + col);
+        }
+        UNROLL for (int i = 0; i < AT_ONCE; i++) {
+            auto joined = [&](float gate, float up) {
+                float value = activated(p.activation, gate, up);
+                largest = fmaxf(largest, fabsf(value));
+                return value;
+            };
+            float4 gate = gates[i], up = ups[i];
+            float4 x = {joined(gate.x, up.x), joined(gate.y, up.y), joined(gate.z, up.z), joined(gate.w, up.w)};
+            if (first + i * step < p.width) store(output + first + i * step, x * factor);
+        }
+    }
+    return largest;
+}
+
+// In dense models a few tokens have inner activations far larger than the rest. A row that does not suit halves is
+// written again, divided by a power of two.
+template <class A> DEVICE void activate_body(const Activate& p, const Chain& chain) {
+    __shared__ float room[COMBINE_THREADS / 32];
+    start_and_await(chain);
+    float largest = block_max(activate_row<A>(p, 1), room), scale = 1;
+    if (sizeof(A) == 2 && (largest >= 0x1p15f || largest < 0x1p-8f)) {
+        scale = __uint_as_float(__float_as_uint(fmaxf(largest, 1e-30f)) & 0x7f800000) * 0x1p-14f;
+        activate_row<A>(p, 1 / scale);
+    }
+    if (threadIdx.x == 0) p.scales[blockIdx.x] = scale;
+}
+
+KERNEL_PAIR(activate, Activate, COMBINE_THREADS)
+
+template <class A> DEVICE void accumulate_body(const Accumulate& p, const Chain& chain) {
+    u64 first = (u64)blockIdx.x * p.norm.width;
+    norm_row(p.norm, chain, (A*)p.norm.output + first, [&](float* x, int col) {
+        float4 sum = as<float4>(x + col) + as<float4>(p.outputs + first + col) * (p.scale * p.scales[blockIdx.x]);
+        store(x + col, sum);
+        return sum;
+    });
+}
+
+KERNEL_PAIR(accumulate, Accumulate, COMBINE_THREADS)
 
 // A thread takes four columns, and asks for several pairs' outputs at a time. Grid: runs of columns, tokens.
 // It can norm a row only if one block has all of it.
@@ -72,9 +135,9 @@ KERNEL(COMBINE_THREADS) combine(ARGUMENTS(Combine)) {
     float4 norm = p.norm.weights ? as<float4>(p.norm.weights + col) : zero4();
     await_inputs(chain);
     float4 old = as<float4>(p.norm.source + at), sum = zero4();
-    ROLLED for (int first = p.routes.first_place; first < p.routes.end_place; first += AT_ONCE) {
+    ROLLED for (int first = 0; first < p.routes.places; first += AT_ONCE) {
         UNROLL for (int i = 0; i < AT_ONCE; i++) {
-            int place = min(first + i, p.routes.end_place - 1);
+            int place = min(first + i, p.routes.places - 1);
             uint2 h = as<uint2>((const Half*)p.pairs + first_pair * width + (place * width + col));
             sum = sum + four_halves(h.x, h.y) * (p.routes.weights[first_pair + place] * (place == first + i));
         }

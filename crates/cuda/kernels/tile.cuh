@@ -35,13 +35,13 @@ struct Tile {
     DEVICE void open(const Weights& m, int tile, u32 at) {
         int first = min(tile * TILE_ROWS, (m.rows - 1) & -TILE_ROWS);
         buffer = at;
-        source = m.address + (u64)first * bytes_for(m, m.cols), last = m.rows - 1 - first;
+        source = m.address + (u64)first * m.row_bytes, last = m.rows - 1 - first;
     }
 
     DEVICE void move_to(u64 expert) { source += expert; }
 
     DEVICE u32 offset_of(const Weights& m, u32 number, int col) const {
-        return min(number, last) * bytes_for(m, m.cols) + bytes_for(m, col);
+        return min(number, last) * m.row_bytes + bytes_for(m, col);
     }
 
     // Makes the columns from `begin` to `end` the staged ones, and gives the copy that brings them.
@@ -69,7 +69,7 @@ struct Tile {
         }
     }
 
-    // The lane's group in the step that starts `done` columns into a slab of `cols`. Past the slab's end it is the
+    // The lane's group in the step that starts `done` columns into a panel of `cols`. Past the panel's end it is the
     // last group, which then meets inputs of zero.
     static DEVICE u32 group_in(int done, int cols, u32 lane) { return min((u32)done / 32 + lane, (u32)cols / 32 - 1); }
 

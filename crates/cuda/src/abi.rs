@@ -72,32 +72,35 @@ shared_with_kernels! {
     /// Shared memory of a span of inputs as whole numbers.
     const FIXED_SPAN_BYTES = 640;
     /// Tokens that the tensor cores take at a time.
-    const NARROW_TOKENS = 8;
+    const MMA_TOKENS = 8;
     /// With this many, two blocks fit a multiprocessor and no decoder is short of registers.
-    const NARROW_WARPS = 12;
-    /// Most tokens in a block of the wide kernel.
-    const WIDE_TOKENS = 64;
+    const GEMV_WARPS = 12;
+    /// Most tokens in a block of the GEMM.
+    const GEMM_TOKENS = 64;
     /// Each has two tiles.
-    const WIDE_WARPS = 4;
-    /// Shared memory of the wide kernel's inputs: two steps of halves, and two words for each token.
-    const WIDE_INPUT_BYTES = WIDE_TOKENS * (2 * 2 * STEP_COLS + 8);
-    /// What the wide kernel or the sweep computes.
+    const GEMM_WARPS = 4;
+    /// Shared memory of the GEMM's inputs: two steps of halves, and two words for each token.
+    const GEMM_INPUT_BYTES = GEMM_TOKENS * (2 * 2 * STEP_COLS + 8);
+    /// What the GEMM or the grouped GEMM computes.
     const PRODUCT_DENSE = 0;
     const PRODUCT_UP = 1;
     const PRODUCT_DOWN = 2;
+    /// What joins a gate with its up, and how the router's scores become weights.
+    const ACTIVATION_SWIGLU = 0;
+    const WEIGHTING_SOFTMAX = 0;
     /// Pairs' outputs are stored as halves, divided by this so that outliers fit.
     const PAIR_HEADROOM = 16;
-    /// Enough for a row of 4,096 columns.
+    /// The most threads of a kernel that takes a token's row, four columns each at a time.
     const COMBINE_THREADS = 1024;
-    const SWEEP_WARPS = 8;
-    /// Columns whose inputs a warp of the sweep keeps in registers.
-    const SWEEP_COLS = 2 * SPAN_COLS;
+    const GROUPED_WARPS = 8;
+    /// Columns whose inputs a warp of the grouped GEMM keeps in registers.
+    const GROUPED_COLS = 2 * SPAN_COLS;
     /// Stages that it copies ahead where there is room, which hides the latency of memory.
-    const SWEEP_AHEAD = 3;
+    const GROUPED_AHEAD = 3;
     /// Shared memory that tells when each stage has arrived.
-    const SWEEP_GATES_BYTES = 128;
+    const GROUPED_GATES_BYTES = 128;
     /// Of one warp's sums in one stage, padded.
-    const SWEEP_SUMS_BYTES = NARROW_TOKENS * (TILE_ROWS + 4) * 4;
+    const GROUPED_SUMS_BYTES = MMA_TOKENS * (TILE_ROWS + 4) * 4;
 
     /// Byte offsets of the code books, in shared memory as in the kernels' image. The most used come first.
     const BOOK_IQ2_XXS = 0;
@@ -166,6 +169,7 @@ shared_with_kernels! {
 
     #[derive(Pod, Zeroable)]
     struct Token {
+        /// Negative if its row of the residual stream has been given.
         id: i32,
         sequence: i32,
     }
@@ -196,14 +200,15 @@ shared_with_kernels! {
         kind: i32,
         rows: i32,
         cols: i32,
-        /// Bytes of [`SPAN_COLS`] columns.
+        /// Bytes of [`SPAN_COLS`] columns, and from one row to the next.
         span: i32,
+        row_bytes: i32,
         /// Columns that a warp brings into shared memory at a time.
-        slab: i32,
+        panel: i32,
         /// Where its outputs start, when several matrices share a launch.
         first_tile: i32,
         first_block: i32,
-        /// Warps, or in the wide kernel blocks, that share a tile, and the columns of each.
+        /// Warps, or in the GEMM blocks, that share a tile, and the columns of each.
         splits: i32,
         share: i32,
         /// Bytes from one row to the next in shared memory.
@@ -233,9 +238,9 @@ shared_with_kernels! {
         weights: Ptr<f32>,
         tokens: i32,
         top_k: i32,
-        /// The places whose experts run.
-        first_place: i32,
-        end_place: i32,
+        /// The experts of a token: one more if there is a shared one.
+        places: i32,
+        weighting: i32,
     }
 
     /// Pairs that use one expert, as many as a kernel takes at a time.
@@ -254,7 +259,7 @@ shared_with_kernels! {
         pairs: Ptr<i32>,
     }
 
-    /// Where a layer's routed experts are.
+    /// Where a mixture's routed experts are.
     struct Experts {
         /// The address of each expert that the step uses, or null when all lie in order from `first`.
         addresses: Ptr<u64>,
@@ -286,7 +291,7 @@ shared_with_kernels! {
         choose: Choose,
         /// Beside each token's scores: the shared expert's gate products, then its up products.
         shared_sums: Ptr<f32>,
-        /// For wide blocks that share columns: each warp's sums, and how many warps have left theirs.
+        /// For GEMM blocks that share columns: each warp's sums, and how many warps have left theirs.
         partial: Ptr<f32>,
         arrivals: Ptr<u32>,
         shared_width: i32,
@@ -303,12 +308,15 @@ shared_with_kernels! {
         mode: i32,
         /// Whether there is a multiprocessor for every block.
         one_wave: i32,
-        /// Of one row of a narrow block's inputs.
+        /// Of one row of a GEMV block's inputs.
         input_bytes: i32,
+        activation: i32,
+        /// Whether weights that were asked for early would leave the L2 cache before their turn.
+        exceeds_cache: i32,
     }
 
-    /// A matrix of a sweep, or a gate with its up. Each stage has a run of rows from each of two addresses.
-    struct SweepPart {
+    /// A matrix of a grouped GEMM, or a gate with its up. Each stage has a run of rows from each of two addresses.
+    struct GroupedPart {
         /// For a routed expert, offsets within the expert.
         addresses: Array<u64, 2>,
         /// From each address to the matrix's end.
@@ -339,13 +347,13 @@ shared_with_kernels! {
         pieces_in_bytes: u32,
         /// Bytes of a run in shared memory.
         run_room: i32,
-        /// Stages on their way while one is multiplied: 0, 1 or [`SWEEP_AHEAD`].
+        /// Stages on their way while one is multiplied: 0, 1 or [`GROUPED_AHEAD`].
         ahead: i32,
     }
 
-    struct Sweep {
+    struct Grouped {
         /// Dense: up to four with one input. Otherwise the shared expert, then a routed one.
-        parts: Array<SweepPart, 4>,
+        parts: Array<GroupedPart, 4>,
         /// Halves.
         input: Ptr<u8>,
         output: Ptr<u8>,
@@ -369,6 +377,7 @@ shared_with_kernels! {
         book_start: i32,
         book_end: i32,
         ring_at: i32,
+        activation: i32,
     }
 
     struct Embed {
@@ -378,11 +387,31 @@ shared_with_kernels! {
         scale: f32,
     }
 
-    /// Adds each token's pairs, as the wide kernel or the sweep left them, to the residual stream.
+    /// Adds each token's pairs, as the GEMM or the grouped GEMM left them, to the residual stream.
     struct Combine {
         routes: Routes,
         pairs: Ptr<u8>,
         /// Its source is the residual stream. With weights, it norms the result for the next product.
+        norm: Norm,
+        scale: f32,
+    }
+
+    /// Joins a dense FFN's gate and up.
+    struct Activate {
+        /// By token: the gate's `width` products, then those of up.
+        projected: Ptr<f32>,
+        /// Activations, which are to be multiplied by their token's entry of `scales`.
+        output: Ptr<u8>,
+        scales: Ptr<f32>,
+        width: i32,
+        activation: i32,
+    }
+
+    /// Adds a dense FFN's outputs, times `scale` and their token's entry of `scales`, to the residual stream.
+    struct Accumulate {
+        outputs: Ptr<f32>,
+        scales: Ptr<f32>,
+        /// As in [`Combine`].
         norm: Norm,
         scale: f32,
     }
@@ -392,6 +421,7 @@ shared_with_kernels! {
         direction: Ptr<f32>,
         residual: Ptr<f32>,
         width: i32,
+        scale: f32,
     }
 
     /// The input of an MTP head's first matrix: each row of `norm`, followed by one of `previous`.
@@ -428,7 +458,7 @@ shared_with_kernels! {
     struct Slot {
         /// The expert in it, plus 1; 0 when it is empty.
         tenant: u32,
-        /// The layer's clock when it was last used.
+        /// Its mixture's clock when it was last used.
         used: u32,
     }
 
@@ -438,7 +468,7 @@ shared_with_kernels! {
         expert: u64,
     }
 
-    /// One layer's part of the expert cache, and a step's demands on it.
+    /// One mixture's part of the expert cache, and a step's demands on it.
     struct Place {
         routes: Routes,
         choose: Choose,
@@ -460,7 +490,7 @@ shared_with_kernels! {
         experts: i32,
     }
 
-    /// Empties the slots from `kept` on, in every layer.
+    /// Empties the slots from `kept` on, in every mixture.
     struct Evict {
         slots: Ptr<Slot>,
         counters: Ptr<Counters>,
@@ -483,7 +513,7 @@ shared_with_kernels! {
         decays: Array<f32, 4>,
     }
 
-    /// A recurrent layer. A state is cut into chunks of whole heads; each value head has its own history of
+    /// A DeltaNet. A state is cut into chunks of whole heads; each value head has its own history of
     /// `[HISTORY][query, key, value][dim]`, so that no two blocks share any, then its matrix and its [`Pending`].
     struct Delta {
         batch: Batch,
@@ -505,13 +535,15 @@ shared_with_kernels! {
         /// Whether the key heads take turns, rather than each serving neighbouring value heads.
         tiled: i32,
         dim: i32,
-        /// Value heads in earlier layers.
+        /// Value heads in earlier blocks of the model.
         first_head: i32,
         chunk_heads: i32,
+        /// Floats from one head of a chunk to the next.
+        head_stride: i32,
         epsilon: f32,
     }
 
-    /// An attention layer.
+    /// Grouped-query attention.
     struct Attend {
         batch: Batch,
         /// By token: queries, then keys, values and the gate at the columns below.
@@ -524,6 +556,8 @@ shared_with_kernels! {
         key_norm: Ptr<f32>,
         /// Turns per position, for each rotated pair.
         frequencies: Ptr<f64>,
+        /// Where in a page its keys start, in bytes.
+        page_offset: u64,
         stride: i32,
         key_at: i32,
         value_at: i32,
@@ -534,8 +568,7 @@ shared_with_kernels! {
         dim: i32,
         rope_dims: i32,
         rope_adjacent: i32,
-        /// Attention layers before this one.
-        layer: i32,
+        rope_magnitude: f32,
         splits: i32,
         score_scale: f32,
         epsilon: f32,

@@ -1,29 +1,32 @@
 //! The backend: it records a step's operations, and runs or replays them.
 
+mod inspect;
 mod pressure;
 
-use std::collections::HashMap;
-use std::f64::consts::TAU;
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 
+use redlite_backend::planner::Backing;
 use redlite_backend::{
-    Backend, Branches, Draw, Drawn, ExpertStats, Held, Inspect, Memory, Options, PACED_TOKENS, PAGE_TOKENS, PageId,
-    Plan, Progress, Result, Routing, Span, StateId, Valve, sampling,
+    Backend, Draw, Drawn, ExpertStats, Held, Input, Memory, Options, PACED_TOKENS, PageId, Plan, Progress, Result,
+    StateId, Step, Valve, sampling,
 };
-use redlite_model::{Matrix, Model};
+use redlite_model::Model;
 
 use crate::abi::{Batch, Counters, Evict, Slot};
-use crate::batch::{self, Message, Outline};
-use crate::conversations::{Conversations, write_activations};
-use crate::driver::{DeviceMemory, Gpu, Graph, Pace, Pinned, Shape};
-use crate::experts::RoutedMemory;
+use crate::batch::{self, Heads, Message, Outline};
+use crate::conversations::Conversations;
+use crate::driver::{DeviceMemory, Gpu, Graph, LaunchConfig, Pace, Pinned};
+use crate::experts::{CacheSize, RoutedMemory};
 use crate::image::{Loader, Meter};
-use crate::plan::{Behind, CacheSize, Design, driver_bytes};
+use crate::plan::{Design, driver_bytes};
+use crate::queue::{Label, Queue};
 use crate::sampler::{MOST_DRAWS, Rows, Sampler};
 use crate::scratch::{Bump, Scratch};
-use crate::step::{Dense, EVICT, Encoder, Input, Label, Loaded, Operation, Queue, Release};
-use crate::unavailable;
-use crate::weights::{Placer, columns};
+use crate::step::{EVICT, Encoder, Loaded, Operation};
+use crate::stored::columns;
+use crate::weights::{OpWeights, Placer};
 
 /// A longer step takes the GPU longer than it takes the host to launch its kernels one by one.
 const MOST_GRAPH_TOKENS: usize = 64;
@@ -38,13 +41,13 @@ struct Seen {
 pub struct Cuda {
     gpu: Arc<Gpu>,
     plan: Plan,
-    /// Before the kernels and the memory, so that it is dropped first.
-    /// Steps of one outline differ in the number of their operations if some are an MTP head's.
+    /// By outline and number of operations. Before the kernels and the memory, so that it is dropped first.
     seen: HashMap<(Outline, usize), Seen>,
     queue: Queue,
     loaded: Loaded,
     _memory: [DeviceMemory; 2],
     conversations: Conversations,
+    heads: BTreeSet<Heads>,
     message: Message,
     sampler: Sampler,
     /// One row of logits.
@@ -62,10 +65,7 @@ pub struct Cuda {
     outline: Outline,
     /// Recorded, and not yet launched.
     pending: Vec<Operation>,
-    /// Whether the step is one of the MTP head.
-    joined: bool,
-    last_routed: usize,
-    /// For each layer, the last token of the last step that routed it.
+    /// For each mixture of experts, the last token of the last step that routed it.
     last_tokens: Vec<usize>,
     /// Whether the cache's lent slots may hold experts.
     lending: bool,
@@ -75,7 +75,7 @@ pub struct Cuda {
 
 impl Cuda {
     pub fn load(gpu: Arc<Gpu>, model: &Model, options: &Options, progress: Progress) -> Result<Self> {
-        let Design { plan, geometry, limits, chunking, chunks, cache, behind, dense_bytes, scratch_bytes } =
+        let Design { plan, geometry, limits, chunking, chunks, cache, backing, dense_bytes, scratch_bytes } =
             Design::new(model, options, &gpu.info)?;
         let queue = Queue::new(&gpu, options.exact)?;
         let memory = [DeviceMemory::new(&gpu, dense_bytes)?, DeviceMemory::new(&gpu, scratch_bytes)?];
@@ -83,17 +83,14 @@ impl Cuda {
         let dense = placer.model(model);
         let scratch = Scratch::new(&mut Bump(memory[1].start().0), model, &dense, limits);
         gpu.clear(memory[1].start(), scratch_bytes as usize)?;
-        let rope = model.shape.attention.rope;
-        let frequency = |pair| f64::from(rope.base).powf(-2.0 * pair as f64 / rope.dims as f64) / TAU;
-        gpu.write(scratch.frequencies, &(0..rope.dims / 2).map(frequency).collect::<Vec<_>>())?;
 
-        let is_mirrored = matches!(behind, Behind::Mirror(_));
+        let is_mirrored = matches!(backing, Backing::Pinned(_));
         let expert_bytes =
-            if is_mirrored || cache.kept == model.shape.experts { model.routed_expert_bytes() } else { 0 };
+            if is_mirrored || cache.kept == model.experts_per_moe() { model.routed_expert_bytes() } else { 0 };
         let meter = Meter::new(placer.image.bytes() as u64 + expert_bytes, progress);
         let loader = Loader { gpu: &gpu, file: &model.file, threads: options.threads, meter };
         placer.image.upload(&loader, memory[0].start())?;
-        let behind = if let Behind::Mirror(bytes) | Behind::Cache(bytes) = behind { Some(bytes) } else { None };
+        let behind = if let Backing::Pinned(bytes) | Backing::Cache(bytes) = backing { Some(bytes) } else { None };
         let mut routed = RoutedMemory::load(&loader, model, cache, behind)?;
 
         let (vocab, stride) = (model.shape.vocab, columns(&[dense.head])[1]);
@@ -109,7 +106,7 @@ impl Cuda {
             loaded: Loaded {
                 model: model.clone(),
                 geometry,
-                chunking,
+                chunking: chunking.clone(),
                 dense,
                 scratch,
                 routed,
@@ -117,6 +114,7 @@ impl Cuda {
             },
             _memory: memory,
             conversations: Conversations::new(&gpu, chunking, chunks),
+            heads: Heads::of_model(model),
             message,
             sampler,
             row,
@@ -128,9 +126,7 @@ impl Cuda {
             batch: Batch::default(),
             outline: Outline::default(),
             pending: Vec::new(),
-            joined: false,
-            last_routed: 0,
-            last_tokens: vec![0; model.layers.len()],
+            last_tokens: vec![0; model.moes().count()],
             lending: false,
             counted_on_host: 0,
             gpu,
@@ -138,13 +134,18 @@ impl Cuda {
     }
 
     fn encoder(&mut self) -> Encoder<'_> {
-        Encoder::new(&self.gpu, &self.loaded, &mut self.queue, self.batch, self.outline)
+        Encoder::new(&self.gpu, &self.loaded, &mut self.queue, self.batch, &self.outline)
     }
 
     /// Launches the recorded operations one by one.
     fn flush(&mut self) -> Result<()> {
         let operations = std::mem::take(&mut self.pending);
-        self.encoder().encode(&operations).inspect_err(|_| {
+        let outcome = self.encoder().encode(&operations);
+        self.after_launches(outcome)
+    }
+
+    fn after_launches(&self, outcome: Result<()>) -> Result<()> {
+        outcome.inspect_err(|_| {
             // A read may have failed after the device had given its expert a slot. If this fails too, so will all else.
             let _ = self.empty_slots();
         })
@@ -156,7 +157,7 @@ impl Cuda {
         if needs_host || self.outline.tokens > MOST_GRAPH_TOKENS || self.pending.first() != Some(&Operation::Embed) {
             return self.flush();
         }
-        let key = (self.outline, self.pending.len());
+        let key = (self.outline.clone(), self.pending.len());
         let Some(seen) = self.seen.get_mut(&key).filter(|seen| seen.operations == self.pending) else {
             if self.seen.len() >= MOST_GRAPHS {
                 // Steps of plain decoding are the ones that keep coming.
@@ -170,7 +171,7 @@ impl Cuda {
             Some(recorded) => recorded,
             None => {
                 let Self { gpu, loaded, queue, batch, outline, pending, .. } = self;
-                let mut encoder = Encoder::new(gpu, loaded, queue, *batch, *outline);
+                let mut encoder = Encoder::new(gpu, loaded, queue, *batch, outline);
                 let graph = Graph::capture(gpu, || encoder.encode(pending))?;
                 seen.graph.insert((graph, queue.labels.clone()))
             }
@@ -188,15 +189,19 @@ impl Cuda {
         if overflows && self.lending {
             let (kept, count) = (size.kept as i32, (size.kept + size.lent) as i32);
             let evict = Evict { slots: scratch.slots, counters: scratch.counters, kept, count };
-            self.queue.launch_alone(EVICT, Shape::new([model.layers.len(), 1, 1], 128), &evict)?;
+            self.queue.launch_alone(EVICT, LaunchConfig::new([model.moes().count(), 1, 1], 128), &evict)?;
         }
         self.lending = !overflows;
         Ok(())
     }
 
-    fn record(&mut self, operation: Operation) -> Result<()> {
-        self.pending.push(operation);
-        Ok(())
+    /// Notes that the step uses a block, for the counters of experts.
+    fn note(&mut self, block: usize) {
+        let OpWeights::Moe(moe) = &self.loaded.dense.blocks[block].op else { return };
+        self.last_tokens[moe.number] = self.outline.tokens - 1;
+        if self.loaded.counts_on_host(self.outline.tokens) {
+            self.counted_on_host += moe.top_k as u64;
+        }
     }
 }
 
@@ -205,77 +210,62 @@ impl Backend for Cuda {
         &self.plan
     }
 
-    fn begin(&mut self, spans: &[Span]) -> Result<()> {
-        // The kernels trust these.
-        let (capacity, model) = (self.plan.capacity, &self.loaded.model);
-        let total = |count: fn(&Span) -> usize| spans.iter().map(count).sum::<usize>();
-        assert!((1..=capacity.step_tokens).contains(&total(|span| span.tokens.len())));
-        assert!(total(|span| span.outputs).max(spans.len()) <= capacity.output_rows);
-        for span in spans {
-            assert!(span.pages.len() * PAGE_TOKENS >= span.position + span.tokens.len());
-            assert!(span.tokens.iter().all(|&id| (id as usize) < model.shape.vocab));
-        }
+    fn begin(&mut self, step: &Step) -> Result<()> {
         // The last step may have been left unfinished, with its message still on the way.
+        self.pending.clear();
         self.gpu.wait()?;
         self.fit()?;
-        let (model, multiprocessors) = (&self.loaded.model, self.loaded.geometry.multiprocessors);
+        let Loaded { model, geometry, scratch, .. } = &self.loaded;
         (self.batch, self.outline) =
-            batch::describe(spans, model, &self.conversations, multiprocessors, &mut self.message)?;
+            batch::describe(step, &self.heads, &self.conversations, geometry.multiprocessors, &mut self.message)?;
+        for (rows, input) in step.inputs() {
+            if let Input::Embeddings(values) = input {
+                self.gpu.write(scratch.residual.at(rows.start * model.shape.hidden), values)?;
+            }
+        }
+        self.pending.push(Operation::Embed);
+        if let Some(previous) = step.previous() {
+            self.gpu.write(scratch.projected, previous)?;
+            self.pending.push(Operation::Join);
+        }
         self.queue.labels.clear();
-        self.pending.clear();
-        self.joined = false;
-        self.reclaim_overflow()?;
-        self.record(Operation::Embed)
+        self.reclaim_overflow()
     }
 
-    fn join(&mut self, previous: &[f32]) -> Result<()> {
-        assert_eq!(previous.len(), self.outline.tokens * self.loaded.model.shape.hidden);
-        self.gpu.write(self.loaded.scratch.projected, previous)?;
-        self.joined = true;
-        self.record(Operation::Join)
-    }
-
-    fn delta_net(&mut self, layer: usize) -> Result<()> {
-        self.record(Operation::Mixer(layer))
-    }
-
-    fn attention(&mut self, layer: usize) -> Result<()> {
-        self.record(Operation::Mixer(layer))
-    }
-
-    fn route(&mut self, layer: usize) -> Result<()> {
-        (self.last_routed, self.last_tokens[layer]) = (layer, self.outline.tokens - 1);
-        self.record(Operation::Route(layer))
-    }
-
-    fn experts(&mut self, layer: usize, branches: Branches) -> Result<()> {
-        if branches != Branches::Shared && self.loaded.counts_on_host(self.outline.tokens) {
-            self.counted_on_host += self.loaded.model.shape.top_k as u64;
+    fn run(&mut self, blocks: Range<usize>) -> Result<()> {
+        for block in blocks {
+            let ends_layer = matches!(self.loaded.dense.blocks[block].op, OpWeights::Ffn(_) | OpWeights::Moe(_));
+            if ends_layer && self.outline.tokens >= PACED_TOKENS {
+                // This block stays recorded, since its last kernel may norm for the next.
+                self.flush()?;
+                self.pace.keep()?;
+            }
+            self.note(block);
+            self.pending.push(Operation::Block(block));
         }
-        if self.outline.tokens >= PACED_TOKENS {
-            // These experts stay recorded, since their last kernel may norm for the next layer.
-            self.flush()?;
-            self.pace.keep()?;
-        }
-        self.record(Operation::Experts(layer, branches))
-    }
-
-    fn steer(&mut self, layer: usize, _direction: &[f32]) -> Result<()> {
-        assert!(self.loaded.model.layers[layer].steering.is_some());
-        self.record(Operation::Steer(layer))
+        Ok(())
     }
 
     fn head(&mut self) -> Result<()> {
-        self.record(Operation::Head { joined: self.joined })
+        self.pending.push(Operation::Head);
+        Ok(())
     }
 
-    fn finish(&mut self) -> Result<()> {
+    fn submit(&mut self) -> Result<()> {
         if self.queue.is_tracing() {
-            self.record(Operation::Mark)?;
+            self.pending.push(Operation::Mark);
         }
-        self.replay()?;
+        self.replay()
+    }
+
+    fn wait(&mut self) -> Result<()> {
         self.gpu.wait()?;
         self.queue.tally(self.outline.tokens)
+    }
+
+    fn read_hidden(&mut self) -> Result<Vec<f32>> {
+        self.flush()?;
+        self.gpu.read(self.loaded.scratch.residual, self.outline.tokens * self.loaded.model.shape.hidden)
     }
 
     fn logits(&mut self, row: usize) -> Result<&[f32]> {
@@ -330,7 +320,7 @@ impl Backend for Cuda {
 
     fn cached_experts(&mut self) -> Result<Vec<bool>> {
         let Loaded { model, scratch, routed, .. } = &self.loaded;
-        let (layers, experts) = (model.layers.len(), model.shape.experts);
+        let (layers, experts) = (model.moes().count(), model.experts_per_moe());
         let slots = routed.cache().map_or(0, |(size, _)| size.kept + size.lent);
         let mut cached = vec![routed.cache().is_none(); layers * experts];
         for (index, Slot { tenant, .. }) in self.gpu.read(scratch.slots, layers * slots)?.into_iter().enumerate() {
@@ -342,78 +332,16 @@ impl Backend for Cuda {
     }
 
     fn last_experts(&mut self) -> Result<Vec<u32>> {
-        let top_k = self.loaded.model.shape.top_k;
-        let mut experts = vec![0; self.last_tokens.len() * top_k];
-        for (layer, (token, into)) in self.last_tokens.iter().zip(experts.chunks_mut(top_k)).enumerate() {
-            self.gpu.read_into(self.loaded.chosen(layer).at(token * (top_k + 1)).cast(), into)?;
+        let mut experts = Vec::new();
+        for (moe, token) in self.loaded.dense.moes().zip(&self.last_tokens) {
+            experts
+                .extend(self.gpu.read::<u32>(self.loaded.chosen(moe).at(token * (moe.top_k + 1)).cast(), moe.top_k)?);
         }
         Ok(experts)
     }
 
     fn peak_device_bytes(&self) -> u64 {
         driver_bytes(&self.gpu.info) + self.gpu.peak_bytes()
-    }
-}
-
-impl Inspect for Cuda {
-    fn write_hidden(&mut self, hidden: &[f32]) -> Result<()> {
-        assert_eq!(hidden.len(), self.outline.tokens * self.loaded.model.shape.hidden);
-        self.flush()?;
-        self.gpu.write(self.loaded.scratch.residual, hidden)
-    }
-
-    fn read_hidden(&mut self) -> Result<Vec<f32>> {
-        self.flush()?;
-        self.gpu.read(self.loaded.scratch.residual, self.outline.tokens * self.loaded.model.shape.hidden)
-    }
-
-    fn read_routing(&mut self) -> Result<Routing> {
-        self.flush()?;
-        let shape = &self.loaded.model.shape;
-        let (top_k, pairs) = (shape.top_k, self.outline.tokens * (shape.top_k + 1));
-        let experts = self.gpu.read::<u32>(self.loaded.chosen(self.last_routed).cast(), pairs)?;
-        let weights = self.gpu.read(self.loaded.scratch.route_weights, pairs)?;
-        Ok(Routing {
-            experts: experts.chunks(top_k + 1).flat_map(|places| &places[..top_k]).copied().collect(),
-            weights: weights.chunks(top_k + 1).flat_map(|places| &places[..top_k]).copied().collect(),
-            shared_gates: weights
-                .chunks(top_k + 1)
-                .map(|places| places[top_k])
-                .filter(|_| shape.shared_width > 0)
-                .collect(),
-        })
-    }
-
-    fn multiply(&mut self, matrix: &Matrix, input: &[f32]) -> Result<Vec<f32>> {
-        let (gpu, geometry, tokens) = (self.gpu.clone(), self.loaded.geometry, input.len() / matrix.cols);
-        let mut placer = Placer::new(0, geometry.exact);
-        let mut stored = placer.matrix(matrix);
-        geometry
-            .narrow(&[stored], tokens, false)
-            .ok_or_else(|| unavailable(format!("{} is too wide for its kernels", matrix.name)))?;
-        let stride = columns(&[stored])[1];
-        let [weights, inputs, outputs] = [placer.image.bytes(), 4 * input.len(), 4 * tokens * stride]
-            .map(|bytes| DeviceMemory::new(&gpu, bytes as u64));
-        let (weights, inputs, outputs) = (weights?, inputs?, outputs?);
-        let loader = Loader { gpu: &gpu, file: &self.loaded.model.file, threads: 1, meter: Meter::new(0, &|_, _| ()) };
-        placer.image.upload(&loader, weights.start())?;
-        stored.address = weights.start().0;
-        write_activations(&gpu, inputs.start(), input, geometry.exact)?;
-
-        let (input, output) = (Input::Activations(inputs.start()), outputs.start().cast());
-        self.queue.unlink();
-        self.encoder().dense(Dense {
-            matrices: &[stored],
-            tokens,
-            input,
-            output,
-            scale: 1.0,
-            add: false,
-            release: Release::Late,
-            alone: false,
-            keeps_input: false,
-        })?;
-        Ok(gpu.read(output, tokens * stride)?.chunks(stride).flat_map(|row| &row[..matrix.rows]).copied().collect())
     }
 }
 

@@ -1,10 +1,11 @@
 //! Describes a step's spans to the kernels.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use redlite_backend::{Result, Span};
-use redlite_model::Model;
+use redlite_backend::{Input, Result, SpanLayout, Step, StepLayout};
+use redlite_model::{AttentionShape, Model, Op};
 
 use crate::abi::{Batch, Checkpoint, FLASH_KEYS, Ptr, QueryTile, Sequence, TILE_ROWS, Token};
 use crate::conversations::Conversations;
@@ -43,57 +44,108 @@ impl Message {
     }
 }
 
+/// What decides how attention's queries are cut into tiles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Heads {
+    all: usize,
+    kv: usize,
+}
+
+impl Heads {
+    fn of(shape: &AttentionShape) -> Self {
+        Self { all: shape.heads, kv: shape.kv_heads }
+    }
+
+    /// Those of a model's blocks, each once.
+    pub fn of_model(model: &Model) -> BTreeSet<Self> {
+        let found = model.blocks.iter().filter_map(|block| match &block.op {
+            Op::Attention(attention) => Some(Self::of(&attention.shape)),
+            _ => None,
+        });
+        found.collect()
+    }
+}
+
+/// How flash attention with some heads divides a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Tiling {
+    heads: Heads,
+    /// Its part of [`Batch::query_tiles`].
+    pub first_tile: usize,
+    pub tiles: usize,
+    pub warps: usize,
+    /// Blocks that share the keys of one tile of queries.
+    pub key_splits: usize,
+}
+
+impl Tiling {
+    /// Adds its tiles to `list`.
+    fn new(heads: Heads, step: &StepLayout, multiprocessors: usize, list: &mut Vec<QueryTile>) -> Self {
+        let (tokens, first_tile, [small, large]) = (step.tokens(), list.len(), FLASH_WARPS);
+        let warps = if tokens * heads.all >= TILE_ROWS * large * multiprocessors { large } else { small };
+        for (span, sequence) in step.spans.iter().zip(0..) {
+            // The last queries see the most keys, so they start first.
+            let firsts = (0..span.rows.len() * heads.all / heads.kv).step_by(TILE_ROWS * warps).rev();
+            list.extend(firsts.map(|first_row| QueryTile { sequence, first_row: first_row as i32 }));
+        }
+        // Keys are split until two small blocks run on every multiprocessor, but seldom finer than the keys allow.
+        let (tiles, keys) = (list.len() - first_tile, step.spans.iter().map(SpanLayout::end).max().unwrap_or(0));
+        let useful =
+            std::iter::successors(Some(16), |splits| Some(4 * splits)).find(|splits| splits * FLASH_KEYS >= keys);
+        // Many tokens' splits take longer to merge than they save.
+        let filling = if tokens > MOST_SPLIT_TOKENS { 1 } else { 2 * multiprocessors / (tiles * heads.kv) };
+        let key_splits = useful.unwrap_or(filling).min(filling).min(PARTIAL_ROWS / tokens).max(1);
+        Self { heads, first_tile, tiles, warps, key_splits }
+    }
+}
+
 /// All that a step's launches depend on, so steps with the same outline can share a graph.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Outline {
     pub tokens: usize,
     pub spans: usize,
     pub outputs: usize,
     pub snapshots: usize,
-    pub query_tiles: usize,
-    pub flash_warps: usize,
-    /// Blocks that share the keys of one tile of queries.
-    pub key_splits: usize,
+    pub is_mtp: bool,
+    tilings: Vec<Tiling>,
+}
+
+impl Outline {
+    pub fn tiling(&self, shape: &AttentionShape) -> Tiling {
+        *self.tilings.iter().find(|tiling| tiling.heads == Heads::of(shape)).expect("every block's heads are tiled")
+    }
 }
 
 /// The most bytes that describe a step, when all conversations together have `chunks` chunks.
 pub fn most_bytes(model: &Model, tokens: usize, spans: usize, span_chunks: usize, chunks: usize) -> usize {
-    let query_tiles = spans + tokens * model.shape.attention.heads / (TILE_ROWS * FLASH_WARPS[0]);
+    let tiles_for = |heads: Heads| spans + tokens * heads.all / (TILE_ROWS * FLASH_WARPS[0]);
+    let query_tiles: usize = Heads::of_model(model).into_iter().map(tiles_for).sum();
     // Every snapshot has a state of its own, of a chunk or more.
     let lists =
         tokens * size_of::<Token>() + query_tiles * size_of::<QueryTile>() + chunks * (size_of::<Checkpoint>() + 8);
     lists + spans * (size_of::<Sequence>() + size_of::<i32>() + 8 * span_chunks) + 64
 }
 
-fn query_tiles(spans: &[Span], group: usize, warps: usize) -> Vec<QueryTile> {
-    let tiles = spans.iter().zip(0..).flat_map(|(span, sequence)| {
-        // The last queries see the most keys, so they start first.
-        let firsts = (0..span.tokens.len() * group).step_by(TILE_ROWS * warps).rev();
-        firsts.map(move |first_row| QueryTile { sequence, first_row: first_row as i32 })
-    });
-    tiles.collect()
-}
-
-/// Starts to send the description of a step.
+/// Starts to send the description of a step. Embeddings are no part of it.
 pub fn describe(
-    spans: &[Span],
-    model: &Model,
+    step: &Step,
+    heads: &BTreeSet<Heads>,
     conversations: &Conversations,
     multiprocessors: usize,
     message: &mut Message,
 ) -> Result<(Batch, Outline)> {
-    let (mut tokens, mut sequences, mut checkpoints, mut outputs) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let (layout, mut tokens, mut sequences, mut checkpoints) = (step.layout(), Vec::new(), Vec::new(), Vec::new());
     let mut chunks = Vec::new();
     let mut list = |addresses: &mut dyn Iterator<Item = u64>| {
         let first = chunks.len() as i32;
         chunks.extend(addresses);
         first
     };
-    for (span, sequence) in spans.iter().zip(0..) {
-        let snapshots = if conversations.chunking.state_chunks == 0 { &[] } else { span.snapshots };
+    for ((span, (rows, input)), sequence) in layout.spans.iter().zip(step.inputs()).zip(0..) {
+        let snapshots = if conversations.chunking.state_chunks == 0 { &[] } else { &span.snapshots[..] };
         sequences.push(Sequence {
-            first: tokens.len() as i32,
-            tokens: span.tokens.len() as i32,
+            first: rows.start as i32,
+            tokens: rows.len() as i32,
             position: span.position as i32,
             state: list(&mut conversations.state_addresses(span.state)),
             pages: list(&mut span.pages.iter().map(|&page| conversations.page_address(page))),
@@ -104,29 +156,20 @@ pub fn describe(
             let state = list(&mut conversations.state_addresses(snapshot.into));
             checkpoints.push(Checkpoint { after: snapshot.after as i32, state });
         }
-        tokens.extend(span.tokens.iter().map(|&id| Token { id: id as i32, sequence }));
-        outputs.extend((tokens.len() - span.outputs..tokens.len()).map(|token| token as i32));
+        match input {
+            Input::Ids(ids) => tokens.extend(ids.iter().map(|&id| Token { id: id as i32, sequence })),
+            Input::Embeddings(_) => tokens.resize(rows.end, Token { id: -1, sequence }),
+        }
     }
 
-    let kv_heads = model.shape.attention.kv_heads;
-    let group = model.shape.attention.heads / kv_heads;
-    let [small, large] = FLASH_WARPS;
-    let flash_warps =
-        if tokens.len() * group * kv_heads >= TILE_ROWS * large * multiprocessors { large } else { small };
-    let tiles = query_tiles(spans, group, flash_warps);
-    // Keys are split until two small blocks run on every multiprocessor, but seldom finer than the keys allow.
-    let keys = spans.iter().map(|span| span.position + span.tokens.len()).max().unwrap_or(0);
-    let useful = std::iter::successors(Some(16), |splits| Some(4 * splits)).find(|splits| splits * FLASH_KEYS >= keys);
-    // Many tokens' splits take longer to merge than they save.
-    let filling = if tokens.len() > MOST_SPLIT_TOKENS { 1 } else { 2 * multiprocessors / (tiles.len() * kv_heads) };
+    let mut tiles = Vec::new();
     let outline = Outline {
         tokens: tokens.len(),
-        spans: spans.len(),
-        outputs: outputs.len(),
+        spans: sequences.len(),
+        outputs: layout.outputs.len(),
         snapshots: checkpoints.len(),
-        query_tiles: tiles.len(),
-        flash_warps,
-        key_splits: useful.unwrap_or(filling).min(filling).min(PARTIAL_ROWS / tokens.len()).max(1),
+        is_mtp: layout.is_mtp,
+        tilings: heads.iter().map(|&heads| Tiling::new(heads, layout, multiprocessors, &mut tiles)).collect(),
     };
     // The chunks come last, since the outline does not fix their number.
     let batch = Batch {
@@ -134,7 +177,7 @@ pub fn describe(
         sequences: message.add(&sequences),
         checkpoints: message.add(&checkpoints),
         query_tiles: message.add(&tiles),
-        outputs: message.add(&outputs),
+        outputs: message.add(&layout.outputs).cast(),
         chunks: message.add(&chunks),
     };
     message.send().map(|()| (batch, outline))

@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use redlite_backend::{Error, KvType, Memory, PAGE_TOKENS, PageId, Q8Block, Result, StateId};
-use redlite_model::{DeltaNetShape, Model};
+use redlite_backend::{BlockState, Error, KvType, Memory, PAGE_TOKENS, PageId, Q8Block, Result, StateId, StateLayout};
+use redlite_model::{DeltaNetShape, Model, Op};
 
 use crate::abi::{self, HISTORY, KV_BLOCK, MOST_PENDING, PENDING_LEN, Pending, Ptr};
 use crate::driver::{DeviceMemory, GRANULE, Gpu};
@@ -20,19 +20,23 @@ const _: () = assert!(KV_BLOCK == KvType::BLOCK);
 /// Chunks are allocated about this many bytes at a time, so that little is lost to the driver's rounding.
 const SLAB_BYTES: usize = 24 << 20;
 
-/// How states and pages map to chunks.
+/// A DeltaNet's part of a state.
 #[derive(Clone, Copy, Debug)]
-pub struct Chunking {
-    pub chunk_bytes: usize,
-    /// Value heads in a chunk of a state.
-    pub chunk_heads: usize,
-    pub state_chunks: usize,
-    /// Numbers in a page.
-    page_len: usize,
-    kv_width: usize,
-    pub kv: KvType,
-    recurrent_layers: usize,
+struct Recurrent {
+    block: usize,
     shape: DeltaNetShape,
+}
+
+/// How states and pages map to chunks.
+#[derive(Clone, Debug)]
+pub struct Chunking {
+    pub layout: StateLayout,
+    pub chunk_bytes: usize,
+    /// Value heads in a chunk of a state, and the floats from one to the next.
+    pub chunk_heads: usize,
+    pub head_stride: usize,
+    pub state_chunks: usize,
+    recurrent: Vec<Recurrent>,
 }
 
 fn head_len(shape: &DeltaNetShape) -> usize {
@@ -53,15 +57,27 @@ fn apply_pending(head: &mut [f32], dim: usize) {
 }
 
 impl Chunking {
-    pub fn new(model: &Model, kv: KvType) -> Self {
-        let (shape, recurrent_layers) = (model.shape.delta_net, model.recurrent_layers());
-        let kv_width = model.shape.attention.kv_width();
-        let page_len = model.attention_layers() * 2 * PAGE_TOKENS * kv_width;
-        let head_bytes = 4 * head_len(&shape);
-        let chunk_bytes = head_bytes.max(kv.page_bytes(model));
-        let chunk_heads = chunk_bytes / head_bytes;
-        let state_chunks = (recurrent_layers * shape.value_heads).div_ceil(chunk_heads);
-        Self { chunk_bytes, chunk_heads, state_chunks, page_len, kv_width, kv, recurrent_layers, shape }
+    pub fn new(model: &Model, layout: StateLayout) -> Self {
+        let recurrent = model.blocks.iter().enumerate().filter_map(|(block, found)| match &found.op {
+            Op::DeltaNet(net) => Some(Recurrent { block, shape: net.shape }),
+            _ => None,
+        });
+        let recurrent: Vec<_> = recurrent.collect();
+        let head_stride = recurrent.iter().map(|net| head_len(&net.shape)).max().unwrap_or(1);
+        let chunk_bytes = layout.page_bytes().max(4 * head_stride);
+        let chunk_heads = chunk_bytes / (4 * head_stride);
+        let state_chunks = recurrent.iter().map(|net| net.shape.value_heads).sum::<usize>().div_ceil(chunk_heads);
+        Self { layout, chunk_bytes, chunk_heads, head_stride, state_chunks, recurrent }
+    }
+
+    /// The value heads of a state that come before a block's.
+    pub fn first_head(&self, block: usize) -> usize {
+        self.recurrent.iter().take_while(|net| net.block < block).map(|net| net.shape.value_heads).sum()
+    }
+
+    /// Where a block's keys start in a page, in bytes.
+    pub fn page_offset(&self, block: usize) -> usize {
+        self.layout.kv.bytes_for(self.layout.numbers(block).start)
     }
 
     /// Chunks for some states and the pages of `tokens` tokens.
@@ -85,29 +101,38 @@ impl Chunking {
         (bytes / slab) as usize * self.slab_chunks() + (bytes % slab / GRANULE * GRANULE) as usize / self.chunk_bytes
     }
 
-    /// Where a page of bytes has each block of the transfer layout, and that block's scale. A layer's keys, like its
-    /// values, are their bytes in the same order and then their scales as `[block of a token][token]`.
-    fn blocks(&self) -> impl Iterator<Item = (usize, usize)> {
-        let (across, numbers) = (self.kv_width / KV_BLOCK, PAGE_TOKENS * self.kv_width);
-        (0..self.page_len / numbers).flat_map(move |part| {
-            let start = part * KvType::Q8.bytes_for(numbers);
-            let scale_at = move |block| start + numbers + 2 * (block % across * PAGE_TOKENS + block / across);
-            (0..PAGE_TOKENS * across).map(move |block| (start + block * KV_BLOCK, scale_at(block)))
+    /// Where a page of bytes has each [`Q8Block`] of the layout, and its scale. Attention's keys, like its values, are
+    /// their bytes in the same order and then their scales as `[scale of a token][token]`.
+    fn q8_places(&self) -> impl Iterator<Item = (usize, usize)> {
+        let parts = self.layout.blocks.iter().filter_map(|block| match block {
+            BlockState::Kv(both) => Some([0, both.len() / 2].map(|at| (both.start + at, both.len() / 2))),
+            _ => None,
+        });
+        parts.flatten().flat_map(|(first, numbers)| {
+            let (start, across) = (KvType::Q8.bytes_for(first), numbers / PAGE_TOKENS / KV_BLOCK);
+            let scale_at = move |index| start + numbers + 2 * (index % across * PAGE_TOKENS + index / across);
+            (0..PAGE_TOKENS * across).map(move |index| (start + index * KV_BLOCK, scale_at(index)))
         })
     }
 
-    /// Calls `visit(index in the transfer layout, index in the chunks, count)` for each run of a state's numbers.
+    /// Each value head of a state: its DeltaNet, its number there, and its first float in the chunks.
+    fn heads(&self) -> impl Iterator<Item = (Recurrent, usize, usize)> {
+        let heads = self.recurrent.iter().flat_map(|&net| (0..net.shape.value_heads).map(move |head| (net, head)));
+        heads.enumerate().map(|(number, (net, head))| {
+            (net, head, number / self.chunk_heads * self.chunk_bytes / 4 + number % self.chunk_heads * self.head_stride)
+        })
+    }
+
+    /// Calls `visit(index in the layout, index in the chunks, count)` for each run of a state's numbers.
     /// The history of a query or key is visited once for each value head that keeps it.
     fn for_runs(&self, mut visit: impl FnMut(usize, usize, usize)) {
-        let (shape, dim) = (&self.shape, self.shape.dim);
-        for number in 0..self.recurrent_layers * shape.value_heads {
-            let (layer, head) = (number / shape.value_heads * shape.state_len(), number % shape.value_heads);
-            let start = number / self.chunk_heads * self.chunk_bytes / 4 + number % self.chunk_heads * head_len(shape);
+        for (Recurrent { block, shape }, head, start) in self.heads() {
+            let (first, dim) = (self.layout.numbers(block).start, shape.dim);
             for (age, part) in (0..HISTORY).flat_map(|age| (0..3).map(move |part| (age, part))) {
                 let channel = part * shape.key_width() + dim * if part == 2 { head } else { shape.key_head(head) };
-                visit(layer + age * shape.channels() + channel, start + (3 * age + part) * dim, dim);
+                visit(first + age * shape.channels() + channel, start + (3 * age + part) * dim, dim);
             }
-            visit(layer + HISTORY * shape.channels() + head * dim * dim, start + 3 * HISTORY * dim, dim * dim);
+            visit(first + HISTORY * shape.channels() + head * dim * dim, start + 3 * HISTORY * dim, dim * dim);
         }
     }
 }
@@ -219,13 +244,15 @@ impl Memory for Conversations {
     }
 
     fn read_state(&mut self, state: StateId) -> Result<Vec<f32>> {
-        let Chunking { chunk_bytes, state_chunks, recurrent_layers, shape, .. } = self.chunking;
+        let Chunking { chunk_bytes, state_chunks, .. } = self.chunking;
         let mut held = vec![0f32; state_chunks * chunk_bytes / 4];
         for (address, part) in self.state_addresses(state).zip(held.chunks_mut(chunk_bytes / 4)) {
             self.gpu.read_into(Ptr::new(address), part)?;
-            part.chunks_exact_mut(head_len(&shape)).for_each(|head| apply_pending(head, shape.dim));
         }
-        let mut values = vec![0.0; recurrent_layers * shape.state_len()];
+        for (Recurrent { shape, .. }, _, start) in self.chunking.heads() {
+            apply_pending(&mut held[start..][..head_len(&shape)], shape.dim);
+        }
+        let mut values = vec![0.0; self.chunking.layout.state_len()];
         self.chunking.for_runs(|outer, inner, count| values[outer..][..count].copy_from_slice(&held[inner..][..count]));
         Ok(values)
     }
@@ -251,13 +278,13 @@ impl Memory for Conversations {
     }
 
     fn read_page(&mut self, page: PageId) -> Result<Vec<f32>> {
-        let (address, len) = (self.page_address(page), self.chunking.page_len);
-        match self.chunking.kv {
+        let (address, len) = (self.page_address(page), self.chunking.layout.page_len());
+        match self.chunking.layout.kv {
             KvType::F32 => self.gpu.read(Ptr::new(address), len),
             KvType::F16 => Ok(self.gpu.read::<f16>(Ptr::new(address), len)?.to_f32_vec()),
             KvType::Q8 => {
                 let held = self.gpu.read::<u8>(Ptr::new(address), KvType::Q8.bytes_for(len))?;
-                let blocks = self.chunking.blocks().flat_map(|(at, scale_at)| {
+                let blocks = self.chunking.q8_places().flat_map(|(at, scale_at)| {
                     let scale = f16::from_le_bytes([held[scale_at], held[scale_at + 1]]).to_f32();
                     held[at..][..KV_BLOCK].iter().map(move |&byte| scale * f32::from(byte.cast_signed()))
                 });
@@ -267,13 +294,13 @@ impl Memory for Conversations {
     }
 
     fn write_page(&mut self, page: PageId, values: &[f32]) -> Result<()> {
-        assert_eq!(values.len(), self.chunking.page_len);
-        let (to, kv) = (Ptr::new(self.page_address(page)), self.chunking.kv);
+        assert_eq!(values.len(), self.chunking.layout.page_len());
+        let (to, kv) = (Ptr::new(self.page_address(page)), self.chunking.layout.kv);
         if kv != KvType::Q8 {
             return write_activations(&self.gpu, to, values, kv == KvType::F32);
         }
         let mut held = vec![0; kv.bytes_for(values.len())];
-        for ((at, scale_at), block) in self.chunking.blocks().zip(values.chunks(KV_BLOCK)) {
+        for ((at, scale_at), block) in self.chunking.q8_places().zip(values.chunks(KV_BLOCK)) {
             let Q8Block { scale, codes } = Q8Block::new(block);
             held[scale_at..][..2].copy_from_slice(&scale.to_le_bytes());
             held[at..][..KV_BLOCK].copy_from_slice(bytemuck::cast_slice(&codes));

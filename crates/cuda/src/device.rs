@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use redlite_backend::{Backend, Device, Kernels, Options, Progress, Result};
+use redlite_backend::{Device, Inspect, Kernels, Options, Progress, Result};
 use redlite_model::Model;
 
 use crate::backend::Cuda;
@@ -64,7 +64,7 @@ impl Device for First {
         model: &Model,
         options: &Options,
         progress: Progress,
-    ) -> Result<Box<dyn Backend>> {
+    ) -> Result<Box<dyn Inspect>> {
         let Variant { older, exact } = self.variants(options)[kernels];
         let opened = self.opened.take().filter(|_| !older);
         let gpu = opened.map_or_else(|| Gpu::open(Restrictions { older, ..Restrictions::default() }), Ok)?;

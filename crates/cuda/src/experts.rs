@@ -1,17 +1,69 @@
-//! The memory of the routed experts: on the device, and behind its cache.
+//! The memory of the routed experts: on the device, and behind its cache. A layer is a mixture of
+//! experts, as [`Model::moes`] numbers them.
 
 use redlite_backend::Result;
 use redlite_model::Model;
 
-use crate::driver::DeviceMemory;
+use crate::driver::{DeviceMemory, GRANULE};
 use crate::host::HostTier;
 use crate::image::{Image, Loader};
-use crate::plan::CacheSize;
-use crate::weights::expert_stride;
+use crate::stored::expert_stride;
+
+/// The device's cache of experts. Every layer has the same number of slots, each the size of its experts.
+///
+/// A long step wants more of a layer's experts than it has slots, and the rest pass through an overflow area.
+/// Short steps use that area for further slots, which it lends until the next long one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CacheSize {
+    pub kept: usize,
+    pub lent: usize,
+    pub bytes: u64,
+}
+
+/// The sizes of a model's experts.
+pub struct ExpertSizes {
+    pub count: usize,
+    /// Of one expert in every layer.
+    pub slot: u64,
+    pub largest: u64,
+}
+
+impl ExpertSizes {
+    pub fn new(model: &Model) -> Self {
+        let strides = model.moes().map(|moe| expert_stride(&moe.routed));
+        Self { count: model.experts_per_moe(), slot: strides.clone().sum(), largest: strides.max().unwrap_or(0) }
+    }
+
+    pub fn all(&self) -> u64 {
+        self.count as u64 * self.slot
+    }
+
+    /// The slots of each layer that some bytes hold.
+    pub fn slots_in(&self, bytes: u64) -> usize {
+        (bytes.checked_div(self.slot).unwrap_or(0) as usize).min(self.count)
+    }
+
+    /// Device memory for `kept` slots and their overflow area.
+    pub fn bytes(&self, kept: usize) -> u64 {
+        (kept as u64 * self.slot + (self.count - kept) as u64 * self.largest).next_multiple_of(GRANULE)
+    }
+
+    /// The largest cache in `room`, or else the least.
+    pub fn within(&self, room: u64) -> CacheSize {
+        self.fill(room.max(self.bytes(0)))
+    }
+
+    /// The largest cache in `room`, which is at least `bytes(0)`.
+    fn fill(&self, room: u64) -> CacheSize {
+        let kept = (0..=self.count).rev().find(|&kept| self.bytes(kept) <= room).unwrap_or(0);
+        let bytes = if kept == self.count { self.bytes(kept) } else { room / GRANULE * GRANULE };
+        CacheSize { kept, lent: self.slots_in(bytes) - kept, bytes }
+    }
+}
 
 #[derive(Debug)]
 pub struct RoutedMemory {
-    /// Absent only between steps, while it is being replaced.
+    /// Absent in a dense model, and between steps while it is being replaced.
     pub memory: Option<DeviceMemory>,
     /// For each layer, the bytes of one expert in every layer before it; last, in all.
     offsets: Vec<u64>,
@@ -25,8 +77,8 @@ impl RoutedMemory {
     /// `behind` is the size of the host's cache.
     pub fn load(loader: &Loader, model: &Model, size: CacheSize, behind: Option<u64>) -> Result<Self> {
         let mut offsets = vec![0];
-        for layer in &model.layers {
-            offsets.push(offsets[offsets.len() - 1] + expert_stride(&layer.moe.routed));
+        for moe in model.moes() {
+            offsets.push(offsets[offsets.len() - 1] + expert_stride(&moe.routed));
         }
         let host = behind.map(|bytes| HostTier::new(loader, model, bytes)).transpose()?;
         let mut routed = Self { memory: None, offsets, size, is_resident: false, host };
@@ -35,10 +87,13 @@ impl RoutedMemory {
 
     /// Frees the device's slots, and then makes new ones: full if there is one for every expert, and otherwise empty.
     pub fn replace(&mut self, loader: &Loader, model: &Model, size: CacheSize) -> Result<()> {
-        (self.memory, self.size, self.is_resident) = (None, size, size.kept == model.shape.experts);
+        (self.memory, self.size, self.is_resident) = (None, size, size.kept == model.experts_per_moe());
+        if size.bytes == 0 {
+            return Ok(());
+        }
         let memory = DeviceMemory::new(loader.gpu, size.bytes)?;
         if self.is_resident {
-            Image::of_experts(&model.layers, model).upload(loader, memory.start())?;
+            Image::of_experts(model.moes()).upload(loader, memory.start())?;
         }
         self.memory = Some(memory);
         Ok(())

@@ -1,23 +1,26 @@
 //! Cuts matrix products into blocks and warps.
 
 use crate::abi::{
-    FIXED_SPAN_BYTES, NARROW_TOKENS, NARROW_WARPS, PRODUCT_DENSE, PRODUCT_DOWN, PRODUCT_UP, Product, SPAN_COLS,
-    STEP_COLS, TILE_ROWS, WIDE_INPUT_BYTES, WIDE_TOKENS, WIDE_WARPS, Weights,
+    FIXED_SPAN_BYTES, GEMM_INPUT_BYTES, GEMM_TOKENS, GEMM_WARPS, GEMV_WARPS, MMA_TOKENS, PRODUCT_DENSE, PRODUCT_DOWN,
+    PRODUCT_UP, Product, SPAN_COLS, STEP_COLS, TILE_ROWS, Weights,
 };
-use crate::driver::{Info, Shape};
-use crate::room::{Room, SLACK, choice_bytes, in_slabs, share};
-use crate::weights::Stored;
+use crate::driver::{Info, LaunchConfig, SHARED_LIMIT};
+use crate::room::{Room, SLACK, choice_bytes, in_panels, share};
+use crate::stored::Stored;
 
-/// The most shared memory that a block may have on every supported GPU.
-pub const SHARED_LIMIT: usize = 99 << 10;
-/// No two blocks of this size share a multiprocessor of the larger GPUs, and one of [`SHARED_LIMIT`] still fits beside it.
+/// No two blocks of this size share a multiprocessor of the larger GPUs, but one of [`SHARED_LIMIT`] fits beside it.
 const ALONE_SHARED: usize = 124 << 10;
-/// With this much, three wide blocks share a multiprocessor of the larger GPUs.
-const WIDE_SHARED: usize = 75 << 10;
-/// Most wide blocks that share their columns with others: three on each multiprocessor of the larger GPUs.
+/// With this much, three GEMM blocks share a multiprocessor of the larger GPUs.
+const GEMM_SHARED: usize = 75 << 10;
+/// Most GEMM blocks that share their columns with others: three on each multiprocessor of the larger GPUs.
 pub const MOST_SPLIT_BLOCKS: usize = 400;
-/// Between a narrow block's inputs and its weights, for sums over the block.
+/// Between a GEMV block's inputs and its weights, for sums over the block.
 const SUMS_BYTES: usize = 128;
+
+/// With more columns than this a token's inputs leave a GEMV block too little room, so it takes slices of a matrix.
+pub const MOST_WHOLE_COLS: usize = 8192;
+/// Of a slice. In every format the next one starts at a multiple of 16 bytes.
+pub const SLICE_COLS: usize = 4096;
 
 /// A matrix with at most this fraction of a launch's tiles is a small one.
 const MINOR: usize = 8;
@@ -26,7 +29,7 @@ const MINOR: usize = 8;
 #[derive(Clone, Copy, Debug)]
 pub struct Cut {
     pub product: Product,
-    pub shape: Shape,
+    pub config: LaunchConfig,
 }
 
 impl Cut {
@@ -34,7 +37,7 @@ impl Cut {
         let absent = Weights { first_tile: i32::MAX, first_block: i32::MAX, ..Weights::default() };
         let matrices = std::array::from_fn(|index| matrices.get(index).copied().unwrap_or(absent));
         let product = Product { matrices, mode: mode as i32, ..Product::default() };
-        Self { product, shape: Shape::new(grid, 32 * warps).sharing(shared) }
+        Self { product, config: LaunchConfig::new(grid, 32 * warps).sharing(shared) }
     }
 
     /// Puts dense matrices' outputs side by side.
@@ -47,9 +50,12 @@ impl Cut {
         self
     }
 
-    /// Whether a narrow block has a thread for every eight columns of its one token, and so can norm it.
+    /// The most columns that any GEMV block can norm.
+    pub const MOST_NORMED: usize = 8 * 32 * GEMV_WARPS;
+
+    /// Whether a GEMV block has a thread for every eight columns of its one token, and so can norm it.
     pub fn can_norm(&self) -> bool {
-        self.product.tokens == 1 && 8 * self.shape.threads >= self.product.matrices[0].cols as usize
+        self.product.tokens == 1 && 8 * self.config.threads >= self.product.matrices[0].cols as usize
     }
 }
 
@@ -61,6 +67,7 @@ pub struct Geometry {
     /// Whether a block may have [`ALONE_SHARED`].
     roomy: bool,
     pub block_shared: usize,
+    cache_bytes: usize,
 }
 
 fn all_tiles(matrices: &[Stored]) -> usize {
@@ -69,8 +76,8 @@ fn all_tiles(matrices: &[Stored]) -> usize {
 
 impl Geometry {
     pub fn new(info: &Info, exact: bool) -> Self {
-        let Info { multiprocessors, block_shared, .. } = *info;
-        Self { multiprocessors, exact, roomy: block_shared >= SHARED_LIMIT + ALONE_SHARED, block_shared }
+        let Info { multiprocessors, block_shared, cache_bytes, .. } = *info;
+        Self { multiprocessors, exact, roomy: block_shared >= SHARED_LIMIT + ALONE_SHARED, block_shared, cache_bytes }
     }
 
     /// The shared memory for a launch of `blocks`. A kernel that starts beside another is put wherever there is
@@ -79,27 +86,27 @@ impl Geometry {
         if alone && self.roomy && blocks <= self.multiprocessors { ALONE_SHARED } else { SHARED_LIMIT }
     }
 
-    /// Completes a narrow launch that may have `shared` bytes. If it is alone, idle blocks cover the GPU.
+    /// Completes a GEMV launch that may have `shared` bytes. If it is alone, idle blocks cover the GPU.
     fn settle(&self, mut cut: Cut, input_bytes: usize, shared: usize) -> Option<Cut> {
         cut.product.input_bytes = input_bytes as i32;
-        let ([across, down, deep], all) = (cut.shape.grid, self.multiprocessors);
+        let ([across, down, deep], all) = (cut.config.grid, self.multiprocessors);
         cut.product.one_wave = (across * down * deep <= all).into();
         if shared == ALONE_SHARED && across * down * deep <= all {
-            cut.shape.grid[0] = all / (down * deep);
-            cut.shape.shared = cut.shape.shared.max(shared);
+            cut.config.grid[0] = all / (down * deep);
+            cut.config.shared = cut.config.shared.max(shared);
         }
         if self.roomy && cut.product.one_wave == 1 {
             // The others take the rest of a multiprocessor, so that only one fits beside a block that is alone.
-            cut.shape.shared = cut.shape.shared.max(SHARED_LIMIT);
+            cut.config.shared = cut.config.shared.max(SHARED_LIMIT);
         }
-        (cut.shape.shared <= shared).then_some(cut)
+        (cut.config.shared <= shared).then_some(cut)
     }
 
     pub fn activation_bytes(&self) -> usize {
         if self.exact { 4 } else { 2 }
     }
 
-    /// Shared memory for each of some tokens' inputs. A lone token's are whole spans, and may be whole numbers.
+    /// Shared memory for each of some tokens' inputs. A single token's are whole spans, and may be whole numbers.
     fn input_bytes(&self, cols: usize, tokens: usize) -> usize {
         let spans = cols.div_ceil(SPAN_COLS);
         match tokens {
@@ -108,10 +115,10 @@ impl Geometry {
         }
     }
 
-    /// The units of work in a narrow block, each of `width` tiles, and the warps that share a tile, best first.
+    /// The units of work in a GEMV block, each of `width` tiles, and the warps that share a tile, best first.
     /// A small product gets one block on each multiprocessor, and a large one many blocks of a third of the most.
     fn choices(&self, units: usize, width: usize, cols: usize) -> impl Iterator<Item = (usize, usize)> + use<> {
-        let most = NARROW_WARPS / width;
+        let most = GEMV_WARPS / width;
         let even = units.div_ceil(self.multiprocessors);
         let first = if even > most { most / 3 } else { even };
         (1..=first).rev().flat_map(move |count| {
@@ -120,8 +127,15 @@ impl Geometry {
         })
     }
 
+    /// The weights beyond their first panels that the running blocks of a GEMV launch ask for at once.
+    fn requested_bytes(&self, Cut { product, config }: &Cut) -> usize {
+        let Weights { share, panel, span, .. } = product.matrices[0];
+        let blocks = config.grid[0].min(self.multiprocessors * (self.block_shared / config.shared));
+        blocks * config.threads / 32 * TILE_ROWS * ((share - panel).max(0) * span) as usize / SPAN_COLS
+    }
+
     /// Dense matrices with one input, `block_tokens` at a time. `shared` gives the memory for a number of blocks.
-    fn narrow_by(
+    fn gemv_by(
         &self,
         matrices: &[Stored],
         tokens: usize,
@@ -159,13 +173,14 @@ impl Geometry {
             finer.into_iter().chain(even).min_by_key(|cut| cut.product.one_wave == 0)
         })?;
         cut.product.block_tokens = block_tokens as i32;
+        cut.product.exceeds_cache = (self.requested_bytes(&cut) > self.cache_bytes / 2).into();
         Some(cut.side_by_side(matrices, tokens))
     }
 
-    /// Dense matrices for the narrow kernel.
-    pub fn narrow(&self, matrices: &[Stored], tokens: usize, alone: bool) -> Option<Cut> {
-        let mut sizes = (1..=if self.exact { 1 } else { tokens.min(NARROW_TOKENS) }).rev();
-        sizes.find_map(|size| self.narrow_by(matrices, tokens, size, |blocks| self.shared_for(blocks, alone)))
+    /// Dense matrices for the GEMV.
+    pub fn gemv(&self, matrices: &[Stored], tokens: usize, alone: bool) -> Option<Cut> {
+        let mut sizes = (1..=if self.exact { 1 } else { tokens.min(MMA_TOKENS) }).rev();
+        sizes.find_map(|size| self.gemv_by(matrices, tokens, size, |blocks| self.shared_for(blocks, alone)))
     }
 
     /// The same for more tokens, if one wave of blocks that take all of a multiprocessor's memory can do it. That is
@@ -174,18 +189,19 @@ impl Geometry {
         /// With no more tiles than this on a multiprocessor, bringing more tokens' inputs takes longer than it saves.
         const FEW_TILES: usize = 2;
         let is_few = |size: usize| all_tiles(matrices) * tokens.div_ceil(size) <= FEW_TILES * self.multiprocessors;
-        if !self.roomy || self.exact || tokens <= NARROW_TOKENS || is_few(NARROW_TOKENS) {
+        let suits = self.roomy && !self.exact && matrices[0].cols <= MOST_WHOLE_COLS;
+        if !suits || tokens <= MMA_TOKENS || is_few(MMA_TOKENS) {
             return None;
         }
         let sizes = [32, 16].into_iter().filter(|size| !is_few(size / 2));
         let mut cuts = sizes.filter_map(|size| {
-            self.narrow_by(matrices, tokens, tokens.div_ceil(tokens.div_ceil(size)), |_| self.block_shared)
+            self.gemv_by(matrices, tokens, tokens.div_ceil(tokens.div_ceil(size)), |_| self.block_shared)
         });
         cuts.find(|cut| cut.product.one_wave == 1)
     }
 
     /// A routed expert's gate and up, for each of `places` of each token.
-    pub fn narrow_up(&self, matrices: &[Stored], experts: usize, places: usize, tokens: usize) -> Option<Cut> {
+    pub fn gemv_up(&self, matrices: &[Stored], experts: usize, places: usize, tokens: usize) -> Option<Cut> {
         let (matrices, tiles, cols) = (&matrices[..2], matrices[0].tiles(), matrices[0].cols);
         let input_bytes = self.input_bytes(cols, 1);
         self.choices(tiles * places * tokens, 2, cols).find_map(|(count, splits)| {
@@ -203,55 +219,58 @@ impl Geometry {
     }
 
     /// Down for each token, over its `places`.
-    pub fn narrow_down(&self, matrices: &[Stored], places: usize, tokens: usize) -> Option<Cut> {
+    pub fn gemv_down(&self, matrices: &[Stored], places: usize, tokens: usize) -> Option<Cut> {
         let input_bytes = self.input_bytes(matrices.iter().map(|matrix| matrix.cols).max()?, 1);
-        (1..=places.min(NARROW_WARPS)).rev().find_map(|warps| {
+        (1..=places.min(GEMV_WARPS)).rev().find_map(|warps| {
             let room =
                 Room { spread: false, input_bytes: warps * input_bytes, tiles: warps, splits: 1, target: SHARED_LIMIT };
             let cut = Cut::new(PRODUCT_DOWN, room.lay_out(matrices), [matrices[0].tiles(), tokens, 1], warps);
             // When the last warp alone takes the shared expert, only it needs room for that, and can stage it whole.
             let whole = matrices.get(1).filter(|_| warps == places).and_then(|shared| {
-                let (mut whole, Weights { slab, row_stride, .. }) = (cut, in_slabs(shared, 1, usize::MAX));
+                let (mut whole, Weights { panel, row_stride, .. }) = (cut, in_panels(shared, 1, usize::MAX));
                 let [routed, shared, ..] = &mut whole.product.matrices;
                 routed.tile_bytes = TILE_ROWS as i32 * routed.row_stride;
-                *shared = Weights { slab, row_stride, tile_bytes: routed.tile_bytes, ..*shared };
+                *shared = Weights { panel, row_stride, tile_bytes: routed.tile_bytes, ..*shared };
                 let last_at = (routed.weights_at + (warps as i32 - 1) * routed.tile_bytes) as usize;
-                whole.shape.shared = last_at + TILE_ROWS * row_stride.max(routed.row_stride) as usize + SLACK;
+                whole.config.shared = last_at + TILE_ROWS * row_stride.max(routed.row_stride) as usize + SLACK;
                 self.settle(whole, input_bytes, SHARED_LIMIT)
             });
             whole.or(self.settle(cut, input_bytes, SHARED_LIMIT))
         })
     }
 
-    fn wide(&self, mode: usize, matrices: &[Stored], grid: [usize; 3]) -> Option<Cut> {
-        let (tiles, splits) = (2 * WIDE_WARPS, grid[2]);
-        let room = Room { spread: false, input_bytes: WIDE_INPUT_BYTES, tiles, splits, target: WIDE_SHARED };
-        let mut cut = Cut::new(mode, room.lay_out(matrices), grid, WIDE_WARPS);
-        cut.shape.grid[2] = matrices[0].cols.div_ceil(share(&matrices[0], splits));
-        (!self.exact && cut.shape.shared <= SHARED_LIMIT).then_some(cut)
+    fn gemm(&self, mode: usize, matrices: &[Stored], grid: [usize; 3]) -> Option<Cut> {
+        let (tiles, splits) = (2 * GEMM_WARPS, grid[2]);
+        let room = Room { spread: false, input_bytes: GEMM_INPUT_BYTES, tiles, splits, target: GEMM_SHARED };
+        let mut cut = Cut::new(mode, room.lay_out(matrices), grid, GEMM_WARPS);
+        cut.config.grid[2] = matrices[0].cols.div_ceil(share(&matrices[0], splits));
+        (!self.exact && cut.config.shared <= SHARED_LIMIT).then_some(cut)
     }
 
-    /// Dense matrices for the wide kernel, if that is the faster. It decodes weights once for many tokens, but takes
+    /// Dense matrices for the GEMM, if that is the faster. It decodes weights once for many tokens, but takes
     /// longer to start and to end. Where its blocks would leave the GPU idle, several share each tile's columns.
-    pub fn wide_dense(&self, matrices: &[Stored], tokens: usize) -> Option<Cut> {
-        /// Narrow blocks are faster up to this many steps on a multiprocessor.
-        const NARROW_STEPS: usize = 64;
+    pub fn gemm_dense(&self, matrices: &[Stored], tokens: usize) -> Option<Cut> {
+        /// GEMV blocks are faster up to this many steps on a multiprocessor.
+        const GEMV_STEPS: usize = 64;
+        /// More inputs than this crowd a GEMV block's weights out, which tells in a product of more steps than this.
+        const CROWDED: (usize, usize) = (32 << 10, 16 << 10);
         const MOST_SPLITS: usize = 8;
         let (tiles, steps) = (all_tiles(matrices), matrices[0].cols.div_ceil(STEP_COLS));
-        let narrow_steps = tiles * steps * tokens.div_ceil(NARROW_TOKENS);
-        if tokens <= NARROW_TOKENS || narrow_steps <= NARROW_STEPS * self.multiprocessors {
+        let gemv_steps = tiles * steps * tokens.div_ceil(MMA_TOKENS);
+        let is_crowded = tokens * matrices[0].cols > CROWDED.0 && gemv_steps > CROWDED.1;
+        if (tokens <= MMA_TOKENS && !is_crowded) || gemv_steps <= GEMV_STEPS * self.multiprocessors {
             return None;
         }
-        let (across, runs) = (tiles.div_ceil(2 * WIDE_WARPS), tokens.div_ceil(WIDE_TOKENS));
+        let (across, runs) = (tiles.div_ceil(2 * GEMM_WARPS), tokens.div_ceil(GEMM_TOKENS));
         let splits = (MOST_SPLIT_BLOCKS.min(3 * self.multiprocessors) / (across * runs)).clamp(1, MOST_SPLITS);
-        Some(self.wide(PRODUCT_DENSE, matrices, [across, runs, splits])?.side_by_side(matrices, tokens))
+        Some(self.gemm(PRODUCT_DENSE, matrices, [across, runs, splits])?.side_by_side(matrices, tokens))
     }
 
     /// Gate and up, then down, for at most `bundles` bundles.
-    pub fn wide_experts(&self, up: &[Stored], down: &[Stored], bundles: usize) -> Option<[Cut; 2]> {
-        let grid = |tiles: usize| [tiles.div_ceil(2 * WIDE_WARPS), bundles, 1];
+    pub fn gemm_experts(&self, up: &[Stored], down: &[Stored], bundles: usize) -> Option<[Cut; 2]> {
+        let grid = |tiles: usize| [tiles.div_ceil(2 * GEMM_WARPS), bundles, 1];
         let up_tiles = 2 * up.iter().map(Stored::tiles).max()?;
-        Some([self.wide(PRODUCT_UP, up, grid(up_tiles))?, self.wide(PRODUCT_DOWN, down, grid(down[0].tiles()))?])
+        Some([self.gemm(PRODUCT_UP, up, grid(up_tiles))?, self.gemm(PRODUCT_DOWN, down, grid(down[0].tiles()))?])
     }
 }
 
@@ -262,33 +281,37 @@ mod tests {
     use super::*;
     use crate::abi::SPREAD_BOOK_BYTES;
 
+    fn geometry(multiprocessors: usize, block_shared: usize, exact: bool) -> Geometry {
+        Geometry::new(&Info { multiprocessors, block_shared, cache_bytes: 50 << 20, ..Info::default() }, exact)
+    }
+
     /// Every row of weights lies between the inputs and the end of the block's shared memory.
     fn check(cut: Cut, matrices: &[Stored], tiles_per_warp: usize) {
-        let Cut { product, shape } = cut;
-        assert!(shape.shared <= SHARED_LIMIT && shape.threads <= 32 * NARROW_WARPS, "{shape:?}");
+        let Cut { product, config } = cut;
+        assert!(config.shared <= SHARED_LIMIT && config.threads <= 32 * GEMV_WARPS, "{config:?}");
         for (matrix, weights) in matrices.iter().zip(product.matrices) {
             let last =
-                weights.weights_at as usize + (shape.threads / 32 * tiles_per_warp - 1) * weights.tile_bytes as usize;
-            let (slab, row_bytes) = (weights.slab as usize, matrix.kind.bytes_for(matrix.cols));
-            assert!(slab.is_multiple_of(STEP_COLS) && slab.is_multiple_of(matrix.kind.block_len()));
-            let skew = (0..16).map(|row| (row * row_bytes + matrix.kind.bytes_for(slab)) % 16).max().unwrap();
-            assert!(skew + matrix.kind.bytes_for(slab) <= weights.row_stride as usize, "{matrix:?}");
-            assert!(last + TILE_ROWS * (weights.row_stride as usize) < shape.shared);
+                weights.weights_at as usize + (config.threads / 32 * tiles_per_warp - 1) * weights.tile_bytes as usize;
+            let (panel, row_bytes) = (weights.panel as usize, matrix.row_bytes());
+            assert!(panel.is_multiple_of(STEP_COLS) && panel.is_multiple_of(matrix.kind.block_len()));
+            let skew = (0..16).map(|row| (row * row_bytes + matrix.kind.bytes_for(panel)) % 16).max().unwrap();
+            assert!(skew + matrix.kind.bytes_for(panel) <= weights.row_stride as usize, "{matrix:?}");
+            assert!(last + TILE_ROWS * (weights.row_stride as usize) < config.shared);
         }
     }
 
     #[test]
     fn every_pair_of_types_fits_every_gpu() {
         for (&first, &second) in BlockType::ALL.iter().flat_map(|a| BlockType::ALL.iter().map(move |b| (a, b))) {
-            let pair = |rows, cols| [first, second].map(|kind| Stored { address: 0, kind, rows, cols });
+            let pair = |rows, cols| [first, second].map(|kind| Stored::new(0, kind, rows, cols));
             for (multiprocessors, exact, tokens) in [(20, false, 1), (84, false, 8), (132, false, 512), (170, true, 3)]
             {
-                let geometry = Geometry { multiprocessors, exact, roomy: false, block_shared: SHARED_LIMIT };
+                let geometry = geometry(multiprocessors, SHARED_LIMIT, exact);
                 let (dense, up, down) = (pair(6144, 4096), pair(512, 2048), pair(2048, 512));
-                check(geometry.narrow(&dense, tokens, true).unwrap(), &dense, 1);
-                check(geometry.narrow_up(&up, 512, 11, tokens).unwrap(), &up, 1);
-                check(geometry.narrow_down(&down, 11, tokens).unwrap(), &down, 1);
-                match geometry.wide_experts(&up, &down, 9) {
+                check(geometry.gemv(&dense, tokens, true).unwrap(), &dense, 1);
+                check(geometry.gemv_up(&up, 512, 11, tokens).unwrap(), &up, 1);
+                check(geometry.gemv_down(&down, 11, tokens).unwrap(), &down, 1);
+                match geometry.gemm_experts(&up, &down, 9) {
                     Some([cut, _]) => check(cut, &up, 2),
                     None => assert!(exact || [first, second].contains(&BlockType::F32)),
                 }
@@ -297,13 +320,29 @@ mod tests {
     }
 
     #[test]
+    fn a_dense_matrix_of_any_width_fits_every_gpu() {
+        for (&kind, exact) in BlockType::ALL.iter().flat_map(|kind| [(kind, false), (kind, true)]) {
+            let down = Stored::new(0, kind, 5120, 25_600);
+            let slices: Vec<_> = (0..down.cols).step_by(SLICE_COLS).map(|at| down.slice(at, SLICE_COLS)).collect();
+            assert_eq!(slices.iter().map(|slice| slice.cols).sum::<usize>(), down.cols);
+            assert!(slices.iter().all(|slice| slice.address.is_multiple_of(16)), "{kind}");
+            for matrix in slices.into_iter().chain([Stored::new(0, kind, 51_200, MOST_WHOLE_COLS)]) {
+                for (multiprocessors, tokens) in [(20, 1), (84, 8), (132, 2)] {
+                    let cut = geometry(multiprocessors, SHARED_LIMIT, exact).gemv(&[matrix], tokens, true);
+                    check(cut.unwrap(), &[matrix], 1);
+                }
+            }
+        }
+    }
+
+    #[test]
     fn the_80b_has_one_wave_of_blocks_on_an_h100() {
-        let geometry = Geometry { multiprocessors: 132, exact: false, roomy: true, block_shared: 227 << 10 };
-        let matrix = |kind, rows, cols| Stored { address: 0, kind, rows, cols };
+        let geometry = geometry(132, 227 << 10, false);
+        let matrix = |kind, rows, cols| Stored::new(0, kind, rows, cols);
         let inputs = [matrix(BlockType::IQ2_XXS, 12288, 2048), matrix(BlockType::Q8_0, 64, 2048)];
-        let Cut { product, shape } = geometry.narrow(&inputs, 1, true).unwrap();
-        assert_eq!((shape.grid, product.matrices[0].book_end as usize), ([132, 1, 1], SPREAD_BOOK_BYTES));
-        let packed = |matrices| geometry.packed(matrices, 32).map(|cut| (cut.product.block_tokens, cut.shape.grid));
+        let Cut { product, config } = geometry.gemv(&inputs, 1, true).unwrap();
+        assert_eq!((config.grid, product.matrices[0].book_end as usize), ([132, 1, 1], SPREAD_BOOK_BYTES));
+        let packed = |matrices| geometry.packed(matrices, 32).map(|cut| (cut.product.block_tokens, cut.config.grid));
         let (output, router) = ([matrix(BlockType::Q4_K, 2048, 4096)], [matrix(BlockType::F16, 512, 2048)]);
         assert_eq!(
             [&inputs[..], &output, &router].map(packed),

@@ -1,13 +1,13 @@
-//! The host's part in serving the device's misses.
+//! The host's part in serving the device's misses. A layer is a mixture of experts, as [`Model::moes`] numbers them.
 
 use redlite_backend::{Error, Result};
 use redlite_experts::{ReadMode, Store};
-use redlite_model::Model;
+use redlite_model::{Model, Moe};
 
 use crate::abi::{Miss, Ptr};
 use crate::driver::{Gpu, Pinned};
 use crate::image::{Image, Loader};
-use crate::weights::{expert_parts, expert_stride};
+use crate::stored::{expert_parts, expert_stride};
 
 /// Experts that are sent while as many more are read.
 pub const RUN: usize = 32;
@@ -26,8 +26,12 @@ pub struct HostTier {
     pub list: Pinned,
 }
 
-fn layer_bytes(model: &Model, layer: usize) -> u64 {
-    expert_stride(&model.layers[layer].moe.routed) * model.shape.experts as u64
+fn moe_of(model: &Model, layer: usize) -> &Moe {
+    model.moes().nth(layer).expect("the model has that many mixtures")
+}
+
+fn layer_bytes(moe: &Moe) -> u64 {
+    expert_stride(&moe.routed) * moe.experts() as u64
 }
 
 impl HostTier {
@@ -35,13 +39,13 @@ impl HostTier {
     pub fn new(loader: &Loader, model: &Model, bytes: u64) -> Result<Self> {
         let store = Store::new(model, bytes, ReadMode::Uncached);
         let store = store.map_err(|error| Error::OutOfMemory { bytes, reason: error.to_string() })?;
-        let list = Pinned::new(loader.gpu, (model.shape.experts + 1) * size_of::<Miss>())?;
+        let list = Pinned::new(loader.gpu, (model.experts_per_moe() + 1) * size_of::<Miss>())?;
         Ok(Self { mirror: Vec::new(), most_mirrored: 0, original: 0, store, list })
     }
 
     /// Mirrors every layer, unless the driver refuses to pin so much, as it does beyond about 1 GiB under WSL.
     pub fn mirror_all(&mut self, loader: &Loader, model: &Model) -> Result<()> {
-        match model.layers.iter().map(|layer| Image::of_experts([layer], model).pin(loader)).collect() {
+        match model.moes().map(|moe| Image::of_experts([moe]).pin(loader)).collect() {
             Ok(mirror) => self.mirror = mirror,
             Err(Error::OutOfMemory { reason, .. }) => tracing::info!("{reason}, so misses will be slower"),
             Err(error) => return Err(error),
@@ -52,7 +56,7 @@ impl HostTier {
 
     /// Whether a step needs nothing of the host.
     pub fn is_whole(&self, model: &Model) -> bool {
-        self.mirror.len() == model.layers.len()
+        self.mirror.len() == model.moes().count()
     }
 
     pub fn held_bytes(&self) -> u64 {
@@ -65,19 +69,20 @@ impl HostTier {
 
     /// Shrinks to `room`, or grows within it by a layer at most, so that no step waits long.
     pub fn fit(&mut self, loader: &Loader, model: &Model, room: u64) -> Result<()> {
+        let mirrored = model.moes().take(self.most_mirrored).map(layer_bytes);
         // A cache keeps only what is used, so it gets room for half of the layers that are not mirrored.
-        let all: u64 = (0..self.most_mirrored).map(|layer| layer_bytes(model, layer)).sum();
+        let all: u64 = mirrored.clone().sum();
         let mut left = room.saturating_mul(2).saturating_sub(all);
-        let fits = |&layer: &usize| left.checked_sub(layer_bytes(model, layer)).map(|rest| left = rest).is_some();
-        let (next, wanted) = (self.mirror.len(), (0..self.most_mirrored).take_while(fits).count());
+        let fits = |&bytes: &u64| left.checked_sub(bytes).map(|rest| left = rest).is_some();
+        let (next, wanted) = (self.mirror.len(), mirrored.take_while(fits).count());
         self.mirror.truncate(wanted);
         self.original = self.original.min(wanted);
-        let coming = if next < wanted { layer_bytes(model, next) } else { 0 };
-        let is_needed = wanted.min(next + 1) < model.layers.len();
+        let coming = if next < wanted { layer_bytes(moe_of(model, next)) } else { 0 };
+        let is_needed = wanted.min(next + 1) < model.moes().count();
         let both = if self.most_mirrored > 0 { room.min(all) } else { room };
         self.store.resize(if is_needed { both.saturating_sub(self.mirror_bytes() + coming) } else { 0 });
         if next < wanted {
-            match Image::of_experts([&model.layers[next]], model).pin(loader) {
+            match Image::of_experts([moe_of(model, next)]).pin(loader) {
                 Err(Error::OutOfMemory { .. }) => self.most_mirrored = 0,
                 pinned => self.mirror.push(pinned?),
             }
@@ -100,8 +105,8 @@ impl HostTier {
             return Ok(());
         }
         let (parts, experts): (_, Vec<_>) =
-            (expert_parts(&model.layers[layer].moe.routed), misses.iter().map(|miss| miss.expert as u32).collect());
-        let mut unsent = vec![None; model.shape.experts];
+            (expert_parts(&moe_of(model, layer).routed), misses.iter().map(|miss| miss.expert as u32).collect());
+        let mut unsent = vec![None; model.experts_per_moe()];
         misses.iter().for_each(|miss| unsent[miss.expert as usize] = Some(miss.address));
         let mut send = |(expert, matrices): (u32, [&[u8]; 3])| {
             let Some(address) = unsent[expert as usize].take() else { return Ok(()) };

@@ -4,11 +4,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use bytemuck::Pod;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use redlite_backend::{Progress, Result};
 use redlite_gguf::{Extent, Gguf};
-use redlite_model::{Floats, Layer, Model};
+use redlite_model::{Floats, Moe};
 
 use crate::abi::Ptr;
 use crate::driver::{Gpu, Pinned};
@@ -23,34 +24,37 @@ pub const LOADING_BYTES: u64 = (3 * RUN_BYTES * MOST_THREADS) as u64;
 pub const ALIGN: usize = 16;
 
 #[derive(Debug)]
-enum Source {
+enum Contents {
     Stored(Extent),
     /// F32 numbers, kept as F16.
     Narrowed(Extent),
     /// Numbers of any type, kept as F32 or as F16.
     Floats(Floats, bool),
     /// Numbers that are not in the file.
-    Given(Vec<f32>),
+    Given(Vec<u8>),
 }
 
 #[derive(Debug)]
 struct Piece {
     offset: usize,
     len: usize,
-    source: Source,
+    contents: Contents,
 }
 
 impl Piece {
     fn fill(&self, file: &Gguf, into: &mut [u8]) -> Result<()> {
-        let (floats, narrow) = match &self.source {
-            Source::Stored(extent) => return Ok(file.read(*extent, into)?),
-            Source::Narrowed(extent) => {
+        let (floats, narrow) = match &self.contents {
+            Contents::Stored(extent) => return Ok(file.read(*extent, into)?),
+            Contents::Narrowed(extent) => {
                 let mut floats = vec![0f32; extent.len / 4];
                 file.read(*extent, bytemuck::cast_slice_mut(&mut floats))?;
                 (floats, true)
             }
-            Source::Floats(floats, narrow) => (floats.read(file)?, *narrow),
-            Source::Given(floats) => (floats.clone(), false),
+            Contents::Floats(floats, narrow) => (floats.read(file)?, *narrow),
+            Contents::Given(bytes) => {
+                into.copy_from_slice(bytes);
+                return Ok(());
+            }
         };
         match narrow {
             true => bytemuck::cast_slice_mut::<u8, f16>(into).convert_from_f32_slice(&floats),
@@ -94,12 +98,12 @@ pub struct Image {
 }
 
 impl Image {
-    /// The routed experts of some layers.
-    pub fn of_experts<'a>(layers: impl IntoIterator<Item = &'a Layer>, model: &Model) -> Self {
+    /// The routed experts of some mixtures.
+    pub fn of_experts<'a>(moes: impl IntoIterator<Item = &'a Moe>) -> Self {
         let mut image = Self::default();
-        for layer in layers {
-            for expert in 0..model.shape.experts {
-                for tensor in layer.moe.routed.tensors() {
+        for moe in moes {
+            for expert in 0..moe.experts() {
+                for tensor in moe.routed.tensors() {
                     image.add(&[tensor.extent(expert)], false);
                 }
             }
@@ -112,8 +116,8 @@ impl Image {
         self.end.next_multiple_of(ALIGN)
     }
 
-    fn push(&mut self, len: usize, source: Source) {
-        self.pieces.push(Piece { offset: self.end, len, source });
+    fn push(&mut self, len: usize, contents: Contents) {
+        self.pieces.push(Piece { offset: self.end, len, contents });
         self.end += len;
     }
 
@@ -125,8 +129,8 @@ impl Image {
             for start in (0..extent.len).step_by(RUN_BYTES) {
                 let part = extent.slice(start, RUN_BYTES.min(extent.len - start));
                 match narrow {
-                    true => self.push(part.len / 2, Source::Narrowed(part)),
-                    false => self.push(part.len, Source::Stored(part)),
+                    true => self.push(part.len / 2, Contents::Narrowed(part)),
+                    false => self.push(part.len, Contents::Stored(part)),
                 }
             }
         }
@@ -137,15 +141,15 @@ impl Image {
     pub fn add_floats(&mut self, floats: &Floats, narrow: bool) -> u64 {
         self.end = self.bytes();
         let (offset, count) = (self.end, floats.extent.len / floats.kind.block_bytes());
-        self.push(count * if narrow { 2 } else { 4 }, Source::Floats(floats.clone(), narrow));
+        self.push(count * if narrow { 2 } else { 4 }, Contents::Floats(floats.clone(), narrow));
         offset as u64
     }
 
     /// Adds numbers that are not in the file, and gives their offset.
-    pub fn add_given(&mut self, floats: &[f32]) -> u64 {
+    pub fn add_given<T: Pod>(&mut self, numbers: &[T]) -> u64 {
         self.end = self.bytes();
         let offset = self.end;
-        self.push(size_of_val(floats), Source::Given(floats.to_vec()));
+        self.push(size_of_val(numbers), Contents::Given(bytemuck::cast_slice(numbers).to_vec()));
         offset as u64
     }
 

@@ -1,7 +1,7 @@
 //! Red Lite's backend for NVIDIA GPUs, from compute capability 8.0 on.
 //!
 //! The kernels are in `kernels/`, and are compiled into the library by the `cuda` feature. The driver is loaded at
-//! run time. A step's operations are recorded, and launched together when its results are wanted; a short step of a
+//! run time. A step's blocks are recorded, and launched together when its results are wanted; a short step of a
 //! shape that has been seen before is replayed as one graph.
 
 mod abi;
@@ -12,17 +12,19 @@ mod device;
 mod driver;
 mod experts;
 mod geometry;
+mod grouped;
 mod host;
 mod image;
 mod plan;
+mod queue;
 mod room;
 mod sampler;
 mod scratch;
 mod step;
-mod sweep;
+mod stored;
 mod weights;
 
-use redlite_backend::{Backend, Device, Error, Options, Plan, Progress, Result};
+use redlite_backend::{Device, Error, Inspect, Options, Plan, Progress, Result};
 use redlite_model::Model;
 
 const NAME: &str = "cuda";
@@ -55,7 +57,7 @@ pub fn open() -> Result<Box<dyn Device>> {
 }
 
 /// Puts a model on that GPU, with its fastest kernels.
-pub fn load(model: &Model, options: &Options, progress: Progress) -> Result<Box<dyn Backend>> {
+pub fn load(model: &Model, options: &Options, progress: Progress) -> Result<Box<dyn Inspect>> {
     load_with(Restrictions::default(), model, options, progress)
 }
 
@@ -65,7 +67,7 @@ pub fn load_with(
     model: &Model,
     options: &Options,
     progress: Progress,
-) -> Result<Box<dyn Backend>> {
+) -> Result<Box<dyn Inspect>> {
     Ok(Box::new(backend::Cuda::load(driver::Gpu::open(restrictions)?, model, options, progress)?))
 }
 

@@ -1,9 +1,9 @@
-//! Divides the shared memory of a block of the narrow or wide kernels.
+//! Divides the shared memory of a block of the GEMV or the GEMM.
 
 use redlite_gguf::BlockType;
 
 use crate::abi::{CHOICE_BYTES, SPAN_COLS, SPREAD_BOOK_BYTES, STEP_COLS, TILE_ROWS, Weights, book_range};
-use crate::weights::Stored;
+use crate::stored::Stored;
 
 /// A decoder may read a word past its row.
 pub const SLACK: usize = 16;
@@ -16,17 +16,17 @@ fn unit(matrix: &Stored) -> usize {
 /// The distance between rows in shared memory that holds `cols` columns. Copies start at a multiple of 16 bytes,
 /// and an odd multiple puts eight rows in different banks.
 fn row_stride(matrix: &Stored, cols: usize) -> usize {
-    let aligned = [unit(matrix), matrix.cols].iter().all(|&cols| matrix.kind.bytes_for(cols).is_multiple_of(16));
+    let aligned = [unit(matrix), matrix.stride].iter().all(|&cols| matrix.kind.bytes_for(cols).is_multiple_of(16));
     let bytes = matrix.kind.bytes_for(cols) + if aligned { 0 } else { 15 };
     16 * (bytes.div_ceil(16) | 1)
 }
 
 pub fn describe(matrix: &Stored) -> Weights {
-    let Stored { address, kind, rows, cols } = *matrix;
+    let Stored { address, kind, rows, cols, .. } = *matrix;
     let (book_start, book_end) = books(&[*matrix]);
-    let [rows, cols, span, book_start, book_end] =
-        [rows, cols, kind.bytes_for(SPAN_COLS), book_start, book_end].map(|n| n as i32);
-    Weights { address, kind: kind as i32, rows, cols, span, book_start, book_end, ..Weights::default() }
+    let [rows, cols, span, row_bytes, book_start, book_end] =
+        [rows, cols, kind.bytes_for(SPAN_COLS), matrix.row_bytes(), book_start, book_end].map(|n| n as i32);
+    Weights { address, kind: kind as i32, rows, cols, span, row_bytes, book_start, book_end, ..Weights::default() }
 }
 
 /// Bytes of shared memory that the router's choice takes.
@@ -39,15 +39,15 @@ pub fn share(matrix: &Stored, splits: usize) -> usize {
     matrix.cols.div_ceil(splits).next_multiple_of(SPAN_COLS).min(matrix.cols)
 }
 
-/// A matrix in the longest even slabs whose rows take at most `longest` bytes, or else in the shortest.
-pub fn in_slabs(matrix: &Stored, splits: usize, longest: usize) -> Weights {
-    let mut slabs = (1..).map(|count| share(matrix, splits).div_ceil(count).next_multiple_of(unit(matrix)));
-    let slab = slabs
-        .find(|&slab| slab == unit(matrix) || row_stride(matrix, slab) <= longest)
-        .expect("slabs shrink to a unit");
-    let [splits, share, slab, row_stride] =
-        [splits, share(matrix, splits), slab, row_stride(matrix, slab)].map(|n| n as i32);
-    Weights { splits, share, slab, row_stride, ..describe(matrix) }
+/// A matrix in the longest even panels whose rows take at most `longest` bytes, or else in the shortest.
+pub fn in_panels(matrix: &Stored, splits: usize, longest: usize) -> Weights {
+    let mut panels = (1..).map(|count| share(matrix, splits).div_ceil(count).next_multiple_of(unit(matrix)));
+    let panel = panels
+        .find(|&panel| panel == unit(matrix) || row_stride(matrix, panel) <= longest)
+        .expect("panels shrink to a unit");
+    let [splits, share, panel, row_stride] =
+        [splits, share(matrix, splits), panel, row_stride(matrix, panel)].map(|n| n as i32);
+    Weights { splits, share, panel, row_stride, ..describe(matrix) }
 }
 
 /// The part of the code books that some matrices read.
@@ -65,21 +65,21 @@ pub struct Room {
     pub input_bytes: usize,
     pub tiles: usize,
     pub splits: usize,
-    /// Slabs are as long as fit in this many bytes.
+    /// Panels are as long as fit in this many bytes.
     pub target: usize,
 }
 
 impl Room {
-    /// A dense matrix in one slab if that can be, and the bytes that its blocks take. With `finer` it may be shared
-    /// among more warps for that. With `lone` the products are those of one token, in whole numbers.
-    pub fn lay_out_dense(self, matrix: Stored, finer: bool, lone: bool) -> (Weights, usize) {
+    /// A dense matrix in one panel if that can be, and the bytes that its blocks take. With `finer` it may be shared
+    /// among more warps for that. With `is_single` the products are those of one token, in whole numbers.
+    pub fn lay_out_dense(self, matrix: Stored, finer: bool, is_single: bool) -> (Weights, usize) {
         let lay_out = |room: Room| {
             let (weights, bytes) = room.lay_out(&[matrix]);
             (weights[0], bytes)
         };
-        let is_whole = |&(weights, bytes): &(Weights, usize)| weights.slab >= weights.share && bytes <= self.target;
+        let is_whole = |&(weights, bytes): &(Weights, usize)| weights.panel >= weights.share && bytes <= self.target;
         // Spreading the books takes about as long as it saves in two tiles.
-        let spreads = lone && matrix.kind == BlockType::IQ2_XXS && self.tiles > 2 * self.splits;
+        let spreads = is_single && matrix.kind == BlockType::IQ2_XXS && self.tiles > 2 * self.splits;
         let most = if finer { (self.tiles / self.splits).ilog2() } else { 0 };
         let split = |power: u32| lay_out(Room { splits: self.splits << power, ..self });
         let spread = spreads.then(|| lay_out(Room { spread: true, ..self }));
@@ -91,11 +91,11 @@ impl Room {
         let (book_start, book_end) = if self.spread { (0, SPREAD_BOOK_BYTES) } else { books(matrices) };
         let weights_at = book_end + self.input_bytes;
         let longest = self.target.saturating_sub(weights_at + SLACK) / (self.tiles * TILE_ROWS);
-        let slabbed = matrices.iter().map(|matrix| in_slabs(matrix, self.splits, longest));
-        let tile_bytes = TILE_ROWS * slabbed.clone().map(|weights| weights.row_stride as usize).max().unwrap_or(0);
+        let panelled = matrices.iter().map(|matrix| in_panels(matrix, self.splits, longest));
+        let tile_bytes = TILE_ROWS * panelled.clone().map(|weights| weights.row_stride as usize).max().unwrap_or(0);
         let bytes = weights_at + self.tiles * tile_bytes + SLACK;
         let [book_start, book_end, weights_at, tile_bytes] =
             [book_start, book_end, weights_at, tile_bytes].map(|n| n as i32);
-        (slabbed.map(|weights| Weights { book_start, book_end, weights_at, tile_bytes, ..weights }).collect(), bytes)
+        (panelled.map(|weights| Weights { book_start, book_end, weights_at, tile_bytes, ..weights }).collect(), bytes)
     }
 }

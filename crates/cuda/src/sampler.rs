@@ -9,8 +9,8 @@ use redlite_backend::{Draw, Drawn, Error, Result, sampling};
 
 use crate::abi::{CANDIDATES, Candidate, Outcome, Penalty, Ptr, SEARCHERS, Sample, Ticket};
 use crate::batch::Message;
-use crate::driver::{Gpu, Kernel, Pinned, Shape};
-use crate::step::Queue;
+use crate::driver::{Gpu, Kernel, LaunchConfig, Pinned};
+use crate::queue::Queue;
 
 const SAMPLE: Kernel<Sample> = Kernel::new("sample");
 
@@ -127,7 +127,7 @@ impl Sampler {
                 stride: self.rows.stride as i32,
             };
             message.send()?;
-            queue.launch_alone(SAMPLE, Shape::new([tickets.len(), 1, 1], CANDIDATES), &sample)?;
+            queue.launch_alone(SAMPLE, LaunchConfig::new([tickets.len(), 1, 1], CANDIDATES), &sample)?;
             self.gpu.wait()?;
         }
         let mut replies = self.outcomes.items().iter().zip(self.candidates.items().chunks(CANDIDATES));

@@ -2,9 +2,10 @@
 
 use redlite_model::Model;
 
-use crate::abi::{Bundles, Counters, Miss, NARROW_TOKENS, Ptr, Slot, TILE_ROWS, WIDE_TOKENS, WIDE_WARPS};
+use crate::abi::{Bundles, Counters, GEMM_TOKENS, GEMM_WARPS, MMA_TOKENS, Miss, Ptr, Slot, TILE_ROWS};
 use crate::geometry::MOST_SPLIT_BLOCKS;
-use crate::weights::{DenseWeights, columns};
+use crate::stored::{Stored, columns};
+use crate::weights::{AttentionWeights, DeltaNetWeights, DenseWeights, MoeWeights, MtpWeights, OpWeights};
 
 /// Tokens times splits that flash attention may leave to be merged: a few blocks for every multiprocessor.
 pub const PARTIAL_ROWS: usize = 1024;
@@ -32,9 +33,53 @@ pub struct Limits {
 }
 
 /// The most bundles of `size` that a step's pairs can make.
-pub fn most_bundles(model: &Model, tokens: usize, size: usize) -> usize {
-    let routed = tokens * model.shape.top_k;
-    routed.min(model.shape.experts + routed / size) + tokens.div_ceil(size)
+pub fn most_bundles(moe: &MoeWeights, tokens: usize, size: usize) -> usize {
+    let routed = tokens * moe.top_k;
+    routed.min(moe.experts() + routed / size) + tokens.div_ceil(size)
+}
+
+/// What a block keeps for each token, in the parts of [`Scratch`] of the same names.
+#[derive(Clone, Copy, Default)]
+struct Needs {
+    projected: usize,
+    inner_bytes: usize,
+    mixed: usize,
+    /// For each split of the keys.
+    partial: usize,
+    pairs: usize,
+}
+
+impl Needs {
+    fn of(op: &OpWeights, hidden: usize, activation_bytes: usize) -> Self {
+        let (none, outputs) = (Self::default(), |matrices: &[Stored]| columns(matrices)[matrices.len()]);
+        match op {
+            OpWeights::Attention(AttentionWeights { shape, projections, .. }) => Self {
+                projected: outputs(&projections.inputs),
+                inner_bytes: shape.query_width() * activation_bytes,
+                mixed: shape.query_width(),
+                partial: shape.heads * (shape.head_dim + 4),
+                ..none
+            },
+            OpWeights::DeltaNet(DeltaNetWeights { shape, projections, .. }) => Self {
+                projected: outputs(&projections.inputs),
+                inner_bytes: 4 * (shape.channels() + 4 * shape.value_heads),
+                mixed: shape.value_width(),
+                ..none
+            },
+            OpWeights::Ffn(ffn) => Self {
+                projected: outputs(&ffn.gate_and_up).max(hidden),
+                inner_bytes: ffn.down.cols * activation_bytes,
+                ..none
+            },
+            OpWeights::Moe(moe) => Self {
+                projected: outputs(&moe.router).max((moe.top_k + 1) * hidden / 2),
+                inner_bytes: (moe.top_k + 1) * moe.width() * activation_bytes,
+                pairs: moe.top_k + 1,
+                ..none
+            },
+            OpWeights::Steer(_) => none,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -43,17 +88,21 @@ pub struct Scratch {
     pub residual: Ptr<f32>,
     /// `[token][hidden]` activations.
     pub normed: Ptr<u8>,
-    /// In turn: the hidden states that an MTP head takes; a mixer's projections; the router's scores; each pair's output; the sampler's scores.
+    /// In turn: the hidden states that an MTP head takes; the products of a block's normed input; the outputs of each
+    /// pair, or of a dense FFN; the sampler's scores.
     pub projected: Ptr<f32>,
-    /// In turn: an MTP head's joined inputs; a mixer's prepared inputs; each pair's inner activations.
+    /// In turn: an MTP head's joined inputs; a mixer's prepared inputs; the inner activations of each pair, or of a
+    /// dense FFN.
     pub inner: Ptr<u8>,
+    /// `[token]`: what a dense FFN's inner activations have been divided by.
+    pub inner_scales: Ptr<f32>,
     /// Activations: what a mixer's output matrix reads.
     pub mixed: Ptr<u8>,
     /// Sums over some keys, or over some columns, that are still to be added up.
     pub partial: Ptr<f32>,
-    /// Zeros, between launches of the wide kernel.
+    /// Zeros, between launches of the GEMM.
     pub arrivals: Ptr<u32>,
-    /// `[layer][pair]`.
+    /// `[mixture][pair]`.
     pub chosen: Ptr<i32>,
     pub most_pairs: usize,
     /// `[pair]`.
@@ -62,55 +111,54 @@ pub struct Scratch {
     /// `[row][vocab]`, in whole tiles.
     pub logits: Ptr<f32>,
     pub message: Ptr<u8>,
-    pub frequencies: Ptr<f64>,
     pub counters: Ptr<Counters>,
     /// `[expert]`.
     pub addresses: Ptr<u64>,
     pub misses: Ptr<Miss>,
-    /// `[layer][slot]`.
+    /// `[mixture][slot]`.
     pub slots: Ptr<Slot>,
-    /// `[layer]`.
+    /// `[mixture]`.
     pub clocks: Ptr<u32>,
 }
 
 impl Scratch {
     pub fn new(memory: &mut Bump, model: &Model, dense: &DenseWeights, limits: Limits) -> Self {
         let Limits { tokens, output_rows, activation_bytes, message_bytes } = limits;
-        let (shape, layers) = (&model.shape, model.layers.len());
-        let (attention, delta_net) = (shape.attention, shape.delta_net);
-        let (places, logit_stride) = (shape.top_k + 1, columns(&[dense.head])[1]);
-        let projections = dense.layers.iter().flat_map(|layer| [&layer.inputs, &layer.router]);
-        let projected =
-            projections.map(|matrices| columns(matrices)[matrices.len()]).fold(places * shape.hidden / 2, usize::max);
-        let joined = dense.mtp.map_or(0, |mtp| mtp.join.cols);
-        let inner_activations =
-            joined.max(attention.query_width()).max(places * shape.expert_width.max(shape.shared_width));
-        let inner = (4 * (delta_net.channels() + 4 * delta_net.value_heads)).max(inner_activations * activation_bytes);
-        let split_sums = MOST_SPLIT_BLOCKS * 2 * WIDE_WARPS * TILE_ROWS * WIDE_TOKENS;
+        let (hidden, experts, moes) = (model.shape.hidden, model.experts_per_moe(), dense.moes().count());
+        let blocks = dense.blocks.iter().map(|block| Needs::of(&block.op, hidden, activation_bytes));
+        let joining = |mtp: MtpWeights| Needs {
+            projected: hidden,
+            inner_bytes: mtp.join.cols * activation_bytes,
+            ..Needs::default()
+        };
+        let needs: Vec<_> = blocks.chain(dense.mtp.map(joining)).collect();
+        let most = |part: fn(&Needs) -> usize| needs.iter().map(part).max().unwrap_or(0);
+        let (most_pairs, logits) = (tokens * most(|needs| needs.pairs), output_rows * columns(&[dense.head])[1]);
+        let split_sums = MOST_SPLIT_BLOCKS * 2 * GEMM_WARPS * TILE_ROWS * GEMM_TOKENS;
         Self {
-            residual: memory.take(tokens * shape.hidden),
-            normed: memory.take(tokens * shape.hidden * activation_bytes),
-            projected: memory.take((tokens * projected).max(output_rows * logit_stride)),
-            inner: memory.take(tokens * inner),
-            mixed: memory.take(tokens * attention.query_width().max(delta_net.value_width()) * activation_bytes),
-            partial: memory.take(split_sums.max(PARTIAL_ROWS * attention.heads * (attention.head_dim + 4))),
-            arrivals: memory.take(MOST_SPLIT_BLOCKS * WIDE_WARPS),
-            chosen: memory.take(layers * tokens * places),
-            most_pairs: tokens * places,
-            route_weights: memory.take(tokens * places),
+            residual: memory.take(tokens * hidden),
+            normed: memory.take(tokens * hidden * activation_bytes),
+            projected: memory.take(logits.max(tokens * most(|needs| needs.projected))),
+            inner: memory.take(tokens * most(|needs| needs.inner_bytes)),
+            inner_scales: memory.take(tokens),
+            mixed: memory.take(tokens * most(|needs| needs.mixed) * activation_bytes),
+            partial: memory.take(split_sums.max(PARTIAL_ROWS * most(|needs| needs.partial))),
+            arrivals: memory.take(MOST_SPLIT_BLOCKS * GEMM_WARPS),
+            chosen: memory.take(moes * most_pairs),
+            most_pairs,
+            route_weights: memory.take(most_pairs),
             bundles: Bundles {
                 count: memory.take(1),
-                list: memory.take(most_bundles(model, tokens, NARROW_TOKENS)),
-                pairs: memory.take(tokens * places),
+                list: memory.take(dense.moes().map(|moe| most_bundles(moe, tokens, MMA_TOKENS)).max().unwrap_or(0)),
+                pairs: memory.take(most_pairs),
             },
-            logits: memory.take(output_rows * logit_stride),
+            logits: memory.take(logits),
             message: memory.take(message_bytes),
-            frequencies: memory.take(attention.rope.dims / 2),
             counters: memory.take(1),
-            addresses: memory.take(shape.experts),
-            misses: memory.take(shape.experts + 1),
-            slots: memory.take(layers * shape.experts),
-            clocks: memory.take(layers),
+            addresses: memory.take(experts),
+            misses: memory.take(experts + 1),
+            slots: memory.take(moes * experts),
+            clocks: memory.take(moes),
         }
     }
 }

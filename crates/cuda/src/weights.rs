@@ -1,75 +1,108 @@
 //! Where the dense weights lie on the device.
 
+use std::f64::consts::TAU;
+
 use redlite_gguf::BlockType;
-use redlite_model::{ExpertTensor, Floats, Layer, Matrix, Mixer, Model, RoutedExperts};
+use redlite_model::{
+    Activation, Attention, AttentionShape, Block, DeltaNet, DeltaNetShape, Floats, Matrix, Model, Moe, Op, Rope,
+    Weighting,
+};
 
-use crate::abi::{Ptr, TILE_ROWS};
-use crate::image::{ALIGN, Image};
+use crate::abi::{ACTIVATION_SWIGLU, Ptr, WEIGHTING_SOFTMAX};
+use crate::image::Image;
+use crate::stored::{Stored, expert_parts};
 
-/// A matrix in its file's format.
-#[derive(Clone, Copy, Debug)]
-pub struct Stored {
-    /// For a routed expert, the offset within the expert.
-    pub address: u64,
-    pub kind: BlockType,
-    pub rows: usize,
-    pub cols: usize,
-}
-
-impl Stored {
-    pub fn tiles(&self) -> usize {
-        self.rows.div_ceil(TILE_ROWS)
-    }
-}
-
-/// Where the outputs of each of some matrices with one input start in a token's row, and last that row's length.
-pub fn columns(matrices: &[Stored]) -> Vec<usize> {
-    (0..=matrices.len()).map(|count| matrices[..count].iter().map(Stored::tiles).sum::<usize>() * TILE_ROWS).collect()
-}
-
-/// The same matrices, with neighbours of one type as one wherever that leaves their outputs in place.
-pub fn joined(matrices: &[Stored]) -> Vec<Stored> {
-    let mut joined: Vec<Stored> = Vec::new();
-    for matrix in matrices {
-        let continues = |last: &&mut Stored| {
-            let end = last.address + (last.rows * last.kind.bytes_for(last.cols)) as u64;
-            (last.kind, end) == (matrix.kind, matrix.address) && last.rows.is_multiple_of(TILE_ROWS)
-        };
-        match joined.last_mut().filter(continues) {
-            Some(last) => last.rows += matrix.rows,
-            None => joined.push(*matrix),
-        }
-    }
-    joined
-}
-
+/// The products before and after a mixer.
 #[derive(Debug)]
-pub enum MixerWeights {
-    DeltaNet { conv: Ptr<f32>, decay_bias: Ptr<f32>, decay_rate: Ptr<f32>, norm: Ptr<f32> },
-    Attention { query_norm: Ptr<f32>, key_norm: Ptr<f32> },
-}
-
-#[derive(Debug)]
-pub struct LayerWeights {
-    /// Layers with the same kind of mixer before this one.
-    pub mixer_index: usize,
-    pub mixer_norm: Ptr<f32>,
-    /// DeltaNet: qkv, gate, β, α. Attention: query, key, value, and the gate if there is one.
+pub struct Projections {
     pub inputs: Vec<Stored>,
-    pub mixer: MixerWeights,
     pub output: Stored,
-    pub moe_norm: Ptr<f32>,
+}
+
+#[derive(Debug)]
+pub struct AttentionWeights {
+    pub shape: AttentionShape,
+    /// The inputs are the query, key and value, and the gate if there is one.
+    pub projections: Projections,
+    pub query_norm: Ptr<f32>,
+    pub key_norm: Ptr<f32>,
+    /// In turns a position.
+    pub frequencies: Ptr<f64>,
+}
+
+#[derive(Debug)]
+pub struct DeltaNetWeights {
+    pub shape: DeltaNetShape,
+    /// The inputs are qkv, the gate, β and α.
+    pub projections: Projections,
+    pub conv: Ptr<f32>,
+    pub decay_bias: Ptr<f32>,
+    pub decay_rate: Ptr<f32>,
+    pub norm: Ptr<f32>,
+}
+
+#[derive(Debug)]
+pub struct FfnWeights {
+    pub gate_and_up: [Stored; 2],
+    pub down: Stored,
+    pub activation: i32,
+}
+
+#[derive(Debug)]
+pub struct MoeWeights {
+    /// How many mixtures come before it.
+    pub number: usize,
+    pub top_k: usize,
+    pub weighting: i32,
+    pub activation: i32,
     /// The router, then the shared expert's scalar gate, gate and up if there is one.
     pub router: Vec<Stored>,
     /// Gate and up of a routed expert, then of the shared one.
     pub up: Vec<Stored>,
     /// Down of a routed expert, then of the shared one.
     pub down: Vec<Stored>,
-    /// Null for a layer that is not steered.
-    pub steering: Ptr<f32>,
 }
 
-/// What an MTP head has beside its layer.
+impl MoeWeights {
+    /// How many routed experts it has.
+    pub fn experts(&self) -> usize {
+        self.router[0].rows
+    }
+
+    /// The experts that a token uses, with the shared one.
+    pub fn places(&self) -> usize {
+        self.top_k + self.down.len() - 1
+    }
+
+    /// 0 without a shared expert.
+    pub fn shared_width(&self) -> usize {
+        self.down.get(1).map_or(0, |shared| shared.cols)
+    }
+
+    /// That of the wider kind of expert.
+    pub fn width(&self) -> usize {
+        self.down[0].cols.max(self.shared_width())
+    }
+}
+
+#[derive(Debug)]
+pub enum OpWeights {
+    Attention(AttentionWeights),
+    DeltaNet(DeltaNetWeights),
+    Ffn(FfnWeights),
+    Moe(MoeWeights),
+    Steer(Ptr<f32>),
+}
+
+#[derive(Debug)]
+pub struct BlockWeights {
+    /// Null if it has none.
+    pub norm: Ptr<f32>,
+    pub op: OpWeights,
+    pub scale: f32,
+}
+
+/// What an MTP head has beside its blocks.
 #[derive(Clone, Copy, Debug)]
 pub struct MtpWeights {
     pub embedding_norm: Ptr<f32>,
@@ -80,28 +113,28 @@ pub struct MtpWeights {
 #[derive(Debug)]
 pub struct DenseWeights {
     pub embedding: Stored,
-    pub layers: Vec<LayerWeights>,
+    pub blocks: Vec<BlockWeights>,
     pub output_norm: Ptr<f32>,
     pub head: Stored,
     pub mtp: Option<MtpWeights>,
 }
 
-/// Bytes from one of a layer's routed experts to the next. Each is its gate, up and down matrices.
-pub fn expert_stride(experts: &RoutedExperts) -> u64 {
-    expert_parts(experts)[2].address + padded(&experts.down)
+impl DenseWeights {
+    pub fn moes(&self) -> impl Iterator<Item = &MoeWeights> {
+        self.blocks.iter().filter_map(|block| if let OpWeights::Moe(moe) = &block.op { Some(moe) } else { None })
+    }
 }
 
-fn padded(tensor: &ExpertTensor) -> u64 {
-    tensor.bytes().next_multiple_of(ALIGN) as u64
+fn activation_code(activation: Activation) -> i32 {
+    match activation {
+        Activation::SwiGlu => ACTIVATION_SWIGLU as i32,
+    }
 }
 
-pub fn expert_parts(experts: &RoutedExperts) -> [Stored; 3] {
-    let mut end = 0;
-    experts.tensors().map(|tensor| {
-        let address = end;
-        end += padded(tensor);
-        Stored { address, kind: tensor.kind, rows: tensor.rows, cols: tensor.cols }
-    })
+fn weighting_code(weighting: Weighting) -> i32 {
+    match weighting {
+        Weighting::Softmax => WEIGHTING_SOFTMAX as i32,
+    }
 }
 
 /// Adds weights to an image that will lie at `start`.
@@ -109,28 +142,25 @@ pub struct Placer {
     pub image: Image,
     start: u64,
     exact: bool,
+    /// Blocks with one position encoding share its frequencies.
+    ropes: Vec<(Rope, Ptr<f64>)>,
 }
 
 impl Placer {
     pub fn new(start: u64, exact: bool) -> Self {
-        Self { image: Image::default(), start, exact }
+        Self { image: Image::default(), start, exact, ropes: Vec::new() }
     }
 
     /// The tensor cores round F32 weights to F16 anyway, so unless the run is exact they are kept so.
     pub fn matrix(&mut self, matrix: &Matrix) -> Stored {
         let narrow = matrix.kind == BlockType::F32 && !self.exact;
         let address = self.start + self.image.add(&matrix.extents, narrow);
-        Stored {
-            address,
-            kind: if narrow { BlockType::F16 } else { matrix.kind },
-            rows: matrix.rows,
-            cols: matrix.cols,
-        }
+        Stored::new(address, if narrow { BlockType::F16 } else { matrix.kind }, matrix.rows, matrix.cols)
     }
 
     fn row(&mut self, floats: &Floats, cols: usize) -> Stored {
         let address = self.start + self.image.add_floats(floats, !self.exact);
-        Stored { address, kind: if self.exact { BlockType::F32 } else { BlockType::F16 }, rows: 1, cols }
+        Stored::new(address, if self.exact { BlockType::F32 } else { BlockType::F16 }, 1, cols)
     }
 
     fn floats(&mut self, floats: &Floats) -> Ptr<f32> {
@@ -141,42 +171,78 @@ impl Placer {
         matrices.into_iter().map(|matrix| self.matrix(matrix)).collect()
     }
 
-    fn layer(&mut self, layer: &Layer, mixer_index: usize) -> LayerWeights {
-        let (inputs, mixer, output) = match &layer.mixer {
-            Mixer::DeltaNet(net) => {
-                let [conv, decay_bias, decay_rate, norm] =
-                    [&net.conv, &net.decay_bias, &net.decay_rate, &net.norm].map(|floats| self.floats(floats));
-                let inputs = self.matrices([&net.qkv, &net.gate, &net.beta, &net.alpha]);
-                (inputs, MixerWeights::DeltaNet { conv, decay_bias, decay_rate, norm }, &net.output)
-            }
-            Mixer::Attention(a) => {
-                let [query_norm, key_norm] =
-                    [&a.query_norm, &a.key_norm].map(|norm| norm.as_ref().map_or(Ptr::NULL, |norm| self.floats(norm)));
-                let inputs = self.matrices([&a.query, &a.key, &a.value].into_iter().chain(&a.gate));
-                (inputs, MixerWeights::Attention { query_norm, key_norm }, &a.output)
-            }
-        };
-        let [gate, up, down] = expert_parts(&layer.moe.routed);
-        let (mut router, mut up, mut down) = (self.matrices([&layer.moe.router]), vec![gate, up], vec![down]);
-        if let Some(shared) = &layer.moe.shared {
-            router.push(self.row(&shared.scalar_gate, layer.moe.router.cols));
-            up.extend(self.matrices([&shared.gate, &shared.up]));
-            router.extend(&up[2..]);
-            down.push(self.matrix(&shared.down));
+    fn optional(&mut self, floats: &Option<Floats>) -> Ptr<f32> {
+        floats.as_ref().map_or(Ptr::NULL, |floats| self.floats(floats))
+    }
+
+    fn frequencies(&mut self, rope: Rope) -> Ptr<f64> {
+        if let Some(&(_, placed)) = self.ropes.iter().find(|known| known.0 == rope) {
+            return placed;
         }
-        let (mixer_norm, moe_norm) = (self.floats(&layer.mixer_norm), self.floats(&layer.moe_norm));
-        let output = self.matrix(output);
-        let steering =
-            layer.steering.as_ref().map_or(Ptr::NULL, |floats| Ptr::new(self.start + self.image.add_given(floats)));
-        LayerWeights { mixer_index, mixer_norm, inputs, mixer, output, moe_norm, router, up, down, steering }
+        let turns: Vec<_> = rope.frequencies().into_iter().map(|radians| radians / TAU).collect();
+        let placed = Ptr::new(self.start + self.image.add_given(&turns));
+        self.ropes.push((rope, placed));
+        placed
+    }
+
+    fn attention(&mut self, attention: &Attention) -> AttentionWeights {
+        let Attention { shape, query, gate, key, value, query_norm, key_norm, output } = attention;
+        let inputs = self.matrices([query, key, value].into_iter().chain(gate));
+        AttentionWeights {
+            shape: *shape,
+            projections: Projections { inputs, output: self.matrix(output) },
+            query_norm: self.optional(query_norm),
+            key_norm: self.optional(key_norm),
+            frequencies: self.frequencies(shape.rope),
+        }
+    }
+
+    fn delta_net(&mut self, net: &DeltaNet) -> DeltaNetWeights {
+        let [conv, decay_bias, decay_rate, norm] =
+            [&net.conv, &net.decay_bias, &net.decay_rate, &net.norm].map(|floats| self.floats(floats));
+        let inputs = self.matrices([&net.qkv, &net.gate, &net.beta, &net.alpha]);
+        let projections = Projections { inputs, output: self.matrix(&net.output) };
+        DeltaNetWeights { shape: net.shape, projections, conv, decay_bias, decay_rate, norm }
+    }
+
+    fn moe(&mut self, moe: &Moe, number: usize) -> MoeWeights {
+        let [gate, up, down] = expert_parts(&moe.routed);
+        let (mut router, mut up, mut down) = (self.matrices([&moe.router.matrix]), vec![gate, up], vec![down]);
+        if let Some(shared) = &moe.shared {
+            assert_eq!(shared.ffn.activation, moe.activation, "one launch serves both kinds of expert");
+            router.push(self.row(&shared.scalar_gate, moe.router.matrix.cols));
+            up.extend(self.matrices([&shared.ffn.gate, &shared.ffn.up]));
+            router.extend(&up[2..]);
+            down.push(self.matrix(&shared.ffn.down));
+        }
+        let (weighting, activation) = (weighting_code(moe.router.weighting), activation_code(moe.activation));
+        MoeWeights { number, top_k: moe.router.top_k, weighting, activation, router, up, down }
+    }
+
+    fn block(&mut self, block: &Block, earlier_moes: usize) -> BlockWeights {
+        let op = match &block.op {
+            Op::Attention(attention) => OpWeights::Attention(self.attention(attention)),
+            Op::DeltaNet(net) => OpWeights::DeltaNet(self.delta_net(net)),
+            Op::Ffn(ffn) => {
+                let [gate, up, down] = ffn.matrices().map(|matrix| self.matrix(matrix));
+                OpWeights::Ffn(FfnWeights {
+                    gate_and_up: [gate, up],
+                    down,
+                    activation: activation_code(ffn.activation),
+                })
+            }
+            Op::Moe(moe) => OpWeights::Moe(self.moe(moe, earlier_moes)),
+            Op::Steer(direction) => OpWeights::Steer(Ptr::new(self.start + self.image.add_given(direction))),
+        };
+        BlockWeights { norm: self.optional(&block.norm), op, scale: block.scale }
     }
 
     pub fn model(&mut self, model: &Model) -> DenseWeights {
         let embedding = self.matrix(&model.embedding);
-        let layers = model.layers.iter().enumerate();
+        let blocks = model.blocks.iter().enumerate();
         DenseWeights {
             embedding,
-            layers: layers.map(|(number, layer)| self.layer(layer, model.mixer_index(number))).collect(),
+            blocks: blocks.map(|(number, block)| self.block(block, model.moe_index(number))).collect(),
             output_norm: self.floats(&model.output_norm),
             head: if model.head == model.embedding { embedding } else { self.matrix(&model.head) },
             mtp: model.mtp.as_ref().map(|mtp| MtpWeights {

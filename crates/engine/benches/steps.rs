@@ -1,14 +1,14 @@
 //! What a step costs: `cargo bench -p redlite-engine --bench steps [-- /path/to/MODEL.gguf]`.
 //!
 //! It prints the scheduler's own time for a token, on a model that computes nothing. Given a model, it also prints
-//! the time to check several guessed tokens against the time to decode one.
+//! the time to check several drafted tokens against the time to decode one.
 
 use std::error::Error;
 use std::time::Instant;
 
-use redlite_backend::{Snapshot, Span};
+use redlite_backend::{Input, Snapshot, Span, Step};
 use redlite_engine::scripted::Scripted;
-use redlite_engine::{Layout, Request, Resources, Scheduling, load_backend};
+use redlite_engine::{Request, Resources, Scheduling, load_backend};
 use redlite_model::Model;
 
 /// The scripted model's own work grows with the conversation, so answers are short and many.
@@ -31,7 +31,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 }
 
 fn scheduler_seconds(streams: usize) -> Result<f64, Box<dyn Error>> {
-    // Its answers never repeat three tokens, so guesses are looked for but not made.
+    // Its answers never repeat three tokens, so drafts are looked for but not made.
     let model = Scripted::new(ANSWER + 2, |history| history.len() as u32);
     let engine = model.start(&Scheduling { parallel: streams, ..Scheduling::default() })?;
     let start = Instant::now();
@@ -52,10 +52,10 @@ fn check_seconds(model: &Model) -> Result<Vec<f64>, Box<dyn Error>> {
         for (&count, times) in CHECKED.iter().zip(&mut times) {
             let tokens: Vec<_> = (0..count).map(|_| rand::random_range(0..model.shape.vocab as u32)).collect();
             let snapshots = &[Snapshot { after: 1, into: spare }][..usize::from(count > 1)];
-            let span = Span { tokens: &tokens, position: 32, state, pages: &[page], snapshots, outputs: count };
+            let span =
+                Span { input: Input::Ids(&tokens), position: 32, state, pages: &[page], snapshots, outputs: count };
             let start = Instant::now();
-            Layout::from(model).forward(backend.as_mut(), &[span], |_| Ok(()))?;
-            backend.finish()?;
+            backend.forward(&Step::new(backend.plan(), &[span])?, model.trunk())?;
             times.push(start.elapsed().as_secs_f64());
         }
     }

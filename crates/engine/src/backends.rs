@@ -1,6 +1,6 @@
 //! The backends of this build, and the choice among them.
 
-use redlite_backend::{Backend, Device, MOST_STEP_TOKENS, Options, Plan, Progress};
+use redlite_backend::{Device, Inspect, MOST_STEP_TOKENS, Options, Plan, Progress};
 use redlite_model::Model;
 
 use crate::mtp::Head;
@@ -14,7 +14,7 @@ struct Entry {
     name: &'static str,
     plan: fn(&Model, &Options) -> redlite_backend::Result<Plan>,
     /// Loads the fastest kernels.
-    load: fn(&Model, &Options, Progress) -> redlite_backend::Result<Box<dyn Backend>>,
+    load: fn(&Model, &Options, Progress) -> redlite_backend::Result<Box<dyn Inspect>>,
     /// Opens its GPU, whose kernels must pass a trial before they are used.
     open: Option<Open>,
     /// Refuses if it would only imitate a device.
@@ -62,7 +62,7 @@ pub fn check_real_device(backend: &str) -> Result<()> {
     Ok(BACKENDS.iter().filter(|entry| entry.name == backend).try_for_each(|entry| (entry.real)())?)
 }
 
-pub(crate) fn names() -> String {
+fn names() -> String {
     BACKENDS.iter().fold("auto".to_owned(), |names, entry| names + ", " + entry.name)
 }
 
@@ -81,7 +81,7 @@ pub fn load_backend(
     resources: &Resources,
     streams: usize,
     progress: Progress,
-) -> Result<Box<dyn Backend>> {
+) -> Result<Box<dyn Inspect>> {
     let (options, folder) = (options(model, resources, streams)?, redlite_trial::default_folder());
     first_that_runs(model, &options, resources, |entry| match entry.open {
         Some(open) => redlite_trial::load(open()?.as_mut(), model, &options, progress, folder.as_deref()),
@@ -95,7 +95,7 @@ pub fn load_unchecked(
     resources: &Resources,
     streams: usize,
     progress: Progress,
-) -> Result<Box<dyn Backend>> {
+) -> Result<Box<dyn Inspect>> {
     let options = options(model, resources, streams)?;
     first_that_runs(model, &options, resources, |entry| (entry.load)(model, &options, progress))
 }
@@ -144,5 +144,5 @@ fn first_that_runs<T>(
             outcome => return Ok(outcome?),
         }
     }
-    Err(Error::NoSuchBackend(asked.unwrap_or("usable").to_owned()))
+    Err(Error::NoSuchBackend { name: asked.unwrap_or("usable").to_owned(), names: names() })
 }

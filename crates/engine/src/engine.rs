@@ -1,20 +1,22 @@
 //! The callers' side of the scheduler's thread.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use redlite_backend::{Backend, KvType, Plan, Progress};
 use redlite_model::Model;
 
+use crate::forward::Trunk;
+use crate::inbox::{Command, Job, Shared};
 use crate::integrity::Integrity;
 use crate::mtp::Head;
 use crate::periodic::Periodic;
 use crate::pressure::{Gauge, Watcher};
 use crate::scheduler::Scheduler;
-use crate::state::{Disk, Share, Store, model_key};
-use crate::{Error, Event, ExpertMap, Generation, Layout, Request, Resources, Result, Scheduling, Stats, load_backend};
+use crate::state::{Disk, Share, StateStore, model_key};
+use crate::{Error, ExpertMap, Generation, Request, Resources, Result, Scheduling, Stats, load_backend};
 use crate::{MemoryUse, Speculation, host};
 
 /// How long [`Engine::expert_map`] waits for a step to end.
@@ -43,38 +45,6 @@ struct Watch {
     _threads: Vec<Periodic>,
 }
 
-pub(crate) enum Command {
-    Submit(Vec<Job>),
-    MapExperts(flume::Sender<()>),
-    Warm(flume::Sender<Result<()>>),
-    Stop,
-}
-
-/// A checked request on its way to the scheduler.
-pub(crate) struct Job {
-    pub request: Request,
-    pub events: flume::Sender<Result<Event>>,
-    pub submitted: Instant,
-}
-
-/// What both sides see.
-#[derive(Default)]
-pub(crate) struct Shared {
-    stats: Mutex<Stats>,
-    map: Mutex<ExpertMap>,
-    pub stopping: AtomicBool,
-}
-
-impl Shared {
-    pub fn stats(&self) -> MutexGuard<'_, Stats> {
-        self.stats.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn map(&self) -> MutexGuard<'_, ExpertMap> {
-        self.map.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
 impl Engine {
     /// Chooses a backend, loads the model's dense weights into it, and starts the scheduler.
     pub fn load(model: &Model, resources: &Resources, scheduling: &Scheduling, progress: Progress) -> Result<Self> {
@@ -87,7 +57,7 @@ impl Engine {
             let integrity = scope.spawn(|| Integrity::new(model.file.clone(), budget));
             (load_backend(model, &resources, scheduling.parallel.max(1), progress), integrity.join())
         });
-        let (backend, head) = (backend?, Head::read(model)?);
+        let (backend, head): (Box<dyn Backend>, _) = (backend?, Head::read(model)?);
         let integrity = Arc::new(integrity.map_err(|_| Error::Stopped)??);
         integrity.check()?;
 
@@ -100,32 +70,38 @@ impl Engine {
             [Periodic::spawn(move || watcher.tick(Instant::now())), Periodic::spawn(integrity.clone().tend(is_idle))];
         let watch = Watch { gauge, integrity: Some(integrity.clone()), _threads: threads.into() };
         let plan = backend.plan().clone();
-        let store = move || Store::new(backend, disk).watching(share, Some(integrity));
-        let mut engine = Self::spawn((Layout::from(model), head), (plan, store), scheduling, shared);
+        let store = move || StateStore::new(backend, disk).watching(share, Some(integrity));
+        let mut engine = Self::spawn((Trunk::from(model), head), (plan, store), scheduling, shared);
         engine.watch = watch;
         Ok(engine)
     }
 
+    #[cfg(feature = "scripted")]
     pub(crate) fn start(
-        layout: Layout,
+        trunk: Trunk,
         head: Option<Head>,
         backend: Box<dyn Backend>,
         disk: Option<Disk>,
         scheduling: &Scheduling,
     ) -> Self {
-        Self::spawn((layout, head), (backend.plan().clone(), || Store::new(backend, disk)), scheduling, Arc::default())
+        Self::spawn(
+            (trunk, head),
+            (backend.plan().clone(), || StateStore::new(backend, disk)),
+            scheduling,
+            Arc::default(),
+        )
     }
 
     /// The store is made on the scheduler's thread, which it cannot leave.
     fn spawn(
-        (layout, head): (Layout, Option<Head>),
-        (plan, store): (Plan, impl FnOnce() -> Store + Send + 'static),
+        (trunk, head): (Trunk, Option<Head>),
+        (plan, store): (Plan, impl FnOnce() -> StateStore + Send + 'static),
         scheduling: &Scheduling,
         shared: Arc<Shared>,
     ) -> Self {
         let (commands, inbox) = flume::unbounded();
-        let (vocab, settings, seen, has_mtp) = (layout.vocab, scheduling.clone(), shared.clone(), head.is_some());
-        let run = move || Scheduler::new(layout, head, store(), &settings, (seen, inbox)).run();
+        let (vocab, settings, seen, has_mtp) = (plan.shape.vocab, scheduling.clone(), shared.clone(), head.is_some());
+        let run = move || Scheduler::new(trunk, head, store(), &settings, (seen, inbox)).run();
         let thread = Some(std::thread::spawn(run));
         let places = scheduling.parallel.max(1).saturating_add(scheduling.queue);
         Self { commands, shared, thread, plan, vocab, has_mtp, places, watch: Watch::default() }

@@ -28,8 +28,8 @@ pub enum Error {
     Busy { waiting: usize },
     #[error("the output could not be kept to its format: {0}")]
     Constraint(String),
-    #[error("this build has no {0} backend; use one of these: {names}", names = crate::backends::names())]
-    NoSuchBackend(String),
+    #[error("this build has no {name} backend; use one of these: {names}")]
+    NoSuchBackend { name: String, names: String },
     #[error("could not find out how much memory is free ({0}); give --memory")]
     UnknownMemory(Arc<io::Error>),
     #[error("{}: cannot hold conversation state: {reason}; choose another --state-dir", path.display())]

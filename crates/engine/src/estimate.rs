@@ -2,14 +2,15 @@
 //!
 //! That measures the real kernels, disk and routing, in a twelfth of the time and memory on a model of 48 layers.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
-use redlite_backend::{Backend, PAGE_TOKENS, PageId, Plan, Span, StateId};
-use redlite_model::Model;
+use redlite_backend::{Backend, Input, PAGE_TOKENS, PageId, Plan, Span, StateId, Step};
+use redlite_model::{Block, Model};
 
-use crate::{Error, Layout, Resources, Result, load_backend};
+use crate::{Error, Resources, Result, load_backend};
 
 /// Hybrid models repeat their kinds of mixer every four layers.
 const SAMPLED_LAYERS: usize = 4;
@@ -35,8 +36,8 @@ pub fn estimate_speed(model: &Model, resources: &Resources, plan: &Plan) -> Resu
     let sample = sample_of(model);
     let mut probe = Probe::new(&sample, load_share(model, &sample, resources, plan)?)?;
     while probe.backend.warm()? {}
-    let (layers, no_layers) = (Layout::from(&sample), Layout { recurrent: Vec::new(), ..Layout::from(model) });
-    let scale = model.depth() as f64 / sample.layers.len() as f64;
+    let (layers, no_layers) = (sample.trunk(), 0..0);
+    let scale = model.layers() as f64 / sample.layers() as f64;
 
     probe.typical_step(&layers, 0, SETTLING)?;
     let prompt =
@@ -49,21 +50,24 @@ pub fn estimate_speed(model: &Model, resources: &Resources, plan: &Plan) -> Resu
 
 /// Layers from all through the model, whose types may differ. An odd stride meets each place in the pattern of mixers.
 fn sample_of(model: &Model) -> Model {
-    let layers = &model.layers[..model.depth()];
-    let stride = if layers.len() >= 3 * SAMPLED_LAYERS { (layers.len() / SAMPLED_LAYERS) | 1 } else { 1 };
-    Model { layers: layers.iter().step_by(stride).take(SAMPLED_LAYERS).cloned().collect(), mtp: None, ..model.clone() }
+    let layers = model.layers();
+    let stride = if layers >= 3 * SAMPLED_LAYERS { (layers / SAMPLED_LAYERS) | 1 } else { 1 };
+    let blocks = (0..layers).step_by(stride).zip(0..SAMPLED_LAYERS).flat_map(|(taken, layer)| {
+        model.blocks[model.blocks_of(taken)].iter().map(move |block| Block { layer, ..block.clone() })
+    });
+    Model { blocks: blocks.collect(), mtp: None, ..model.clone() }
 }
 
 fn load_share(model: &Model, sample: &Model, resources: &Resources, plan: &Plan) -> Result<Box<dyn Backend>> {
     let memory = plan.vram.unwrap_or(plan.host);
-    let streams = memory.expert_slots < model.layers.len() * model.shape.experts;
+    let streams = memory.expert_slots < model.routed_experts();
     let state = if resources.cache.is_some() { 0 } else { plan.capacity.state_bytes as u64 };
-    let share = sample.routed_expert_bytes() as f64 / model.routed_expert_bytes() as f64;
+    let share = sample.routed_expert_bytes() as f64 / model.routed_expert_bytes().max(1) as f64;
     let cache = streams.then_some((memory.experts.saturating_sub(state) as f64 * share) as u64);
     let context = Some(plan.capacity.context.min(PROMPT + ANSWER));
     let load = |cache| {
         let resources = Resources { backend: Some(plan.backend.to_owned()), cache, context, ..resources.clone() };
-        load_backend(sample, &resources, 1, &|_, _| ())
+        load_backend(sample, &resources, 1, &|_, _| ()).map(|backend| backend as Box<dyn Backend>)
     };
     load(cache).or_else(|error| match &error {
         Error::Backend(cause) => match **cause {
@@ -93,24 +97,30 @@ impl Probe {
     }
 
     /// Seconds that one step takes.
-    fn step(&mut self, layout: &Layout, count: usize, outputs: usize) -> Result<f64> {
-        let tokens: Vec<_> = (0..count).map(|_| self.random.random_range(0..layout.vocab as u32)).collect();
+    fn step(&mut self, blocks: &Range<usize>, count: usize, outputs: usize) -> Result<f64> {
+        let vocab = self.backend.plan().shape.vocab as u32;
+        let tokens: Vec<_> = (0..count).map(|_| self.random.random_range(0..vocab)).collect();
         let position = if self.position + count <= self.context.min(ANSWER) { self.position } else { 0 };
         self.position = position + count;
-        let pages = &self.pages[..self.position.div_ceil(PAGE_TOKENS)];
-        let span = Span { tokens: &tokens, position, state: self.state, pages, snapshots: &[], outputs };
+        let span = Span {
+            input: Input::Ids(&tokens),
+            position,
+            state: self.state,
+            pages: &self.pages,
+            snapshots: &[],
+            outputs,
+        };
         let start = Instant::now();
-        layout.forward(self.backend.as_mut(), &[span], |_| Ok(()))?;
-        self.backend.finish()?;
+        self.backend.forward(&Step::new(self.backend.plan(), &[span])?, blocks.clone())?;
         Ok(start.elapsed().as_secs_f64())
     }
 
     /// The time of a one-token step, measured for this long or for a few answers' worth if that is sooner.
     /// Steps differ in their misses, so it is a mean; but the median of several, as the machine may be busy for a moment.
-    fn typical_step(&mut self, layout: &Layout, outputs: usize, time: Duration) -> Result<f64> {
+    fn typical_step(&mut self, blocks: &Range<usize>, outputs: usize, time: Duration) -> Result<f64> {
         let (start, mut means) = (Instant::now(), Vec::new());
         while means.len() < 3 || (start.elapsed() < time && means.len() * STEPS_IN_MEAN < 4 * ANSWER) {
-            let total = (0..STEPS_IN_MEAN).map(|_| self.step(layout, 1, outputs)).sum::<Result<f64>>()?;
+            let total = (0..STEPS_IN_MEAN).map(|_| self.step(blocks, 1, outputs)).sum::<Result<f64>>()?;
             means.push(total / STEPS_IN_MEAN as f64);
         }
         means.sort_by(f64::total_cmp);

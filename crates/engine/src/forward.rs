@@ -1,83 +1,26 @@
 //! The forward pass.
 
-use std::collections::BTreeMap;
+use std::ops::Range;
 
-use redlite_backend::{Backend, Branches, PAGE_TOKENS, PageId, Span, StateId};
+use redlite_backend::{Backend, Input, PAGE_TOKENS, PageId, Span, StateId, Step};
 use redlite_model::Model;
 
 use crate::mtp::{Head, Track};
 use crate::request::check_prompt;
 use crate::{Error, Result};
 
-/// All that the engine needs to know of a model.
+/// All that the scheduler needs to know of a model's blocks.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Layout {
-    /// Token ids are below this.
-    pub vocab: usize,
-    /// For each layer, whether its mixer is recurrent.
-    pub recurrent: Vec<bool>,
-    /// The layers that are steered, each with its direction.
-    pub steering: BTreeMap<usize, Vec<f32>>,
-    /// Whether an MTP head wants the last hidden state of every token.
-    pub has_mtp: bool,
+pub(crate) struct Trunk {
+    /// The blocks of each layer. A step is set aside only between layers.
+    pub layers: Vec<Range<usize>>,
+    /// How many blocks are mixtures of experts, those of an MTP head included.
+    pub moes: usize,
 }
 
-impl From<&Model> for Layout {
+impl From<&Model> for Trunk {
     fn from(model: &Model) -> Self {
-        let layers = model.layers[..model.depth()].iter();
-        Self {
-            vocab: model.shape.vocab,
-            has_mtp: model.mtp.is_some(),
-            recurrent: layers.clone().map(|layer| layer.is_recurrent()).collect(),
-            steering: layers
-                .enumerate()
-                .filter_map(|(number, layer)| Some((number, layer.steering.clone()?)))
-                .collect(),
-        }
-    }
-}
-
-impl Layout {
-    /// How many layers the model has, without an MTP head's.
-    pub fn layers(&self) -> usize {
-        self.recurrent.len()
-    }
-
-    /// Enqueues one layer of the step that has begun.
-    pub fn run_layer(&self, backend: &mut dyn Backend, layer: usize) -> Result<()> {
-        if layer + 1 == self.layers() && !self.has_mtp {
-            backend.keep_outputs();
-        }
-        if self.recurrent[layer] {
-            backend.delta_net(layer)?;
-        } else {
-            backend.attention(layer)?;
-        }
-        backend.route(layer)?;
-        backend.experts(layer, Branches::Both)?;
-        if let Some(direction) = self.steering.get(&layer) {
-            backend.steer(layer, direction)?;
-        }
-        Ok(())
-    }
-
-    /// Enqueues one step; [`Backend::finish`] waits for it. `after_layer` is told how many layers are done, and
-    /// may abandon the step with an error.
-    pub fn forward(
-        &self,
-        backend: &mut dyn Backend,
-        spans: &[Span],
-        mut after_layer: impl FnMut(usize) -> Result<()>,
-    ) -> Result<()> {
-        backend.begin(spans)?;
-        for layer in 0..self.layers() {
-            self.run_layer(backend, layer)?;
-            after_layer(layer + 1)?;
-        }
-        if spans.iter().any(|span| span.outputs > 0) {
-            backend.head()?;
-        }
-        Ok(())
+        Self { layers: (0..model.layers()).map(|layer| model.blocks_of(layer)).collect(), moes: model.moes().count() }
     }
 }
 
@@ -90,7 +33,7 @@ pub struct Feed<'a> {
     pub chunk: Option<usize>,
     /// The first position whose logits are wanted.
     pub first_output: usize,
-    /// Gives the MTP head's logits in place of the model's: at each position, its first guess of the next token.
+    /// Gives the MTP head's logits in place of the model's: at each position, its first draft of the next token.
     pub mtp: bool,
 }
 
@@ -127,7 +70,7 @@ impl Feed<'_> {
         (state, pages): (StateId, &mut Vec<PageId>),
         mut visit: impl FnMut(usize, &[f32]) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
-        let (layout, capacity) = (Layout::from(model), backend.plan().capacity);
+        let capacity = backend.plan().capacity;
         let chunk = self.chunk.unwrap_or(usize::MAX).clamp(1, capacity.step_tokens);
         let (mut position, mut following) = (0, head.map(|head| (head, head.start(0))));
         while position < self.tokens.len() {
@@ -137,8 +80,9 @@ impl Feed<'_> {
                 pages.push(backend.new_page().map_err(Error::from)?);
             }
             let (tokens, outputs) = (&self.tokens[position..end], end.saturating_sub(first));
-            layout.forward(backend, &[Span { tokens, position, state, pages, snapshots: &[], outputs }], |_| Ok(()))?;
-            backend.finish().map_err(Error::from)?;
+            let span = Span { input: Input::Ids(tokens), position, state, pages, snapshots: &[], outputs };
+            let step = Step::new(backend.plan(), &[span]).map_err(Error::from)?.keeping_hidden(head.is_some());
+            backend.forward(&step, model.trunk()).map_err(Error::from)?;
             model.file.check_unchanged().map_err(|error| Error::from(redlite_backend::Error::from(error)))?;
             if let Some((head, backlog)) = &mut following {
                 head.note(backlog, position, &backend.read_hidden().map_err(Error::from)?);

@@ -51,9 +51,9 @@ pub struct Summary {
     pub cached_tokens: usize,
     /// Tokens drawn, a stop token included.
     pub generated_tokens: usize,
-    /// Tokens guessed by speculation.
+    /// Tokens drafted by speculation.
     pub drafted: usize,
-    /// Guesses that were right.
+    /// Drafted tokens that were right.
     pub accepted: usize,
     /// From submission to the start.
     pub queue_time: Duration,

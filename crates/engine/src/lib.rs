@@ -27,6 +27,7 @@ mod estimate;
 mod forward;
 mod generation;
 pub mod host;
+mod inbox;
 mod integrity;
 mod mtp;
 mod periodic;
@@ -34,6 +35,7 @@ mod pressure;
 mod request;
 mod sampler;
 mod scheduler;
+#[cfg(feature = "scripted")]
 pub mod scripted;
 mod settings;
 mod speculation;
@@ -44,7 +46,7 @@ pub use backends::{backend_names, check_real_device, load_backend, load_unchecke
 pub use engine::Engine;
 pub use error::{Error, Result};
 pub use estimate::{Speed, estimate_speed};
-pub use forward::{Feed, Layout, for_each_logits};
+pub use forward::{Feed, for_each_logits};
 pub use generation::{Event, Finish, Generation, Summary};
 pub use redlite_backend::sampling::{Drawn, Logprobs};
 pub use request::{Constraint, ConstraintError, Request, Sampling, Speculation};

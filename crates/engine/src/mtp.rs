@@ -3,7 +3,9 @@
 //! The head attends to every earlier position, and at each it takes the model's hidden state of the position before.
 //! So it follows the model through a conversation, a little behind, and catches up before it drafts.
 
-use redlite_backend::{Backend, Branches, Draw, MOST_STEP_TOKENS, PAGE_TOKENS, PageId, Result, Span, StateId};
+use std::ops::Range;
+
+use redlite_backend::{Backend, Draw, Input, MOST_STEP_TOKENS, PageId, Result, Span, StateId, Step};
 use redlite_model::Model;
 
 /// The head may fall this far behind, so that following costs a plain answer one short step in so many.
@@ -13,7 +15,7 @@ const PIECE: usize = 512;
 
 /// What the host does for the head.
 pub struct Head {
-    layer: usize,
+    blocks: Range<usize>,
     epsilon: f32,
     model_norm: Vec<f32>,
     own_norm: Vec<f32>,
@@ -44,7 +46,7 @@ impl Head {
     pub fn read(model: &Model) -> Result<Option<Self>> {
         let Some(mtp) = &model.mtp else { return Ok(None) };
         Ok(Some(Self {
-            layer: model.depth(),
+            blocks: model.mtp_blocks(),
             epsilon: model.shape.epsilon,
             model_norm: model.output_norm.read(&model.file)?,
             own_norm: mtp.output_norm.read(&model.file)?,
@@ -115,19 +117,20 @@ impl Head {
     pub fn advance(&self, track: &mut Track, end: usize, outputs: usize) -> Result<()> {
         let Track { backend, backlog, tokens, state, pages } = track;
         let (position, used) = (backlog.position, (end - backlog.position) * self.width());
-        let span = Span { tokens: &tokens[position..end], position, state: *state, pages, snapshots: &[], outputs };
+        let span =
+            Span { input: Input::Ids(&tokens[position..end]), position, state: *state, pages, snapshots: &[], outputs };
         self.step(*backend, span, &backlog.rows[..used])?;
         backlog.position = end;
         backlog.rows.drain(..used);
         Ok(())
     }
 
-    /// Whether the head has what it needs to guess what follows so many tokens.
+    /// Whether the head has what it needs to draft what follows so many tokens.
     pub fn can_draft(&self, backlog: &Backlog, tokens: usize) -> bool {
         backlog.position < tokens && self.end(backlog) == tokens
     }
 
-    /// Guesses the `count` tokens that follow the track's, which has pages for them.
+    /// Drafts the `count` tokens that follow the track's, which has pages for them.
     pub fn draft(&self, track: &mut Track, count: usize) -> Result<Vec<u32>> {
         let known = track.tokens.len();
         self.catch_up(track, known.saturating_sub(track.backend.plan().capacity.step_tokens))?;
@@ -137,28 +140,17 @@ impl Head {
         for position in known..known + count - 1 {
             let (hidden, mut previous) = (backend.read_hidden()?, Vec::new());
             self.append(&mut previous, &hidden[hidden.len() - self.width()..], &self.own_norm);
-            let tokens = &draft[draft.len() - 1..];
-            self.step(
-                *backend,
-                Span { tokens, position, state: *state, pages, snapshots: &[], outputs: 1 },
-                &previous,
-            )?;
+            let input = Input::Ids(&draft[draft.len() - 1..]);
+            self.step(*backend, Span { input, position, state: *state, pages, snapshots: &[], outputs: 1 }, &previous)?;
             draft.push(likeliest(*backend)?);
         }
         Ok(draft)
     }
 
     fn step(&self, backend: &mut dyn Backend, span: Span, previous: &[f32]) -> Result<()> {
-        let pages = &span.pages[..(span.position + span.tokens.len()).div_ceil(PAGE_TOKENS)];
-        backend.begin(&[Span { pages, ..span }])?;
-        backend.join(previous)?;
-        backend.attention(self.layer)?;
-        if span.outputs > 0 {
-            backend.route(self.layer)?;
-            backend.experts(self.layer, Branches::Both)?;
-            backend.head()?;
-        }
-        backend.finish()
+        // A step that only has to leave keys and values ends after the head's attention.
+        let end = if span.outputs > 0 { self.blocks.end } else { self.blocks.start + 1 };
+        backend.forward(&Step::of_mtp(backend.plan(), &[span], previous)?, self.blocks.start..end)
     }
 }
 

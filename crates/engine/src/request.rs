@@ -21,7 +21,7 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// Limits which tokens may be drawn.
     pub constraint: Option<Box<dyn Constraint>>,
-    /// Whether to check guessed tokens several at a time.
+    /// Whether to check drafted tokens several at a time.
     pub speculation: Speculation,
     /// Whether to resume from kept state, and to keep this request's.
     pub cache: bool,
@@ -132,7 +132,7 @@ impl From<Recommended> for Sampling {
     }
 }
 
-/// Whether to guess tokens and check several in one step. It changes speed, not the distribution of answers.
+/// Whether to draft tokens and check several in one step. It changes speed, not the distribution of answers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Speculation {
     /// Prompt lookup or the MTP head, whichever is measured to pay more, and while it does.
@@ -140,9 +140,9 @@ pub enum Speculation {
     Auto,
     /// One token a step.
     Off,
-    /// Guesses that text goes on as it did where its last tokens appeared before.
+    /// Assumes that text goes on as it did where its last tokens appeared before.
     Lookup,
-    /// Guesses with the multi-token-prediction head, which the model must have been loaded with.
+    /// Drafts with the multi-token-prediction head, which the model must have been loaded with.
     Mtp,
 }
 

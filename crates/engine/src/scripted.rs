@@ -1,20 +1,22 @@
 //! A backend with no weights, for testing what is built on the engine.
 //!
 //! Its pages hold the tokens themselves and its states a hash of them. Each step rebuilds the history from the
-//! pages and panics if the state disagrees, or if a limit of [`Capacity`] is broken. A token's residual stream is its
+//! pages and panics if the state disagrees, or if its memory would exceed the [`Capacity`]. A token's residual stream is its
 //! id and the layers that it has been through, so a step that goes on with the wrong one panics too.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use redlite_backend::{
-    Backend, Branches, Capacity, Error, ExpertStats, Inspect, Memory, MemoryPlan, PAGE_TOKENS, PageId, Plan, Result,
-    Routing, Snapshot, Span, StateId,
+    Backend, Capacity, ExpertStats, Input, Memory, MemoryPlan, PAGE_TOKENS, PageId, Plan, Result, SpanLayout, StateId,
+    Step,
 };
-use redlite_model::Matrix;
+use redlite_model::{Scales, Shape};
 
+use crate::forward::Trunk;
 use crate::state::{Disk, Key};
-use crate::{Engine, Layout, Scheduling};
+use crate::{Engine, Scheduling};
 
 /// So far above the other logits that any usual temperature draws the scripted token.
 const CERTAIN: f32 = 100.0;
@@ -24,7 +26,8 @@ const HASH_MODULUS: u64 = 16_777_213;
 const LAYERS: usize = 8;
 
 type Script = Arc<dyn Fn(&[u32]) -> Vec<f32> + Send + Sync>;
-type Hook = Arc<dyn Fn(&[Span]) -> Result<()> + Send + Sync>;
+type Hook = Arc<dyn Fn(&Step) -> Result<()> + Send + Sync>;
+type WaitHook = Arc<dyn Fn() + Send + Sync>;
 type LayerHook = Arc<dyn Fn(usize, &[usize]) + Send + Sync>;
 
 /// A model whose logits are a function of the conversation so far.
@@ -36,11 +39,13 @@ pub struct Scripted {
     script: Script,
     on_step: Hook,
     on_layer: LayerHook,
+    on_submit: WaitHook,
+    on_wait: WaitHook,
 }
 
 impl Scripted {
     /// A model that is all but certain of the token that `next` gives for the prompt and the answer so far.
-    /// With speculation on, `next` is also asked about histories that end in wrong guesses.
+    /// With speculation on, `next` is also asked about histories that end in wrong drafts.
     pub fn new(vocab: usize, next: impl Fn(&[u32]) -> u32 + Send + Sync + 'static) -> Self {
         Self::with_logits(vocab, move |history| {
             let mut logits = vec![0.0; vocab];
@@ -60,11 +65,19 @@ impl Scripted {
             state_bytes: 64 << 10,
             page_bytes: 1 << 10,
         };
-        Self { capacity, vocab, script: Arc::new(script), on_step: Arc::new(|_| Ok(())), on_layer: Arc::new(|_, _| ()) }
+        Self {
+            capacity,
+            vocab,
+            script: Arc::new(script),
+            on_step: Arc::new(|_| Ok(())),
+            on_layer: Arc::new(|_, _| ()),
+            on_submit: Arc::new(|| ()),
+            on_wait: Arc::new(|| ()),
+        }
     }
 
     /// Calls `hook` at the start of each step, to watch it, hold it up or fail it.
-    pub fn on_step(self, hook: impl Fn(&[Span]) -> Result<()> + Send + Sync + 'static) -> Self {
+    pub fn on_step(self, hook: impl Fn(&Step) -> Result<()> + Send + Sync + 'static) -> Self {
         Self { on_step: Arc::new(hook), ..self }
     }
 
@@ -73,21 +86,23 @@ impl Scripted {
         Self { on_layer: Arc::new(hook), ..self }
     }
 
+    /// Calls these when a step is submitted, and when it is waited for.
+    pub fn on_device(self, submit: impl Fn() + Send + Sync + 'static, wait: impl Fn() + Send + Sync + 'static) -> Self {
+        Self { on_submit: Arc::new(submit), on_wait: Arc::new(wait), ..self }
+    }
+
     /// Starts an engine on it.
     pub fn start(&self, scheduling: &Scheduling) -> crate::Result<Engine> {
-        let layout = Layout {
-            vocab: self.vocab,
-            recurrent: (0..LAYERS).map(|layer| layer == 0 && self.capacity.state_bytes > 0).collect(),
-            steering: [].into(),
-            has_mtp: false,
-        };
-        let host = MemoryPlan { budget: self.capacity.state_budget, ..MemoryPlan::default() };
-        let plan = Plan { backend: "scripted", device: "no device".into(), host, vram: None, capacity: self.capacity };
+        let trunk = Trunk { layers: (0..LAYERS).map(|layer| layer..layer + 1).collect(), moes: 2 };
+        let (capacity, scales) = (self.capacity, Scales { embedding: 1.0, logits: 1.0 });
+        let shape = Shape { hidden: 2, vocab: self.vocab, context: capacity.context, epsilon: 0.0, scales };
+        let host = MemoryPlan { budget: capacity.state_budget, ..MemoryPlan::default() };
+        let plan = Plan { backend: "scripted", device: "no device".into(), host, vram: None, shape, capacity };
         let (states, pages, spans, hidden, rows) = Default::default();
         let backend = Running { model: self.clone(), plan, states, pages, next_id: 0, spans, hidden, rows };
         let key = Key::default().then(&[self.vocab as u32]);
         let disk = scheduling.state_dir.as_ref().map(|dir| Disk::open(dir, Ok(key))).transpose()?;
-        Ok(Engine::start(layout, None, Box::new(backend), disk, scheduling))
+        Ok(Engine::start(trunk, None, Box::new(backend), disk, scheduling))
     }
 }
 
@@ -97,18 +112,9 @@ struct Running {
     states: HashMap<StateId, u32>,
     pages: HashMap<PageId, [u32; PAGE_TOKENS]>,
     next_id: u32,
-    spans: Vec<OwnedSpan>,
+    spans: Vec<SpanLayout>,
     hidden: Vec<[f32; 2]>,
     rows: Vec<Vec<f32>>,
-}
-
-struct OwnedSpan {
-    tokens: Vec<u32>,
-    position: usize,
-    state: StateId,
-    pages: Vec<PageId>,
-    snapshots: Vec<Snapshot>,
-    outputs: usize,
 }
 
 fn hash(from: u32, tokens: &[u32]) -> u32 {
@@ -132,29 +138,18 @@ impl Running {
         self.pages.get_mut(&page).expect("a live page")
     }
 
-    fn check_limits(&self, spans: &[Span]) {
-        let capacity = self.plan.capacity;
-        assert!(spans.iter().map(|span| span.tokens.len()).sum::<usize>() <= capacity.step_tokens);
-        assert!(spans.iter().map(|span| span.outputs).sum::<usize>().max(spans.len()) <= capacity.output_rows);
-        let (mut states, mut written) = (HashSet::new(), HashSet::new());
-        for span in spans {
-            let end = span.position + span.tokens.len();
-            assert!(span.position < end && end <= capacity.context && span.outputs <= span.tokens.len());
-            assert_eq!(span.pages.len(), end.div_ceil(PAGE_TOKENS));
-            assert!(span.snapshots.is_sorted_by(|a, b| a.after < b.after));
-            assert!(span.snapshots.iter().all(|snapshot| snapshot.after > 0 && states.insert(snapshot.into)));
-            assert!(states.insert(span.state));
-            assert!(span.pages[span.position / PAGE_TOKENS..].iter().all(|&page| written.insert(page)));
-        }
-    }
-
     /// The conversation up to a span's end, as its pages have it.
-    fn history(&self, span: &OwnedSpan) -> Vec<u32> {
-        span.pages.iter().flat_map(|page| self.pages[page]).take(span.position + span.tokens.len()).collect()
+    fn history(&self, span: &SpanLayout) -> Vec<u32> {
+        span.pages.iter().flat_map(|page| self.pages[page]).take(span.end()).collect()
     }
 
-    fn write(&mut self, span: &OwnedSpan) {
-        for (at, &token) in (span.position..).zip(&span.tokens) {
+    fn tokens(&self, span: &SpanLayout) -> Vec<u32> {
+        self.hidden[span.rows.clone()].iter().map(|&[token, _]| token as u32).collect()
+    }
+
+    fn write(&mut self, span: &SpanLayout) {
+        let tokens = self.tokens(span);
+        for (at, &token) in (span.position..).zip(&tokens) {
             self.page(span.pages[at / PAGE_TOKENS])[at % PAGE_TOKENS] = token;
         }
         let before = *self.state(span.state);
@@ -163,21 +158,9 @@ impl Running {
             assert_eq!(before, from_pages, "the state and the pages tell different histories");
         }
         for snapshot in &span.snapshots {
-            *self.state(snapshot.into) = hash(before, &span.tokens[..snapshot.after]);
+            *self.state(snapshot.into) = hash(before, &tokens[..snapshot.after]);
         }
-        *self.state(span.state) = hash(before, &span.tokens);
-    }
-
-    fn mix(&mut self, layer: usize) -> Result<()> {
-        let spans = std::mem::take(&mut self.spans);
-        (self.model.on_layer)(layer, &spans.iter().map(|span| span.tokens.len()).collect::<Vec<_>>());
-        for (hidden, &token) in self.hidden.iter_mut().zip(spans.iter().flat_map(|span| &span.tokens)) {
-            assert_eq!(*hidden, [token as f32, layer as f32], "the residual stream is another token's or layer's");
-            hidden[1] += 1.0;
-        }
-        spans.iter().filter(|_| layer == 0).for_each(|span| self.write(span));
-        self.spans = spans;
-        Ok(())
+        *self.state(span.state) = hash(before, &tokens);
     }
 }
 
@@ -186,57 +169,56 @@ impl Backend for Running {
         &self.plan
     }
 
-    fn begin(&mut self, spans: &[Span]) -> Result<()> {
-        self.check_limits(spans);
+    fn begin(&mut self, step: &Step) -> Result<()> {
+        let spans = &step.layout().spans;
         self.rows.clear();
-        self.hidden = spans.iter().flat_map(|span| span.tokens).map(|&token| [token as f32, 0.0]).collect();
-        let owned = |&Span { tokens, position, state, pages, snapshots, outputs }: &Span| OwnedSpan {
-            tokens: tokens.into(),
-            position,
-            state,
-            pages: pages.into(),
-            snapshots: snapshots.into(),
-            outputs,
-        };
-        self.spans = spans.iter().map(owned).collect();
-        (self.model.on_step)(spans).inspect_err(|_| spans.iter().for_each(|span| *self.state(span.state) = u32::MAX))
+        self.spans.clone_from(spans);
+        self.hidden.clear();
+        for (_, input) in step.inputs() {
+            match input {
+                Input::Ids(ids) => self.hidden.extend(ids.iter().map(|&token| [token as f32, 0.0])),
+                Input::Embeddings(values) => self.hidden.extend(values.as_chunks().0),
+            }
+        }
+        (self.model.on_step)(step).inspect_err(|_| spans.iter().for_each(|span| *self.state(span.state) = u32::MAX))
     }
 
-    fn delta_net(&mut self, layer: usize) -> Result<()> {
-        self.mix(layer)
-    }
-
-    fn attention(&mut self, layer: usize) -> Result<()> {
-        self.mix(layer)
-    }
-
-    fn route(&mut self, _: usize) -> Result<()> {
+    fn run(&mut self, blocks: Range<usize>) -> Result<()> {
+        let spans = std::mem::take(&mut self.spans);
+        for layer in blocks {
+            (self.model.on_layer)(layer, &spans.iter().map(|span| span.rows.len()).collect::<Vec<_>>());
+            for [_, layers] in &mut self.hidden {
+                assert_eq!(*layers, layer as f32, "the residual stream is another layer's");
+                *layers += 1.0;
+            }
+            spans.iter().filter(|_| layer == 0).for_each(|span| self.write(span));
+        }
+        self.spans = spans;
         Ok(())
-    }
-
-    fn experts(&mut self, _: usize, _: Branches) -> Result<()> {
-        Ok(())
-    }
-
-    fn steer(&mut self, _: usize, _: &[f32]) -> Result<()> {
-        Ok(())
-    }
-
-    fn join(&mut self, _: &[f32]) -> Result<()> {
-        unreachable!("a scripted model has no MTP head")
     }
 
     fn head(&mut self) -> Result<()> {
         for span in &self.spans {
             let history = self.history(span);
+            assert_eq!(history[span.position..], self.tokens(span), "the residual stream is other tokens'");
             let ends = history.len() + 1 - span.outputs..=history.len();
             self.rows.extend(ends.map(|end| (self.model.script)(&history[..end])));
         }
         Ok(())
     }
 
-    fn finish(&mut self) -> Result<()> {
+    fn submit(&mut self) -> Result<()> {
+        (self.model.on_submit)();
         Ok(())
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        (self.model.on_wait)();
+        Ok(())
+    }
+
+    fn read_hidden(&mut self) -> Result<Vec<f32>> {
+        Ok(self.hidden.as_flattened().to_vec())
     }
 
     fn logits(&mut self, row: usize) -> Result<&[f32]> {
@@ -303,28 +285,5 @@ impl Memory for Running {
     fn write_page(&mut self, page: PageId, values: &[f32]) -> Result<()> {
         *self.page(page) = std::array::from_fn(|at| values[at] as u32);
         Ok(())
-    }
-}
-
-fn no_weights<T>() -> Result<T> {
-    Err(Error::Unavailable { backend: "scripted", reason: "it has no weights to inspect".into() })
-}
-
-impl Inspect for Running {
-    fn write_hidden(&mut self, hidden: &[f32]) -> Result<()> {
-        self.hidden.as_flattened_mut().copy_from_slice(hidden);
-        Ok(())
-    }
-
-    fn read_hidden(&mut self) -> Result<Vec<f32>> {
-        Ok(self.hidden.as_flattened().to_vec())
-    }
-
-    fn read_routing(&mut self) -> Result<Routing> {
-        no_weights()
-    }
-
-    fn multiply(&mut self, _: &Matrix, _: &[f32]) -> Result<Vec<f32>> {
-        no_weights()
     }
 }

@@ -1,12 +1,12 @@
-//! Prompt lookup: guessing that text goes on as it did before. Also judges when checking a guess pays, whether it
+//! Prompt lookup: proposing that text goes on as it did before. Also judges when checking a draft pays, whether it
 //! comes from there or from the MTP head.
 //!
-//! A guess never changes an answer. Each token is drawn from its own row of logits with its own random number,
-//! and the next row is used only if the token drawn is the one that was guessed.
+//! A draft never changes an answer. Each token is drawn from its own row of logits with its own random number,
+//! and the next row is used only if the token drawn is the one that was drafted.
 
 use std::time::Duration;
 
-/// The most guessed tokens in a step.
+/// The most drafted tokens in a step.
 pub const MAX_DRAFT: usize = redlite_backend::MOST_CHECKED_TOKENS - 1;
 /// Shorter matches are wrong too often to be worth finding.
 const MIN_MATCH: usize = 3;
@@ -16,7 +16,7 @@ const MAX_MATCH: usize = 64;
 const CANDIDATES: usize = 32;
 const TABLE_BITS: u32 = 15;
 
-/// How often a guessed token is right after a match of 3, 4–7, 8–15, 16–31, 32–63 and 64 tokens, until measured.
+/// How often a drafted token is right after a match of 3, 4–7, 8–15, 16–31, 32–63 and 64 tokens, until measured.
 const PRIOR_ODDS: [f32; 6] = [0.3, 0.5, 0.8, 0.9, 0.95, 0.97];
 /// What one more token in a step costs, in plain steps, until measured.
 const PRIOR_COST: f32 = 0.3;
@@ -33,13 +33,13 @@ const LEAST_GAIN: f32 = 1.1;
 
 /// How text went on after the longest earlier occurrence of its end.
 #[derive(Debug, Default, PartialEq)]
-pub struct Guess {
+pub struct Proposal {
     /// Tokens that matched.
     pub matched: usize,
     pub tokens: Vec<u32>,
 }
 
-/// An index of one sequence's trigrams, and a record of how its guesses fared.
+/// An index of one sequence's trigrams, and a record of how its proposals fared.
 pub struct Lookup {
     /// By hash: where the latest trigram ends, or 0.
     latest: Vec<u32>,
@@ -56,7 +56,7 @@ impl Lookup {
     }
 
     /// `tokens` must extend those of the last call.
-    pub fn guess(&mut self, tokens: &[u32]) -> Guess {
+    pub fn propose(&mut self, tokens: &[u32]) -> Proposal {
         let len = tokens.len();
         self.latest.resize(1 << TABLE_BITS, 0);
         for end in self.previous.len()..=len {
@@ -71,13 +71,13 @@ impl Lookup {
         };
         let (matched, end) = ends.map(|end| (matched(end), end)).fold((0, 0), |a, b| if b.0 > a.0 { b } else { a });
         if matched < MIN_MATCH {
-            return Guess::default();
+            return Proposal::default();
         }
         self.distance = len - end;
-        Guess { matched, tokens: tokens[end..].iter().copied().cycle().take(MAX_DRAFT).collect() }
+        Proposal { matched, tokens: tokens[end..].iter().copied().cycle().take(MAX_DRAFT).collect() }
     }
 
-    /// Notes whether the token guessed after a match of this length was drawn. A guess need not have been
+    /// Notes whether the token proposed after a match of this length was drawn. A proposal need not have been
     /// checked in a step for this, so the odds stay fresh at no cost while speculation is held back.
     pub fn record(&mut self, matched: usize, right: bool) {
         let class = match_class(matched);
@@ -96,7 +96,7 @@ pub struct Costs {
     plain: Option<f32>,
     /// What each further token adds, in plain steps, when there are 1, 2–3, 4–7 and 8 or more of them.
     extra: [f32; 4],
-    /// Whether the right guesses before a wrong one have to be run again, as recurrent state cannot be rewound.
+    /// Whether the right tokens before a wrong one have to be run again, as recurrent state cannot be rewound.
     reruns: bool,
     /// Steps since the last plain one.
     drafting: usize,
@@ -155,13 +155,13 @@ impl Costs {
     }
 
     /// Notes whether the head's token at this place in a draft was drawn.
-    pub fn record_head_guess(&mut self, place: usize, right: bool) {
+    pub fn record_head_draft(&mut self, place: usize, right: bool) {
         self.head_odds[place] += (f32::from(right) - self.head_odds[place]) / 16.0;
     }
 
-    /// How many of a guess's tokens give the most tokens a second; 0 when none is likely to pay.
-    pub fn best_lookup(&self, lookup: &Lookup, guess: &Guess, most: usize) -> Choice {
-        let odds = (0..guess.tokens.len()).map(|place| lookup.odds[match_class(guess.matched + place)]);
+    /// How many of a proposal's tokens give the most tokens a second; 0 when none is likely to pay.
+    pub fn best_lookup(&self, lookup: &Lookup, proposal: &Proposal, most: usize) -> Choice {
+        let odds = (0..proposal.tokens.len()).map(|place| lookup.odds[match_class(proposal.matched + place)]);
         self.best(odds.take(most), 0.0)
     }
 
@@ -196,36 +196,36 @@ mod tests {
 
     #[test]
     fn the_longest_match_beats_the_latest() {
-        let guess = Lookup::new().guess(&[9, 1, 2, 3, 4, 5, 1, 2, 3, 6, 9, 1, 2, 3]);
-        assert_eq!((guess.matched, &guess.tokens[..3]), (4, &[4, 5, 1][..]));
-        assert_eq!(Lookup::new().guess(&[1, 2, 3, 4, 2, 3]), Guess::default());
-        assert_eq!(Lookup::new().guess(&[1]), Guess::default());
+        let proposal = Lookup::new().propose(&[9, 1, 2, 3, 4, 5, 1, 2, 3, 6, 9, 1, 2, 3]);
+        assert_eq!((proposal.matched, &proposal.tokens[..3]), (4, &[4, 5, 1][..]));
+        assert_eq!(Lookup::new().propose(&[1, 2, 3, 4, 2, 3]), Proposal::default());
+        assert_eq!(Lookup::new().propose(&[1]), Proposal::default());
     }
 
     #[test]
     fn drafts_stop_when_they_are_wrong_or_dear_and_come_back() {
         let (mut costs, mut lookup) = (Costs::new(true), Lookup::new());
-        let (guess, step) = (Guess { matched: 20, tokens: vec![0; MAX_DRAFT] }, Duration::from_millis(10));
+        let (proposal, step) = (Proposal { matched: 20, tokens: vec![0; MAX_DRAFT] }, Duration::from_millis(10));
         costs.record(1, step);
-        assert!(costs.best_lookup(&lookup, &guess, MAX_DRAFT).count >= 3);
+        assert!(costs.best_lookup(&lookup, &proposal, MAX_DRAFT).count >= 3);
 
         (0..50).for_each(|_| lookup.record(20, false));
-        assert_eq!(costs.best_lookup(&lookup, &guess, MAX_DRAFT).count, 0);
+        assert_eq!(costs.best_lookup(&lookup, &proposal, MAX_DRAFT).count, 0);
 
         (0..100).for_each(|_| lookup.record(20, true));
         (0..20).for_each(|_| (2..=16).for_each(|tokens| costs.record(tokens, step * tokens as u32)));
         costs.record(1, step);
-        assert_eq!(costs.best_lookup(&lookup, &guess, MAX_DRAFT).count, 0);
+        assert_eq!(costs.best_lookup(&lookup, &proposal, MAX_DRAFT).count, 0);
 
         (0..1000).for_each(|_| costs.record(1, step));
-        assert!(costs.best_lookup(&lookup, &guess, MAX_DRAFT).count > 0);
+        assert!(costs.best_lookup(&lookup, &proposal, MAX_DRAFT).count > 0);
     }
 
     /// The speed of 5,000 steps, relative to plain ones, when a further token costs a quarter of a step, drafting it a
-    /// tenth, and so many guesses in ten are right.
+    /// tenth, and so many drafts in ten are right.
     fn speed_with_head(right_in_ten: usize) -> f32 {
         let (mut costs, step) = (Costs::new(false), Duration::from_millis(20));
-        let (mut tokens, mut time, mut guesses) = (0, Duration::ZERO, 0);
+        let (mut tokens, mut time, mut proposals) = (0, Duration::ZERO, 0);
         for _ in 0..5000 {
             let count = costs.best_head(HEAD_DRAFT).count;
             let (drafting, checking) = (step * count as u32 / 10, step + step * count as u32 / 4);
@@ -234,9 +234,9 @@ mod tests {
             }
             costs.record(1 + count, checking);
             let is_right = |&place: &usize| {
-                guesses += 1;
-                let right = guesses * 7 % 10 < right_in_ten;
-                costs.record_head_guess(place, right);
+                proposals += 1;
+                let right = proposals * 7 % 10 < right_in_ten;
+                costs.record_head_draft(place, right);
                 right
             };
             tokens += 1 + (0..count).take_while(is_right).count();

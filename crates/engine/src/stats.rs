@@ -27,9 +27,9 @@ pub struct Stats {
     pub prefilled_tokens: u64,
     /// Tokens drawn.
     pub generated_tokens: u64,
-    /// Tokens guessed by speculation.
+    /// Tokens drafted by speculation.
     pub drafted: u64,
-    /// Guesses that were right.
+    /// Drafted tokens that were right.
     pub accepted: u64,
     /// Passes through the model.
     pub steps: u64,

@@ -4,16 +4,17 @@ use redlite_model::{ExpertTensor, Model};
 
 use crate::reader::ALIGN;
 
-/// The slot sizes of a model. Layers whose experts have the same size share one pool of slots.
+/// The slot sizes of a model. Layers whose experts have the same size share one pool of slots. A dense model has no
+/// pool, and all its sizes are 0.
 #[derive(Clone, Debug)]
 pub struct Layout {
-    pools: Vec<Pool>,
+    pools: Vec<PoolSize>,
     pool_of_layer: Vec<usize>,
     top_k: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Pool {
+struct PoolSize {
     slot_bytes: usize,
     /// Over all its layers.
     experts: usize,
@@ -28,18 +29,18 @@ pub(crate) fn region_bytes(tensor: &ExpertTensor) -> usize {
 impl Layout {
     /// The layout for a model.
     pub fn new(model: &Model) -> Self {
-        let mut pools: Vec<Pool> = Vec::new();
+        let mut pools: Vec<PoolSize> = Vec::new();
         let mut pool_of_layer = Vec::new();
-        for layer in &model.layers {
-            let slot_bytes = layer.moe.routed.tensors().into_iter().map(region_bytes).sum();
+        for moe in model.moes() {
+            let slot_bytes = moe.routed.tensors().into_iter().map(region_bytes).sum();
             let pool = pools.iter().position(|pool| pool.slot_bytes == slot_bytes).unwrap_or_else(|| {
-                pools.push(Pool { slot_bytes, experts: 0 });
+                pools.push(PoolSize { slot_bytes, experts: 0 });
                 pools.len() - 1
             });
-            pools[pool].experts += model.shape.experts;
+            pools[pool].experts += moe.experts();
             pool_of_layer.push(pool);
         }
-        Self { pools, pool_of_layer, top_k: model.shape.top_k }
+        Self { pools, pool_of_layer, top_k: model.moes().map(|moe| moe.router.top_k).max().unwrap_or(0) }
     }
 
     /// The pool that each layer draws on.
@@ -72,7 +73,7 @@ impl Layout {
         self.pools.iter().map(|pool| 1 + ((pool.experts - 1) as u128 * given / wanted) as usize).collect()
     }
 
-    fn sum(&self, slots: impl Fn(&Pool) -> usize) -> u64 {
+    fn sum(&self, slots: impl Fn(&PoolSize) -> usize) -> u64 {
         self.pools.iter().map(|pool| (slots(pool) * pool.slot_bytes) as u64).sum()
     }
 }

@@ -1,7 +1,7 @@
 //! A bounded, transactional cache of routed experts. It knows bytes and slots, and no arithmetic.
 //!
 //! [`Cache`] decides which expert lives in which slot, wherever the slots are. [`Store`] adds slots in host
-//! memory and the reads that fill them.
+//! memory and the reads that fill them. A layer here is a mixture of experts, numbered as `Model::moes` has them.
 
 mod arenas;
 mod buffer;

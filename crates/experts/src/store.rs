@@ -23,7 +23,7 @@ const WARM_BYTES: usize = 64 << 20;
 /// Routed experts in a bounded amount of host memory.
 #[derive(Debug)]
 pub struct Store {
-    /// Guesses under way, one expert each.
+    /// Prefetches under way, one expert each.
     ahead: RefCell<Vec<Filling>>,
     layout: Layout,
     layers: Vec<RoutedExperts>,
@@ -53,7 +53,7 @@ impl Filling {
         Ok(self.reservation.commit())
     }
 
-    fn guesses(&self, layer: usize, expert: u32) -> bool {
+    fn brings(&self, layer: usize, expert: u32) -> bool {
         self.layer == layer && self.reservation.places()[0].expert == expert
     }
 }
@@ -63,11 +63,11 @@ impl Store {
     pub fn new(model: &Model, bytes: u64, mode: ReadMode) -> io::Result<Self> {
         let layout = Layout::new(model);
         let slots = layout.slots(bytes);
-        let cache = Cache::new(layout.pool_of_layer(), model.shape.experts, &slots, Policy::default());
+        let cache = Cache::new(layout.pool_of_layer(), model.experts_per_moe(), &slots, Policy::default());
         Ok(Self {
             ahead: RefCell::default(),
-            layers: model.layers.iter().map(|layer| layer.moe.routed.clone()).collect(),
-            experts_per_layer: model.shape.experts,
+            layers: model.moes().map(|moe| moe.routed.clone()).collect(),
+            experts_per_layer: model.experts_per_moe(),
             reader: Reader::new(model.file.clone(), mode),
             arenas: Arc::new(Arenas::new(cache, &layout, &slots)?),
             pace: RefCell::new(Pace::new(Instant::now())),
@@ -92,28 +92,29 @@ impl Store {
     /// fetches hold too many of the [`slots`](Store::slots).
     pub fn fetch(&self, layer: usize, experts: &[u32]) -> Option<Fetch<'_>> {
         let mut ahead = self.ahead.borrow_mut();
-        let wanted = |guess: &Filling| experts.iter().any(|&expert| guess.guesses(layer, expert));
+        let wanted = |prefetch: &Filling| experts.iter().any(|&expert| prefetch.brings(layer, expert));
         let mut rest = experts.to_vec();
-        rest.retain(|&expert| !ahead.iter().any(|guess| guess.guesses(layer, expert)));
+        rest.retain(|&expert| !ahead.iter().any(|prefetch| prefetch.brings(layer, expert)));
         let reservation = self.arenas.cache.prepare(layer, &rest).or_else(|| {
-            settle(&mut ahead, |guess| !wanted(guess));
+            settle(&mut ahead, |prefetch| !wanted(prefetch));
             self.arenas.cache.prepare(layer, &rest)
         })?;
-        let fillings = ahead.extract_if(.., |guess| wanted(guess)).chain(self.fill(layer, vec![reservation])).collect();
+        let fillings =
+            ahead.extract_if(.., |prefetch| wanted(prefetch)).chain(self.fill(layer, vec![reservation])).collect();
         Some(Fetch { store: self, layer, fillings })
     }
 
     /// Starts to read experts that a layer will probably want, in the order given, as far as there is room.
     pub fn prefetch(&self, layer: usize, experts: impl IntoIterator<Item = u32>) {
         let mut ahead = self.ahead.borrow_mut();
-        settle(&mut ahead, |guess| guess.ticket.is_done());
+        settle(&mut ahead, |prefetch| prefetch.ticket.is_done());
         let mut reservations: Vec<Reservation> = Vec::new();
         let most = self.slots(layer) / 4;
         for expert in experts {
             if ahead.len() + reservations.len() >= most {
                 break;
             }
-            let coming = ahead.iter().any(|guess| guess.guesses(layer, expert))
+            let coming = ahead.iter().any(|prefetch| prefetch.brings(layer, expert))
                 || reservations.iter().any(|reservation| reservation.places()[0].expert == expert);
             if !coming && !self.holds(layer, expert) {
                 reservations.extend(self.arenas.cache.prepare(layer, &[expert]));
@@ -123,7 +124,7 @@ impl Store {
     }
 
     /// Waits for what [`Store::prefetch`] has started.
-    pub fn finish_guesses(&mut self) {
+    pub fn finish_prefetches(&mut self) {
         settle(self.ahead.get_mut(), |_| true);
     }
 
@@ -164,7 +165,7 @@ impl Store {
         if (0..self.slots.len()).map(|pool| self.arenas.cache.usable_slots(pool)).ne(self.layout.slots(u64::MAX)) {
             return Ok(false);
         }
-        self.finish_guesses();
+        self.finish_prefetches();
         let Some(layer) = self.published().iter().position(|&here| !here).map(|key| key / self.experts_per_layer)
         else {
             return Ok(false);
@@ -183,7 +184,7 @@ impl Store {
         if slots == self.slots {
             return;
         }
-        self.finish_guesses();
+        self.finish_prefetches();
         self.arenas.cache.resize(&slots);
         for pool in (0..slots.len()).filter(|&pool| slots[pool] < self.slots[pool]) {
             self.arenas.vacate(pool, slots[pool]);
@@ -193,7 +194,7 @@ impl Store {
 
     /// Drops every expert, and gives its memory back.
     pub fn forget(&mut self) {
-        self.finish_guesses();
+        self.finish_prefetches();
         (0..self.slots.len()).for_each(|pool| self.arenas.vacate(pool, 0));
     }
 
@@ -214,7 +215,7 @@ impl Store {
         self.arenas.cache.published()
     }
 
-    /// The cache's counters. A guess counts as a miss, since it was read.
+    /// The cache's counters. A prefetch counts as a miss, since it was read.
     pub fn counters(&self) -> Counters {
         self.arenas.cache.counters()
     }
@@ -260,9 +261,9 @@ impl Store {
     }
 }
 
-/// Ends some guesses. One that failed is forgotten: the read is tried again, and reported, if it is ever wanted.
+/// Ends some prefetches. One that failed is forgotten: the read is tried again, and reported, if it is ever wanted.
 fn settle(ahead: &mut Vec<Filling>, which: impl Fn(&Filling) -> bool) {
-    ahead.extract_if(.., |guess| which(guess)).for_each(|guess| drop(guess.commit()));
+    ahead.extract_if(.., |prefetch| which(prefetch)).for_each(|prefetch| drop(prefetch.commit()));
 }
 
 /// Experts on their way. Dropping it leaves no half-written slot findable.

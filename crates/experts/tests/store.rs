@@ -19,8 +19,13 @@ fn check(store: &Store, model: &Model, layer: usize, experts: &[u32]) {
     let ready = store.fetch(layer, experts).unwrap().wait().unwrap();
     assert_eq!(ready.experts().count(), experts.len());
     for (expert, matrices) in ready.experts() {
-        let stored =
-            model.layers[layer].moe.routed.tensors().map(|t| t.matrix(expert as usize).read(&model.file).unwrap());
+        let stored = model
+            .moes()
+            .nth(layer)
+            .unwrap()
+            .routed
+            .tensors()
+            .map(|t| t.matrix(expert as usize).read(&model.file).unwrap());
         assert!(experts.contains(&expert) && matrices == stored, "layer {layer}, expert {expert}");
     }
 }
@@ -34,7 +39,7 @@ fn two_slots_through_a_failed_read_an_abort_and_a_later_commit() {
         check(&store, &model, 0, &[0, 1]);
         let (before, bytes) = (store.counters(), std::fs::read(file.path()).unwrap());
 
-        let cut = model.layers[0].moe.routed.up.extent(3).offset as usize + 100;
+        let cut = model.moes().next().unwrap().routed.up.extent(3).offset as usize + 100;
         std::fs::write(file.path(), &bytes[..cut]).unwrap();
         let fetch = store.fetch(0, &[0, 3]).unwrap();
         assert_eq!(fetch.arrived().map(|(expert, _)| expert).collect::<Vec<_>>(), [0]);
@@ -52,12 +57,12 @@ fn two_slots_through_a_failed_read_an_abort_and_a_later_commit() {
 }
 
 #[test]
-fn a_guess_is_read_once_and_a_wrong_one_blocks_nothing() {
+fn a_prefetch_is_read_once_and_a_wrong_one_blocks_nothing() {
     let (_file, model) = model(Size { layers: 1, experts: 16, top_k: 8, ..Size::TINY }, Mix::All(BlockType::IQ1_M));
     let store = Store::new(&model, Layout::new(&model).least_bytes(), ReadMode::Uncached).unwrap();
     store.prefetch(0, [3, 15]);
     check(&store, &model, 0, &[0, 1, 2, 3, 4, 5, 6, 7]);
-    assert_eq!(store.bytes_read(), 9 * model.layers[0].moe.routed.expert_bytes() as u64);
+    assert_eq!(store.bytes_read(), 9 * model.moes().next().unwrap().routed.expert_bytes() as u64);
 }
 
 #[test]
@@ -74,8 +79,8 @@ fn every_size_keeps_within_its_bytes_and_serves_every_layer() {
                 <= bytes
         );
         store.resize(bytes);
-        for layer in 0..model.layers.len() {
-            (0..model.shape.experts as u32).for_each(|expert| check(&store, &model, layer, &[expert]));
+        for layer in 0..model.moes().count() {
+            (0..model.experts_per_moe() as u32).for_each(|expert| check(&store, &model, layer, &[expert]));
         }
     }
 }
@@ -95,12 +100,12 @@ fn uncached_bulk_reads_give_the_stored_bytes() {
 #[test]
 fn the_valve_sheds_all_but_pinned_experts_and_holds_the_store_down_until_it_opens() {
     let (_file, model) = model(Size::TINY, Mix::All(BlockType::F32));
-    let (all, experts) = (Layout::new(&model).all_bytes(), model.shape.experts as u32);
+    let (all, experts) = (Layout::new(&model).all_bytes(), model.experts_per_moe() as u32);
     let mut store = Store::new(&model, all, ReadMode::Uncached).unwrap();
     while store.warm().unwrap() {}
     assert_eq!(store.held_bytes(), all);
 
-    let (valve, last) = (store.valve(), model.layers.len() - 1);
+    let (valve, last) = (store.valve(), model.moes().count() - 1);
     let pinned = store.fetch(last, &[experts - 2]).unwrap().wait().unwrap();
     valve(-(all as i64) / 2);
     assert!((all / 2..all * 3 / 5).contains(&store.held_bytes()));
@@ -132,7 +137,7 @@ fn fetches_give_the_stored_bytes_while_another_thread_works_the_valve() {
     });
     let mut random = Random::new(3);
     for _ in 0..100 {
-        let (layer, first) = (random.below(model.layers.len()), random.below(model.shape.experts - 4) as u32);
+        let (layer, first) = (random.below(model.moes().count()), random.below(model.experts_per_moe() - 4) as u32);
         store.prefetch(layer, [first + 3, first + 4]);
         check(&store, &model, layer, &[first, first + 1, first + 2, first + 3]);
     }
@@ -143,14 +148,28 @@ fn fetches_give_the_stored_bytes_while_another_thread_works_the_valve() {
 #[test]
 fn the_reads_of_a_forgotten_fetch_write_to_no_one_elses_memory() {
     let (_file, model) = model(Size::TINY, Mix::All(BlockType::F32));
-    let (bytes, experts) = (Layout::new(&model).all_bytes(), Vec::from_iter(0..model.shape.experts as u32));
+    let (bytes, experts) = (Layout::new(&model).all_bytes(), Vec::from_iter(0..model.experts_per_moe() as u32));
     for mode in [ReadMode::Cached, ReadMode::Uncached] {
         let store = Store::new(&model, bytes, mode).unwrap();
-        (0..model.layers.len()).for_each(|layer| std::mem::forget(store.fetch(layer, &experts)));
+        (0..model.moes().count()).for_each(|layer| std::mem::forget(store.fetch(layer, &experts)));
         drop(store);
         // It would be given the addresses that the store had.
         let next = Buffer::<u8>::zeroed(bytes as usize).unwrap();
         std::thread::sleep(Duration::from_millis(20));
         assert!(next.iter().all(|&byte| byte == 0));
     }
+}
+
+#[test]
+fn a_dense_model_has_an_empty_store() {
+    let file = Spec { size: Size::TINY, ..Spec::qwen3() }.temp();
+    let model = Model::open(file.path()).unwrap();
+    let layout = Layout::new(&model);
+    assert_eq!((layout.least_bytes(), layout.all_bytes(), layout.slots(1 << 30)), (0, 0, vec![]));
+    let mut store = Store::new(&model, 0, ReadMode::Uncached).unwrap();
+    [-1 << 20, 1 << 20].into_iter().for_each(store.valve());
+    store.resize(1 << 30);
+    store.forget();
+    assert!(!store.warm().unwrap() && store.published().is_empty());
+    assert_eq!((store.held_bytes(), store.bytes_read(), store.counters()), (0, 0, Counters::default()));
 }

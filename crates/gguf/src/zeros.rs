@@ -14,8 +14,10 @@ use crate::{Fault, TensorInfo};
 const PROBES: u64 = 64;
 /// Steps to a file in which a run of zeros is followed. A run of less than one is let pass.
 const STEPS: u64 = 2048;
-/// No weights that are in use have so many zero bytes in a row.
+/// Few weights that are in use have so many zero bytes in a row.
 const WINDOW: u64 = 512;
+/// Those that do, in the same columns of every row, would pass for a run at each step. So this much of it is read whole.
+const PROOF: u64 = 256 << 10;
 /// A row that is in use may begin or end with a few zero bytes.
 const BLUR: u64 = 16;
 
@@ -29,7 +31,11 @@ pub(crate) fn check(file: &File, tensors: &[TensorInfo]) -> Result<(), Fault> {
     for at in (1..=PROBES).map(|probe| start + (last - start) * probe / PROBES) {
         if at >= cleared && search.is_zero(at, WINDOW)? {
             let run = search.edge(at, search.first)?..search.edge(at, search.last)? + WINDOW;
-            if run.end - run.start >= search.step && !search.is_meant(&run, tensors)? {
+            let (len, proof) = (run.end - run.start, PROOF.min(run.end - run.start));
+            if len >= search.step
+                && search.is_zero(at.min(run.end - proof), proof)?
+                && !search.is_meant(&run, tensors)?
+            {
                 return Err(Fault::Incomplete { start: run.start, end: run.end });
             }
             cleared = run.end;
@@ -52,7 +58,7 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn is_zero(&self, at: u64, len: u64) -> io::Result<bool> {
-        let bytes = &mut [0; WINDOW as usize][..len.min(WINDOW) as usize];
+        let bytes = &mut vec![0; len.min(PROOF) as usize];
         self.file.read_exact_at(bytes, at).map(|()| bytes.iter().all(|&byte| byte == 0))
     }
 

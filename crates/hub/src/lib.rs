@@ -7,6 +7,7 @@ mod client;
 mod download;
 mod error;
 mod name;
+mod observer;
 mod pull;
 mod settings;
 mod store;
@@ -16,7 +17,7 @@ use std::path::PathBuf;
 
 pub use error::Error;
 pub use name::{Name, Remote};
-pub use pull::{Observer, Offer, Stage};
+pub use observer::{Observer, Offer, Stage};
 pub use settings::Settings;
 pub use store::Stored;
 

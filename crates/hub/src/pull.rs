@@ -10,39 +10,10 @@ use crate::download::{download, partial_path};
 use crate::error::at;
 use crate::store::{CHECKPOINT, LISTING, lock};
 use crate::variant::{self, Entry};
-use crate::{Error, Hub, Remote, Result};
+use crate::{Error, Hub, Observer, Offer, Remote, Result, Stage};
 
 /// Checkpoints hold 16-bit weights, or wider ones.
 const CHECKPOINT_BYTES_PER_WEIGHT: u64 = 2;
-
-/// A download that is about to start.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Offer {
-    /// The model, with its quantization.
-    pub name: Remote,
-    /// What is still to be downloaded.
-    pub bytes: u64,
-    /// Where it goes.
-    pub folder: PathBuf,
-}
-
-/// The part of a pull that is under way.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Stage {
-    Downloading,
-    Converting,
-}
-
-/// Follows a pull, and decides whether it starts.
-pub trait Observer {
-    /// Whether to download this much.
-    fn approve(&self, offer: &Offer) -> bool;
-    /// Told the bytes done and their total.
-    fn progress(&self, stage: Stage, done: u64, total: u64);
-    /// Told why nothing will happen for a while, or why the pull takes another way.
-    fn waiting(&self, reason: &str);
-}
 
 impl Hub {
     /// Asks the Hub what a name means, fetches what this machine lacks, and gives the GGUF file or its first shard.

@@ -5,12 +5,37 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
-use redlite_gguf::{Gguf, Tensor};
+use redlite_gguf::{Array, Gguf, Tensor, Value};
 
 use crate::{ExpertTensor, Floats, Matrix};
 
 /// Kernels work on this many inputs at a time.
 const WIDTH_STEP: usize = 32;
+
+/// One value for all layers, or one for each. The last also stands for any layer beyond.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct PerLayer<T>(Vec<T>);
+
+impl<T: Copy> PerLayer<T> {
+    pub fn of(&self, layer: usize) -> T {
+        self.0[layer.min(self.0.len() - 1)]
+    }
+
+    /// The one that tells more layers apart.
+    pub fn longer<'a>(&'a self, other: &'a Self) -> &'a Self {
+        if other.0.len() > self.0.len() { other } else { self }
+    }
+
+    pub fn try_map<U>(&self, map: impl Fn(usize, T) -> Option<U>) -> Option<PerLayer<U>> {
+        self.0.iter().enumerate().map(|(layer, &value)| map(layer, value)).collect::<Option<_>>().map(PerLayer)
+    }
+}
+
+impl PerLayer<usize> {
+    pub fn most(&self) -> usize {
+        self.0.iter().copied().max().unwrap_or(0)
+    }
+}
 
 pub(crate) struct Directory<'a> {
     pub file: &'a Gguf,
@@ -57,9 +82,35 @@ impl<'a> Directory<'a> {
         }
     }
 
+    /// The same, or a list with one for each layer, in which 0 is for a layer that has no such thing.
+    pub fn counts(
+        &self,
+        key: &str,
+        default: Option<&PerLayer<usize>>,
+        range: RangeInclusive<usize>,
+    ) -> Option<PerLayer<usize>> {
+        let (name, metadata) = (self.key(key), self.file.metadata());
+        let list: Vec<_> = match (metadata.get(&name), default) {
+            (None, Some(default)) => return Some(default.clone()),
+            (Some(Value::Array(Array::U32(list))), _) => list.iter().map(|&n| n as usize).collect(),
+            (Some(Value::Array(Array::I32(list))), _) => list.iter().map(|&n| n as usize).collect(),
+            _ => return Some(PerLayer(vec![self.count(key, None, range)?])),
+        };
+        let is_whole = !list.is_empty() && metadata.u64(&self.key("block_count")) == Some(list.len() as u64);
+        self.require(is_whole, || format!("{name} lists {} numbers, not one for each layer", list.len()))?;
+        self.require(list.iter().all(|n| n <= range.end()), || {
+            format!("{name} lists a number outside 0 to {}", range.end())
+        })?;
+        Some(PerLayer(list))
+    }
+
     /// The width of a vector that kernels multiply by.
     pub fn width(&self, key: &str, default: Option<usize>, limit: usize) -> Option<usize> {
-        let width = self.count(key, default, 1..=limit)?;
+        self.whole_width(key, self.count(key, default, 1..=limit)?)
+    }
+
+    /// Checks such a width, which this key gave.
+    pub fn whole_width(&self, key: &str, width: usize) -> Option<usize> {
         let whole = width.is_multiple_of(WIDTH_STEP);
         self.require(whole, || format!("{} is {width}, not a multiple of {WIDTH_STEP}", self.key(key)))?;
         Some(width)

@@ -4,19 +4,25 @@
 //! so backends never see the difference. Only the header is read until weights are asked for.
 
 mod arch;
+mod block;
 mod directory;
-mod layer;
+mod ops;
 mod shape;
 mod steering;
 mod weights;
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use redlite_gguf::Gguf;
 
-pub use layer::{Attention, DeltaNet, Layer, Mixer, Moe, Mtp, SharedExpert};
-pub use shape::{AttentionShape, DeltaNetShape, HeadOrder, Rope, RopePairs, Scales, Shape};
+pub use block::{Block, Mtp, Op};
+pub use ops::{
+    Activation, Attention, AttentionShape, DeltaNet, DeltaNetShape, Ffn, HeadOrder, Moe, Rope, RopePairs, Router,
+    SharedExpert, Weighting, Yarn,
+};
+pub use shape::{Scales, Shape};
 pub use steering::ControlVector;
 pub use weights::{ExpertTensor, Floats, Matrix, RoutedExperts};
 
@@ -59,12 +65,12 @@ pub struct Model {
     pub file: Arc<Gguf>,
     /// The value of `general.architecture`.
     pub architecture: &'static str,
-    /// Sizes and constants, common to all layers.
+    /// Sizes and constants, common to all blocks.
     pub shape: Shape,
     /// One row for each token.
     pub embedding: Matrix,
-    /// The layers, in order. With an MTP head, its attention layer follows the model's own [`depth`](Self::depth).
-    pub layers: Vec<Layer>,
+    /// The blocks, in order. Those of an MTP head follow the model's own, its [`trunk`](Self::trunk).
+    pub blocks: Vec<Block>,
     /// The rest of the multi-token-prediction head, once [`Model::with_mtp`] has added it.
     pub mtp: Option<Mtp>,
     /// Weights of the RMS norm before the head.
@@ -88,7 +94,7 @@ impl Model {
 
     /// Whether the model's own file holds a multi-token-prediction head.
     pub fn stores_mtp(&self) -> bool {
-        arch::holds_mtp(&self.file, self.depth())
+        arch::holds_mtp(&self.file, self.layers())
     }
 
     /// Adds the multi-token-prediction head of the model's own file, or that of another. The head uses the model's
@@ -97,36 +103,56 @@ impl Model {
         arch::with_mtp(self, file.map(Gguf::open).transpose()?)
     }
 
-    /// How many layers lie between the embedding and the logits.
-    pub fn depth(&self) -> usize {
-        self.layers.len() - usize::from(self.mtp.is_some())
+    /// The blocks that lie between the embedding and the logits.
+    pub fn trunk(&self) -> Range<usize> {
+        0..self.blocks.len() - self.mtp.as_ref().map_or(0, |mtp| mtp.blocks)
     }
 
-    /// How many layers are recurrent.
-    pub fn recurrent_layers(&self) -> usize {
-        self.layers.iter().filter(|layer| layer.is_recurrent()).count()
+    /// The blocks of the MTP head; none without one.
+    pub fn mtp_blocks(&self) -> Range<usize> {
+        self.trunk().end..self.blocks.len()
     }
 
-    /// How many layers keep keys and values.
-    pub fn attention_layers(&self) -> usize {
-        self.layers.len() - self.recurrent_layers()
+    /// How many of the file's layers the trunk has.
+    pub fn layers(&self) -> usize {
+        self.blocks[self.trunk()].last().map_or(0, |block| block.layer + 1)
     }
 
-    /// How many layers before `layer` have the same kind of mixer: its place in a state or a KV page.
-    pub fn mixer_index(&self, layer: usize) -> usize {
-        let recurrent = self.layers[layer].is_recurrent();
-        self.layers[..layer].iter().filter(|earlier| earlier.is_recurrent() == recurrent).count()
+    /// The blocks of one layer. The MTP head's layer is the one after the trunk's.
+    pub fn blocks_of(&self, layer: usize) -> Range<usize> {
+        let first_from = |layer| self.blocks.partition_point(|block| block.layer < layer);
+        first_from(layer)..first_from(layer + 1)
     }
 
-    /// Bytes of all routed experts, as stored.
+    /// Every mixture of experts, in order. Expert caches and their counters number them so.
+    pub fn moes(&self) -> impl Iterator<Item = &Moe> + Clone {
+        self.blocks.iter().filter_map(|block| if let Op::Moe(moe) = &block.op { Some(&**moe) } else { None })
+    }
+
+    /// How many mixtures of experts come before a block.
+    pub fn moe_index(&self, block: usize) -> usize {
+        self.blocks[..block].iter().filter(|block| matches!(block.op, Op::Moe(_))).count()
+    }
+
+    /// How many routed experts each mixture has, which is the same for all; 0 in a dense model.
+    pub fn experts_per_moe(&self) -> usize {
+        self.moes().next().map_or(0, Moe::experts)
+    }
+
+    /// How many it has in all.
+    pub fn routed_experts(&self) -> usize {
+        self.moes().map(Moe::experts).sum()
+    }
+
+    /// Their bytes, as stored.
     pub fn routed_expert_bytes(&self) -> u64 {
-        self.layers.iter().map(|layer| (layer.moe.routed.expert_bytes() * self.shape.experts) as u64).sum()
+        self.moes().map(|moe| (moe.routed.expert_bytes() * moe.experts()) as u64).sum()
     }
 
     /// Whether a matrix of the model's file belongs to a routed expert.
     pub fn is_routed(&self, matrix: &Matrix) -> bool {
         let first = matrix.extents[0];
-        let mut tensors = self.layers.iter().flat_map(|layer| layer.moe.routed.tensors()).map(|found| found.tensor);
+        let mut tensors = self.moes().flat_map(|moe| moe.routed.tensors()).map(|found| found.tensor);
         tensors.any(|all| all.shard == first.shard && (all.offset..all.offset + all.len as u64).contains(&first.offset))
     }
 
@@ -134,6 +160,10 @@ impl Model {
     pub fn dense_matrices(&self) -> impl Iterator<Item = &Matrix> {
         let head = (self.head != self.embedding).then_some(&self.head);
         let join = self.mtp.as_ref().map(|mtp| &mtp.join);
-        [&self.embedding].into_iter().chain(head).chain(self.layers.iter().flat_map(Layer::dense_matrices)).chain(join)
+        [&self.embedding]
+            .into_iter()
+            .chain(head)
+            .chain(self.blocks.iter().flat_map(|block| block.op.dense_matrices()))
+            .chain(join)
     }
 }

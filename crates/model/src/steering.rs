@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use redlite_gguf::{Gguf, Tensor};
 
-use crate::{Error, Floats, Model};
+use crate::{Block, Error, Floats, Model, Op};
 
 /// A control-vector file, and how to apply it.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,7 +30,7 @@ impl Model {
     pub fn steered(mut self, vector: &ControlVector) -> Result<Self, Error> {
         let file = Gguf::open(&vector.path)?;
         let unfit = |reason: String| Error::ControlVector { path: vector.path.clone(), reason };
-        let (depth, hidden, mut applied) = (self.depth(), self.shape.hidden, false);
+        let (depth, mut applied) = (self.layers(), false);
         for tensor in file.tensors() {
             let number = self.steered_layer(tensor).map_err(unfit)?;
             // llama.cpp accepts a direction for one layer past the last, and ignores it.
@@ -39,7 +39,7 @@ impl Model {
             }
             let &Tensor { ref name, kind, extent, .. } = tensor;
             let direction = Floats { name: name.clone(), kind, extent }.read(&file)?;
-            let sum = self.layers[number].steering.get_or_insert_with(|| vec![0.0; hidden]);
+            let sum = self.direction_after(number);
             sum.iter_mut().zip(direction).for_each(|(sum, value)| *sum += vector.scale * value);
             if !sum.iter().all(|value| value.is_finite()) {
                 return Err(unfit(format!("{name}, scaled by {}, is not finite", vector.scale)));
@@ -51,10 +51,22 @@ impl Model {
         if applied { Ok(self) } else { Err(unfit(format!("it has no direction for layers {first} to {last}"))) }
     }
 
+    /// That of the block which ends a layer, once the layer has one for steering.
+    fn direction_after(&mut self, layer: usize) -> &mut [f32] {
+        let mut last = self.blocks_of(layer).end - 1;
+        if !matches!(self.blocks[last].op, Op::Steer(_)) {
+            last += 1;
+            self.blocks
+                .insert(last, Block { layer, norm: None, op: Op::Steer(vec![0.0; self.shape.hidden]), scale: 1.0 });
+        }
+        let Op::Steer(direction) = &mut self.blocks[last].op else { unreachable!("it has just been made one") };
+        direction
+    }
+
     fn steered_layer(&self, Tensor { name, kind, shape, .. }: &Tensor) -> Result<usize, String> {
         // What follows the number tells apart several directions for one layer.
         let number = name.strip_prefix("direction.").and_then(|rest| rest.split('.').next()?.parse().ok());
-        let (depth, hidden) = (self.depth(), self.shape.hidden);
+        let (depth, hidden) = (self.layers(), self.shape.hidden);
         match number {
             None => Err(format!("its tensor {name:?} is not named direction.N")),
             Some(number) if !(1..=depth).contains(&number) => Err(format!("{name} is outside layers 1 to {depth}")),

@@ -81,7 +81,7 @@ impl Floats {
     }
 }
 
-/// One matrix of every routed expert of a layer.
+/// One matrix of every routed expert of a block.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ExpertTensor {
     /// The tensor.
@@ -118,7 +118,7 @@ impl ExpertTensor {
     }
 }
 
-/// The routed experts of a layer. Each computes `down · (SiLU(gate · y) × up · y)`.
+/// The routed experts of a block. Each has a gate, an up and a down matrix.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
 pub struct RoutedExperts {

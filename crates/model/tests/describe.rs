@@ -4,8 +4,8 @@ use std::fs;
 
 use redlite_gguf::BlockType::{self, F32, IQ2_XS, Q8_0};
 use redlite_gguf::{Header, Value};
-use redlite_model::{Error, Matrix, Model};
-use redlite_synth::{Architecture, Draft, Head, Layout, Mtp, Size, Spec, Tensor, fuzz};
+use redlite_model::{Error, Matrix, Model, Op};
+use redlite_synth::{Architecture, Draft, Head, Layout, Mtp, PerLayer, Size, Spec, Tensor, Yarn, fuzz};
 
 fn micro() -> Spec {
     Spec { size: Size::MICRO, ..Spec::qwen3next() }
@@ -32,11 +32,9 @@ fn drop_all(draft: &mut Draft, prefix: &str) {
 
 /// The stored bytes of every matrix, as a backend reads them.
 fn weights(model: &Model) -> Vec<(BlockType, Vec<u8>)> {
-    let layers = model.layers.iter().flat_map(|layer| {
-        let experts =
-            layer.moe.routed.tensors().into_iter().flat_map(|t| (0..model.shape.experts).map(|e| t.matrix(e)));
-        layer.dense_matrices().into_iter().cloned().chain(experts)
-    });
+    let experts =
+        model.moes().flat_map(|moe| moe.routed.tensors().map(|t| (0..moe.experts()).map(|e| t.matrix(e)))).flatten();
+    let layers = model.blocks.iter().flat_map(|block| block.op.dense_matrices()).cloned().chain(experts);
     let read = |matrix: Matrix| (matrix.kind, matrix.read(&model.file).unwrap());
     layers.chain([model.embedding.clone(), model.head.clone()]).map(read).collect()
 }
@@ -51,7 +49,7 @@ fn four_iq2_xs_experts_are_sliced_at_the_right_offsets() {
 
     // 256 × 512 weights are 512 blocks of 74 bytes.
     const SLICE: usize = 37_888;
-    let routed = &model.layers[0].moe.routed;
+    let routed = &model.moes().next().unwrap().routed;
     assert_eq!((routed.expert_bytes(), model.routed_expert_bytes()), (3 * SLICE, 12 * SLICE as u64));
     for tensor in routed.tensors() {
         let data = &draft.tensor(&tensor.name).data;
@@ -101,7 +99,9 @@ fn value_heads_find_their_key_heads_in_each_architecture_s_order() {
     for (architecture, expected) in
         [(Architecture::Qwen3Next, [0, 0, 0, 1, 1, 1]), (Architecture::Qwen35Moe, [0, 1, 0, 1, 0, 1])]
     {
-        let shape = open(&Spec { architecture, size, ..micro() }.draft()).unwrap().shape.delta_net;
+        let model = open(&Spec { architecture, size, ..micro() }.draft()).unwrap();
+        let Op::DeltaNet(net) = &model.blocks[0].op else { panic!("the first block is recurrent") };
+        let shape = net.shape;
         assert_eq!(std::array::from_fn(|head| shape.key_head(head)), expected);
     }
 }
@@ -110,7 +110,7 @@ fn value_heads_find_their_key_heads_in_each_architecture_s_order() {
 fn an_mtp_block_is_known_by_its_tensors_too() {
     let mut draft = Spec { layout: Layout { mtp: Mtp::Stored, ..Layout::default() }, ..micro() }.draft();
     draft.metadata.remove("qwen3next.nextn_predict_layers").unwrap();
-    assert_eq!(open(&draft).unwrap().layers.len(), 2);
+    assert_eq!(open(&draft).unwrap().layers(), 2);
 }
 
 #[test]
@@ -119,8 +119,8 @@ fn layers_are_classified_by_their_tensors_and_never_by_the_interval() {
     draft.set("full_attention_interval", 4u32);
     draft.tensor("blk.1.post_attention_norm.weight").name = "blk.1.attn_post_norm.weight".into();
     let model = open(&draft).unwrap();
-    let kinds: Vec<_> = (0..6).map(|layer| (model.layers[layer].is_recurrent(), model.mixer_index(layer))).collect();
-    assert_eq!(kinds, [(true, 0), (true, 1), (false, 0), (true, 2), (true, 3), (false, 1)]);
+    let kinds: Vec<_> = (0..6).map(|layer| model.blocks[model.blocks_of(layer).start].op.name()).collect();
+    assert_eq!(kinds, ["DeltaNet", "DeltaNet", "attention"].repeat(2));
     assert_eq!(model.file.reads(), 0);
 }
 
@@ -184,10 +184,10 @@ fn every_bad_structure_is_named() {
         ),
         (
             |d| {
-                d.set("rope.scaling.type", "yarn");
+                d.set("rope.scaling.type", "longrope");
                 d.set("rope.scaling.factor", 4f32)
             },
-            "RoPE scaling \"yarn\"",
+            "RoPE scaling \"longrope\"",
         ),
         (|d| drop_all(d, "token_embd"), "tensor token_embd.weight is missing"),
         (|d| d.tensor("token_embd.weight").shape = vec![64 * 512], "is not a matrix"),
@@ -288,7 +288,7 @@ fn a_stretch_that_a_copy_has_not_reached_is_refused_and_weights_that_are_zero_ar
     let mut draft = Spec { size: Size::TINY, ..Spec::qwen3next() }.draft();
     let file = draft.temp();
     let (bytes, model) = (fs::read(file.path()).unwrap(), Model::open(file.path()).unwrap());
-    let start_of = |layer: usize| model.layers[layer].mixer_norm.extent.offset as usize;
+    let start_of = |layer: usize| model.blocks[2 * layer].norm.as_ref().unwrap().extent.offset as usize;
     let stretches = (1..10)
         .map(|tenth| bytes.len() * tenth / 10 / 4096 * 4096)
         .flat_map(|start| [start..bytes.len(), start..start + bytes.len() / 20]);
@@ -307,6 +307,54 @@ fn a_stretch_that_a_copy_has_not_reached_is_refused_and_weights_that_are_zero_ar
             name if name.contains("_exps") || name.contains("ssm_out") => tensor.data.fill(0),
             _ => {}
         }
+    }
+    open(&draft).unwrap();
+}
+
+#[test]
+fn merged_delta_net_tensors_give_the_same_weights() {
+    let spec = |fused_ssm_in| Spec { layout: Layout { fused_ssm_in, ..Layout::default() }, ..Spec::qwen35() };
+    let [merged, apart] = [true, false].map(|merged| open(&spec(merged).draft()).unwrap());
+    assert!(merged.file.tensor("blk.0.ssm_beta_alpha.weight").is_some() && weights(&merged) == weights(&apart));
+}
+
+#[test]
+fn each_block_has_its_own_shape() {
+    let per_layer = PerLayer { heads: vec![4, 2], kv_heads: vec![2, 1], ffn_width: vec![512, 256] };
+    let mut draft = Spec { per_layer, ..Spec::qwen3() }.draft();
+    let size = |block: &redlite_model::Block| match &block.op {
+        Op::Attention(attention) => [attention.shape.heads, attention.shape.kv_heads],
+        Op::Ffn(ffn) => [ffn.width(), 0],
+        _ => panic!("Qwen3 has no other"),
+    };
+    assert_eq!(Vec::from_iter(open(&draft).unwrap().blocks.iter().map(size)), [[4, 2], [512, 0], [2, 1], [256, 0]]);
+    for (key, list, expected) in [
+        ("attention.head_count_kv", vec![2, 0], "layer 1 has attention tensors, but a head count of 0"),
+        ("attention.head_count_kv", vec![2], "lists 1 numbers, not one for each layer"),
+        ("feed_forward_length", vec![512, -1], "lists a number outside 0 to 65536"),
+    ] {
+        let sound = draft.metadata.insert(format!("qwen3.{key}"), list).unwrap();
+        assert!(matches!(&problems(&draft)[..], [only] if only.contains(expected)), "{expected}");
+        draft.set(key, sound);
+    }
+}
+
+#[test]
+fn yarn_stretches_the_context_and_lengthens_heads() {
+    let mut draft = Spec { yarn: Some(Yarn { factor: 4.0, original_context: 32 }), ..Spec::qwen3() }.draft();
+    draft.set("context_length", 32u32);
+    let model = open(&draft).unwrap();
+    let Op::Attention(attention) = &model.blocks[0].op else { panic!("the first block is attention") };
+    assert_eq!(model.shape.context, 128);
+    assert!((attention.shape.rope.magnitude() - 1.138_629).abs() < 1e-6);
+}
+
+#[test]
+fn columns_of_zeros_are_no_sign_of_an_incomplete_file() {
+    let size = Size { hidden: 1024, ..Size::MICRO };
+    let mut draft = Spec { size, mix: redlite_synth::Mix::All(F32), ..Spec::qwen3next() }.draft();
+    for tensor in draft.tensors.iter_mut().filter(|tensor| tensor.shape.len() > 1 && tensor.shape[0] == 1024) {
+        tensor.data.chunks_mut(4096).for_each(|row| row[400..3600].fill(0));
     }
     open(&draft).unwrap();
 }

@@ -1,5 +1,7 @@
 //! Grouped-query attention with rotary positions.
 
+use std::f64::consts::PI;
+
 use redlite_model::{Attention, Floats, Matrix, Rope, RopePairs};
 
 use crate::math::{add_scaled, dot, gated, sigmoid, softmax};
@@ -7,7 +9,7 @@ use crate::{Cache, Oracle, Result};
 
 impl Oracle<'_> {
     pub(crate) fn attention(&self, weights: &Attention, y: &[f64], cache: &mut Cache) -> Result<Vec<f64>> {
-        let shape = self.model.shape.attention;
+        let shape = weights.shape;
         let (dim, width) = (shape.head_dim, shape.kv_width());
         let position = cache.keys.len() / width;
         let project = |matrix: &Matrix, norm: &Option<Floats>| -> Result<Vec<f64>> {
@@ -38,13 +40,27 @@ impl Oracle<'_> {
     }
 }
 
-fn rotate(head: &mut [f64], position: usize, Rope { dims, base, pairs }: Rope) {
-    for pair in 0..dims / 2 {
-        let (i, j) = match pairs {
-            RopePairs::Halves => (pair, pair + dims / 2),
+fn rotate(head: &mut [f64], position: usize, rope: Rope) {
+    for pair in 0..rope.dims / 2 {
+        let (i, j) = match rope.pairs {
+            RopePairs::Halves => (pair, pair + rope.dims / 2),
             RopePairs::Adjacent => (2 * pair, 2 * pair + 1),
         };
-        let (sin, cos) = (position as f64 * f64::from(base).powf(-2.0 * pair as f64 / dims as f64)).sin_cos();
-        (head[i], head[j]) = (head[i] * cos - head[j] * sin, head[i] * sin + head[j] * cos);
+        let (sin, cos) = (position as f64 * frequency(pair, rope)).sin_cos();
+        let length = rope.yarn.map_or(1.0, |yarn| yarn.magnitude.into());
+        (head[i], head[j]) = (length * (head[i] * cos - head[j] * sin), length * (head[i] * sin + head[j] * cos));
     }
+}
+
+/// θ = base^(−2i / d). YaRN makes it γ θ / s + (1 − γ) θ, where γ rises from the fast pairs to the slow ones.
+fn frequency(pair: usize, Rope { dims, base, yarn, .. }: Rope) -> f64 {
+    let (i, d, base) = (pair as f64, dims as f64, f64::from(base));
+    let theta = base.powf(-2.0 * i / d);
+    let Some(yarn) = yarn else { return theta };
+    let [fast, slow] = [yarn.beta_fast, yarn.beta_slow]
+        .map(|turns| d * (yarn.original_context as f64 / (2.0 * PI * f64::from(turns))).ln() / (2.0 * base.ln()));
+    let [fast, slow] = if yarn.truncate { [fast.floor(), slow.ceil()] } else { [fast, slow] };
+    let [fast, slow] = [fast.max(0.0), slow.min(d - 1.0)];
+    let gamma = if slow > fast { ((i - fast) / (slow - fast)).clamp(0.0, 1.0) } else { f64::from(i > fast) };
+    gamma * theta / f64::from(yarn.factor) + (1.0 - gamma) * theta
 }

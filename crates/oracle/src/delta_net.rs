@@ -7,7 +7,7 @@ use crate::{Oracle, Recurrent, Result};
 
 impl Oracle<'_> {
     pub(crate) fn delta_net(&self, weights: &DeltaNet, y: &[f64], state: &mut Recurrent) -> Result<Vec<f64>> {
-        let (shape, epsilon) = (self.model.shape.delta_net, self.model.shape.epsilon.into());
+        let (shape, epsilon) = (weights.shape, self.model.shape.epsilon.into());
         let dim = shape.dim;
         let qkv = convolve(&self.floats(&weights.conv)?, &mut state.history, self.multiply(&weights.qkv, y)?);
         let (queries, rest) = qkv.split_at(shape.key_width());

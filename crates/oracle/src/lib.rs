@@ -12,13 +12,15 @@ mod mtp;
 mod state;
 mod weights;
 
+use std::ops::Range;
+
 use redlite_gguf::Error;
-use redlite_model::{Mixer, Model};
+use redlite_model::{Block, Model, Op};
 
 pub use blocks::{decode, decode_into};
 pub use math::{add, narrow, round_to_8_bits, widen};
 pub use moe::Route;
-pub use state::{Cache, MixerState, Recurrent, State};
+pub use state::{BlockState, Cache, Recurrent, State};
 
 /// The result of work that reads weights.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -46,40 +48,43 @@ impl<'a> Oracle<'a> {
         self.head(&self.residual(token, state)?)
     }
 
-    /// Feeds one token, and gives the residual stream after the last layer.
+    /// Feeds one token, and gives the residual stream after the last block.
     fn residual(&self, token: u32, state: &mut State) -> Result<Vec<f64>> {
-        (0..self.model.depth()).try_fold(self.embed(token)?, |x, layer| self.layer(layer, &x, state))
+        self.run(self.model.trunk(), self.embed(token)?, state)
     }
 
-    fn layer(&self, layer: usize, x: &[f64], state: &mut State) -> Result<Vec<f64>> {
-        let x = add(x, &self.mixer(layer, x, &mut state.layers[layer])?);
-        Ok(self.steer(layer, &add(&x, &self.moe(layer, &x, &self.route(layer, &x)?)?)))
+    /// The residual stream after some blocks.
+    pub fn run(&self, mut blocks: Range<usize>, x: Vec<f64>, state: &mut State) -> Result<Vec<f64>> {
+        blocks.try_fold(x, |x, block| Ok(add(&x, &self.branch(block, &x, &mut state.blocks[block])?)))
     }
 
-    /// The residual stream with a layer's control vectors added, if it has any.
-    pub fn steer(&self, layer: usize, x: &[f64]) -> Vec<f64> {
-        self.model.layers[layer].steering.as_ref().map_or_else(|| x.to_vec(), |direction| add(x, &widen(direction)))
-    }
-
-    /// The residual stream before the first layer.
+    /// The residual stream before the first block.
     pub fn embed(&self, token: u32) -> Result<Vec<f64>> {
         let row = self.row(&self.model.embedding, token as usize)?;
         Ok(math::scale(&row, self.model.shape.scales.embedding.into()))
     }
 
-    /// The branch of a layer's mixer. It advances `state`, which must be that layer's.
-    pub fn mixer(&self, layer: usize, x: &[f64], state: &mut MixerState) -> Result<Vec<f64>> {
-        let layer = &self.model.layers[layer];
-        let y = self.norm(x, &layer.mixer_norm)?;
-        let branch = match (&layer.mixer, state) {
-            (Mixer::DeltaNet(weights), MixerState::Recurrent(state)) => self.delta_net(weights, &y, state)?,
-            (Mixer::Attention(weights), MixerState::Attention(cache)) => self.attention(weights, &y, cache)?,
-            _ => panic!("the state is that of another kind of layer"),
+    /// The branch of a block. It advances `state`, which must be that block's.
+    pub fn branch(&self, number: usize, x: &[f64], state: &mut BlockState) -> Result<Vec<f64>> {
+        let block = &self.model.blocks[number];
+        let y = self.input(block, x)?;
+        let result = match (&block.op, state) {
+            (Op::DeltaNet(net), BlockState::Recurrent(state)) => self.delta_net(net, &y, state)?,
+            (Op::Attention(attention), BlockState::Attention(cache)) => self.attention(attention, &y, cache)?,
+            (Op::Ffn(ffn), _) => self.ffn(ffn.matrices(), ffn.activation, &y)?,
+            (Op::Moe(_), _) => return self.moe(number, x, &self.route(number, x)?),
+            (Op::Steer(direction), _) => widen(direction),
+            _ => panic!("the state is that of another kind of block"),
         };
-        Ok(math::scale(&branch, self.model.shape.scales.residual.into()))
+        Ok(math::scale(&result, block.scale.into()))
     }
 
-    /// The logits that follow from the residual stream after the last layer.
+    /// The residual stream as a block reads it.
+    fn input(&self, block: &Block, x: &[f64]) -> Result<Vec<f64>> {
+        block.norm.as_ref().map_or_else(|| Ok(x.to_vec()), |norm| self.norm(x, norm))
+    }
+
+    /// The logits that follow from the residual stream after the last block.
     pub fn head(&self, x: &[f64]) -> Result<Vec<f64>> {
         self.logits_of(&self.norm(x, &self.model.output_norm)?)
     }

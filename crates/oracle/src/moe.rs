@@ -1,7 +1,7 @@
-//! The router and the experts.
+//! Feed-forward networks, and mixtures of them.
 
 use rayon::prelude::*;
-use redlite_model::Matrix;
+use redlite_model::{Activation, Block, Matrix, Moe, Op, Weighting};
 
 use crate::math::{add, add_scaled, dot, gated, scale, sigmoid, silu, softmax};
 use crate::{Oracle, Result};
@@ -15,59 +15,74 @@ pub struct Route {
     pub experts: Vec<usize>,
     /// The shared expert's scalar gate, after its sigmoid.
     pub shared_gate: Option<f64>,
+    weighting: Weighting,
 }
 
 impl Route {
-    /// The softmax over all experts, kept for the chosen ones and made to sum to 1.
+    /// Of the chosen experts.
     pub fn weights(&self) -> Vec<f64> {
-        let all = softmax(&self.scores);
+        let all = match self.weighting {
+            Weighting::Softmax => softmax(&self.scores),
+        };
         let chosen: Vec<_> = self.experts.iter().map(|&expert| all[expert]).collect();
         scale(&chosen, 1.0 / chosen.iter().sum::<f64>())
     }
 }
 
+/// Each of these but `ffn` panics if the block is no mixture of experts.
 impl Oracle<'_> {
     /// Chooses a token's experts. Of equal scores, the lower expert wins.
-    pub fn route(&self, layer: usize, x: &[f64]) -> Result<Route> {
-        let layer = &self.model.layers[layer];
-        let y = self.norm(x, &layer.moe_norm)?;
-        let scores = self.multiply(&layer.moe.router, &y)?;
+    pub fn route(&self, block: usize, x: &[f64]) -> Result<Route> {
+        let (block, moe) = self.mixture(block);
+        let y = self.input(block, x)?;
+        let scores = self.multiply(&moe.router.matrix, &y)?;
         let mut experts: Vec<_> = (0..scores.len()).collect();
         experts.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-        experts.truncate(self.model.shape.top_k);
-        let shared_gate = match &layer.moe.shared {
+        experts.truncate(moe.router.top_k);
+        let shared_gate = match &moe.shared {
             Some(shared) => Some(sigmoid(dot(&self.floats(&shared.scalar_gate)?, &y))),
             None => None,
         };
-        Ok(Route { scores, experts, shared_gate })
+        Ok(Route { scores, experts, shared_gate, weighting: moe.router.weighting })
     }
 
-    /// The branch of a layer's routed and shared experts together.
-    pub fn moe(&self, layer: usize, x: &[f64], route: &Route) -> Result<Vec<f64>> {
-        Ok(add(&self.routed(layer, x, route)?, &self.shared(layer, x, route)?))
+    /// The branch of a block's routed and shared experts together.
+    pub fn moe(&self, block: usize, x: &[f64], route: &Route) -> Result<Vec<f64>> {
+        Ok(add(&self.routed(block, x, route)?, &self.shared(block, x, route)?))
     }
 
     /// The branch of the experts that `route` names.
-    pub fn routed(&self, layer: usize, x: &[f64], route: &Route) -> Result<Vec<f64>> {
-        let layer = &self.model.layers[layer];
-        let y = self.norm(x, &layer.moe_norm)?;
-        let run = |&expert: &usize| self.expert(layer.moe.routed.tensors().map(|t| t.matrix(expert)).each_ref(), &y);
+    pub fn routed(&self, block: usize, x: &[f64], route: &Route) -> Result<Vec<f64>> {
+        let (block, moe) = self.mixture(block);
+        let y = self.input(block, x)?;
+        let run =
+            |&expert: &usize| self.ffn(moe.routed.tensors().map(|t| t.matrix(expert)).each_ref(), moe.activation, &y);
         let outputs: Vec<_> = route.experts.par_iter().map(run).collect::<Result<_>>()?;
         let mut sum = vec![0.0; x.len()];
         outputs.iter().zip(route.weights()).for_each(|(output, weight)| add_scaled(&mut sum, weight, output));
-        Ok(scale(&sum, self.model.shape.scales.residual.into()))
+        Ok(scale(&sum, block.scale.into()))
     }
 
     /// The branch of the shared expert; zeros without one.
-    pub fn shared(&self, layer: usize, x: &[f64], route: &Route) -> Result<Vec<f64>> {
-        let layer = &self.model.layers[layer];
-        let (Some(shared), Some(gate)) = (&layer.moe.shared, route.shared_gate) else { return Ok(vec![0.0; x.len()]) };
-        let output = self.expert([&shared.gate, &shared.up, &shared.down], &self.norm(x, &layer.moe_norm)?)?;
-        Ok(scale(&output, gate * f64::from(self.model.shape.scales.residual)))
+    pub fn shared(&self, block: usize, x: &[f64], route: &Route) -> Result<Vec<f64>> {
+        let (block, moe) = self.mixture(block);
+        let (Some(shared), Some(gate)) = (&moe.shared, route.shared_gate) else { return Ok(vec![0.0; x.len()]) };
+        let output = self.ffn(shared.ffn.matrices(), shared.ffn.activation, &self.input(block, x)?)?;
+        Ok(scale(&output, gate * f64::from(block.scale)))
     }
 
-    /// `down · (up · y ⊙ SiLU(gate · y))`.
-    fn expert(&self, [gate, up, down]: [&Matrix; 3], y: &[f64]) -> Result<Vec<f64>> {
-        self.multiply(down, &gated(&self.multiply(up, y)?, &self.multiply(gate, y)?, silu))
+    fn mixture(&self, number: usize) -> (&Block, &Moe) {
+        let block = &self.model.blocks[number];
+        let Op::Moe(moe) = &block.op else { panic!("block {number} is no mixture of experts") };
+        (block, moe)
+    }
+
+    /// `down · activation(gate · y, up · y)`.
+    pub(crate) fn ffn(&self, [gate, up, down]: [&Matrix; 3], activation: Activation, y: &[f64]) -> Result<Vec<f64>> {
+        let (gate, up) = (self.multiply(gate, y)?, self.multiply(up, y)?);
+        let inner = match activation {
+            Activation::SwiGlu => gated(&up, &gate, silu),
+        };
+        self.multiply(down, &inner)
     }
 }

@@ -12,7 +12,7 @@ impl Oracle<'_> {
         let mut hidden = vec![0.0; self.model.shape.hidden];
         let step = |(position, &token): (usize, &u32)| {
             let joined = self.join(&self.embed(token)?, &self.norm(&hidden, &mtp.hidden_norm)?)?;
-            let x = self.layer(self.model.depth(), &joined, &mut state)?;
+            let x = self.run(self.model.mtp_blocks(), joined, &mut state)?;
             hidden = match position < known {
                 true => self.norm(&self.residual(token, &mut state)?, &self.model.output_norm)?,
                 false => self.norm(&x, &mtp.output_norm)?,
@@ -22,17 +22,17 @@ impl Oracle<'_> {
         tokens.iter().enumerate().map(step).collect()
     }
 
-    /// What the head joins to an embedding, for each token of the residual stream after the model's last layer.
+    /// What the head joins to an embedding, for each token of the residual stream after the model's last block.
     pub fn mtp_previous(&self, x: &[f64]) -> Result<Vec<f64>> {
         self.norm(&self.norm(x, &self.model.output_norm)?, &self.mtp().hidden_norm)
     }
 
-    /// The residual stream before the head's layer. `previous` has been through `hidden_norm`.
+    /// The residual stream before the head's blocks. `previous` has been through `hidden_norm`.
     pub fn join(&self, embedding: &[f64], previous: &[f64]) -> Result<Vec<f64>> {
         self.multiply(&self.mtp().join, &[&self.norm(embedding, &self.mtp().embedding_norm)?, previous].concat())
     }
 
-    /// The logits that follow from the residual stream after the head's layer.
+    /// The logits that follow from the residual stream after the head's blocks.
     pub fn mtp_head(&self, x: &[f64]) -> Result<Vec<f64>> {
         self.logits_of(&self.norm(x, &self.mtp().output_norm)?)
     }

@@ -1,23 +1,24 @@
 //! What a conversation remembers.
 
-use redlite_model::{DeltaNetShape, Model};
+use redlite_model::{DeltaNetShape, Model, Op};
 
 /// The memory of one conversation.
 #[derive(Clone, Debug, PartialEq)]
 pub struct State {
-    /// One for each layer.
-    pub layers: Vec<MixerState>,
+    /// One for each block.
+    pub blocks: Vec<BlockState>,
 }
 
-/// The memory of one layer.
+/// The memory of one block.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
-pub enum MixerState {
+pub enum BlockState {
+    None,
     Recurrent(Recurrent),
     Attention(Cache),
 }
 
-/// The memory of a DeltaNet layer.
+/// The memory of a DeltaNet block.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Recurrent {
     /// The convolution's last inputs as `[3][channel]`, oldest first.
@@ -26,7 +27,7 @@ pub struct Recurrent {
     pub matrices: Vec<f64>,
 }
 
-/// The memory of an attention layer. Its length gives the position of the next token.
+/// The memory of an attention block. Its length gives the position of the next token.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Cache {
     /// `[token][KV head][dimension]`, normed and rotated.
@@ -38,18 +39,20 @@ pub struct Cache {
 impl State {
     /// The state before the first token.
     pub fn new(model: &Model) -> Self {
-        Self { layers: (0..model.layers.len()).map(|layer| Self::of_layer(model, layer)).collect() }
+        Self { blocks: model.blocks.iter().map(|block| BlockState::new(&block.op)).collect() }
     }
+}
 
-    /// One layer's part of it.
-    pub fn of_layer(model: &Model, layer: usize) -> MixerState {
-        let shape = model.shape.delta_net;
-        match model.layers[layer].is_recurrent() {
-            true => MixerState::Recurrent(Recurrent {
-                history: vec![0.0; (DeltaNetShape::TAPS - 1) * shape.channels()],
-                matrices: vec![0.0; shape.value_heads * shape.dim * shape.dim],
+impl BlockState {
+    /// That of an operation before the first token.
+    pub fn new(op: &Op) -> Self {
+        match op {
+            Op::DeltaNet(net) => Self::Recurrent(Recurrent {
+                history: vec![0.0; (DeltaNetShape::TAPS - 1) * net.shape.channels()],
+                matrices: vec![0.0; net.shape.value_heads * net.shape.dim * net.shape.dim],
             }),
-            false => MixerState::Attention(Cache::default()),
+            Op::Attention(_) => Self::Attention(Cache::default()),
+            Op::Ffn(_) | Op::Moe(_) | Op::Steer(_) => Self::None,
         }
     }
 }

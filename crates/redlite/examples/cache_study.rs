@@ -7,11 +7,11 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
-use redlite_backend::{Backend, Branches, PAGE_TOKENS, Span};
+use redlite_backend::{Input, Inspect, PAGE_TOKENS, Span, Step};
 use redlite_chat::Tokenizer;
 use redlite_engine::{Resources, load_backend};
 use redlite_experts::{Cache, Layout, Policy};
-use redlite_model::Model;
+use redlite_model::{Model, Op};
 
 /// Tokens taken from each text.
 const TOKENS: usize = 2048;
@@ -32,17 +32,18 @@ struct Visit {
 fn main() -> Result<()> {
     let mut args = std::env::args_os().skip(1);
     let model = Model::open(args.next().context("usage: cache_study MODEL TEXT...")?)?;
+    let top_k = model.moes().next().context("a dense model has no experts to cache")?.router.top_k;
     let tokenizer = Tokenizer::new(model.file.metadata())?;
     let resources = Resources { backend: Some("cpu".into()), ..Resources::default() };
     let mut backend = load_backend(&model, &resources, 1, &|_, _| ())?;
     let mut trace = Vec::new();
     for path in args {
         let ids = tokenizer.encode(&std::fs::read_to_string(path)?);
-        trace.extend(visits(&mut *backend, &model, &ids[..ids.len().min(TOKENS)])?);
+        trace.extend(visits(&mut *backend, &model, top_k, &ids[..ids.len().min(TOKENS)])?);
     }
-    let (layers, layout) = (model.layers.len(), Layout::new(&model));
+    let (layers, layout) = (model.moes().count(), Layout::new(&model));
     let tokens = trace.len() / layers;
-    println!("Misses for each token, of {} experts used, over {tokens} tokens\n", layers * model.shape.top_k);
+    println!("Misses for each token, of {} experts used, over {tokens} tokens\n", layers * top_k);
     println!(
         "| Cache, as a share of all experts | {} |\n|---|--:|--:|--:|--:|",
         SIZES.map(|n| format!("{n}%")).join(" | ")
@@ -52,7 +53,7 @@ fn main() -> Result<()> {
         println!("| {name} | {} |", cells.join(" | "));
     };
 
-    let (pools, experts) = (layout.pool_of_layer(), model.shape.experts);
+    let (pools, experts) = (layout.pool_of_layer(), model.experts_per_moe());
     let sized = |bytes, policy| Cache::new(pools, experts, &layout.slots(bytes), policy);
     row("Plain LRU", &|bytes| evict_by_rank(&trace, pools, &layout.slots(bytes), |now, _| now));
     for half_life in [1.0, 4.0, 8.0, 16.0, 32.0, 64.0, 256.0] {
@@ -68,53 +69,49 @@ fn main() -> Result<()> {
         replay(&trace, &Cache::new(&vec![0; layers], experts, &[(bytes / largest) as usize], Policy::default()), (0, 0))
             .0
     });
-    let top_k = model.shape.top_k;
     for (when, early, late) in [("early", top_k / 2, 0), ("early", top_k, 0), ("late", 0, top_k)] {
         let run = |bytes| replay(&trace, &sized(bytes, Policy::default()), (early, late));
-        let name = format!("Default policy, {} {when} guesses", early + late);
+        let name = format!("Default policy, {} {when} prefetches", early + late);
         row(&format!("{name}: misses not foreseen"), &|bytes| run(bytes).0);
         row(&format!("{name}: experts read"), &|bytes| run(bytes).1);
     }
     Ok(())
 }
 
-/// What a layer's router makes of the residual stream as it is now.
-fn choices(backend: &mut dyn Backend, layer: usize) -> Result<Vec<u32>> {
-    backend.route(layer)?;
-    Ok(backend.read_routing()?.experts)
-}
-
 /// A text's visits, in the order in which decoding would make them.
-fn visits(backend: &mut dyn Backend, model: &Model, ids: &[u32]) -> Result<Vec<Visit>> {
-    let (state, layers, top_k) = (backend.new_state()?, model.layers.len(), model.shape.top_k);
+fn visits(backend: &mut dyn Inspect, model: &Model, top_k: usize, ids: &[u32]) -> Result<Vec<Visit>> {
+    let moes: Vec<_> = model.trunk().filter(|&block| matches!(model.blocks[block].op, Op::Moe(_))).collect();
+    let (state, layers) = (backend.new_state()?, moes.len());
     let (mut pages, mut visits) = (Vec::new(), vec![Visit::default(); ids.len() * layers]);
     for (position, tokens) in (0..).step_by(PAGE_TOKENS).zip(ids.chunks(PAGE_TOKENS)) {
         pages.push(backend.new_page()?);
-        backend.begin(&[Span { tokens, position, state, pages: &pages, snapshots: &[], outputs: 0 }])?;
-        let mut early = vec![0; tokens.len() * top_k];
-        for layer in 0..layers {
-            let late = choices(backend, layer)?;
-            if model.layers[layer].is_recurrent() { backend.delta_net(layer) } else { backend.attention(layer) }?;
-            let early = std::mem::replace(&mut early, choices(backend, (layer + 1) % layers)?);
-            let chosen = choices(backend, layer)?;
-            backend.experts(layer, Branches::Both)?;
+        let span = Span { input: Input::Ids(tokens), position, state, pages: &pages, snapshots: &[], outputs: 0 };
+        backend.begin(&Step::new(backend.plan(), &[span])?.keeping_hidden(true))?;
+        let (mut early, mut done) = (vec![0; tokens.len() * top_k], 0);
+        for (layer, &block) in moes.iter().enumerate() {
+            let late = backend.route(block)?.experts;
+            backend.run(std::mem::replace(&mut done, block + 1)..block)?;
+            let early = std::mem::replace(&mut early, backend.route(moes[(layer + 1) % layers])?.experts);
+            let chosen = backend.route(block)?.experts;
+            backend.run(block..done)?;
             for token in 0..tokens.len() {
                 let [chosen, early, late] = [&chosen, &early, &late].map(|all| all[token * top_k..][..top_k].into());
                 visits[(position + token) * layers + layer] = Visit { layer, chosen, early, late };
             }
         }
-        backend.finish()?;
+        backend.submit()?;
+        backend.wait()?;
     }
     Ok(visits)
 }
 
-/// Runs the real cache with some early or some late guesses. Gives the misses that no guess foresaw, and all the experts read.
-fn replay(trace: &[Visit], cache: &Cache, guesses: (usize, usize)) -> (u64, u64) {
+/// Runs the real cache with some early or some late prefetches. Gives the misses that no prefetch foresaw, and all the experts read.
+fn replay(trace: &[Visit], cache: &Cache, prefetches: (usize, usize)) -> (u64, u64) {
     let mut unforeseen = 0;
     for Visit { layer, chosen, early, late } in trace {
-        let guessed = early[..guesses.0].iter().chain(&late[..guesses.1]);
-        let absent = guessed.filter(|&&expert| *layer > 0 && cache.find(*layer, expert).is_none());
-        drop(cache.prepare(*layer, &absent.copied().collect::<Vec<_>>()).map(|guesses| guesses.commit()));
+        let predicted = early[..prefetches.0].iter().chain(&late[..prefetches.1]);
+        let absent = predicted.filter(|&&expert| *layer > 0 && cache.find(*layer, expert).is_none());
+        drop(cache.prepare(*layer, &absent.copied().collect::<Vec<_>>()).map(|prefetches| prefetches.commit()));
         cache.record(*layer, chosen, chosen.len());
         for &expert in chosen {
             let lease = cache.prepare(*layer, &[expert]).expect("nothing is pinned").commit();

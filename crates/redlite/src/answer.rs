@@ -62,7 +62,7 @@ pub fn report(Outcome { finish, summary, .. }: &Outcome, context: usize) {
             &format!(" at {:.1} a second", (summary.generated_tokens - 1) as f64 / summary.decode_time.as_secs_f64());
     }
     if summary.drafted > 0 {
-        line += &format!("; {} of {} guesses were right", summary.accepted, summary.drafted);
+        line += &format!("; {} of {} drafted tokens were right", summary.accepted, summary.drafted);
     }
     tracing::info!("{line}");
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use redlite::Llm;
-use redlite_backend::{Backend, Bytes, MemoryPlan, Plan, Progress};
+use redlite_backend::{Bytes, Inspect, MemoryPlan, Plan, Progress};
 use redlite_engine::{Engine, Resources, Scheduling, Speculation};
 use redlite_model::Model;
 
@@ -22,7 +22,7 @@ pub fn model(name: &str, options: &ModelOptions, speculation: Speculation) -> Re
 }
 
 /// Loads a bare backend for one conversation.
-pub fn backend(model: &Model, resources: &Resources) -> Result<Box<dyn Backend>> {
+pub fn backend(model: &Model, resources: &Resources) -> Result<Box<dyn Inspect>> {
     let backend = with_bar(|progress| redlite_engine::load_backend(model, resources, 1, progress))?;
     show_plan(model, backend.plan());
     Ok(backend)
@@ -56,7 +56,7 @@ fn show_plan(model: &Model, plan: &Plan) {
 
 /// The plan in a few lines.
 pub fn describe_plan(model: &Model, plan: &Plan) -> Vec<String> {
-    let all_experts = model.layers.len() * model.shape.experts;
+    let all_experts = model.routed_experts();
     let memory = |name: &str, &MemoryPlan { budget, dense, scratch, experts, expert_slots }: &MemoryPlan| {
         let held = if expert_slots >= all_experts { "all".to_owned() } else { format!("{expert_slots} of") };
         let [budget, dense, scratch, experts] = [budget, dense, scratch, experts].map(Bytes);

@@ -157,7 +157,7 @@ impl AnswerOptions {
 #[derive(Clone, Debug, clap::Args)]
 #[command(about = None, long_about = None)]
 pub struct SpeculationOption {
-    /// Check several guessed tokens at once, which changes only the speed; auto does while that pays
+    /// Check several drafted tokens at once, which changes only the speed; auto does while that pays
     #[arg(long, value_name = "HOW", value_enum, default_value_t, ignore_case = true)]
     speculate: Speculate,
 }

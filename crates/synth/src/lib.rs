@@ -6,7 +6,7 @@
 //!
 //! let file = Spec { mix: Mix::Every, seed: 7, ..Spec::qwen3next() }.temp();
 //! let model = redlite_model::Model::open(file.path()).unwrap();
-//! assert_eq!(model.recurrent_layers(), 3);
+//! assert_eq!(model.layers(), 4);
 //! ```
 //!
 //! A tensor's weights depend only on the seed and on its name, type and shape, so one model can be written in

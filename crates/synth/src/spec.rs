@@ -17,10 +17,9 @@ pub enum Architecture {
 }
 
 impl Architecture {
-    /// Every architecture with experts.
-    pub const ALL: [Self; 4] = [Self::Qwen3Next, Self::Qwen3Moe, Self::Qwen35Moe, Self::GraniteMoe];
-    /// Those without.
-    pub const DENSE: [Self; 2] = [Self::Qwen3, Self::Qwen35];
+    /// Every architecture.
+    pub const ALL: [Self; 6] =
+        [Self::Qwen3Next, Self::Qwen3Moe, Self::Qwen35Moe, Self::GraniteMoe, Self::Qwen3, Self::Qwen35];
 
     /// Its name in a file.
     pub fn name(self) -> &'static str {
@@ -39,8 +38,9 @@ impl Architecture {
         matches!(self, Self::Qwen3Next | Self::Qwen35Moe | Self::Qwen35)
     }
 
-    pub(crate) fn is_dense(self) -> bool {
-        Self::DENSE.contains(&self)
+    /// Whether it has no experts.
+    pub fn is_dense(self) -> bool {
+        matches!(self, Self::Qwen3 | Self::Qwen35)
     }
 }
 

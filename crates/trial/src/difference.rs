@@ -2,10 +2,25 @@
 
 use std::collections::BTreeSet;
 
+use redlite_model::Moe;
+use redlite_oracle::widen;
 use serde::Serialize;
 
 /// What 8-bit activations can do to the difference of two scores, relative to the scores' size.
 pub const SCORE_ROUNDING: f64 = 0.03;
+
+/// One vector for each token.
+pub type Vectors = Vec<Vec<f64>>;
+
+/// Cuts a backend's `[token][width]` into tokens.
+pub fn rows(values: &[f32], width: usize) -> Vectors {
+    values.chunks(width).map(widen).collect()
+}
+
+/// What has been added to each token's input.
+pub fn added(outputs: &Vectors, inputs: &Vectors) -> Vectors {
+    outputs.iter().zip(inputs).map(|(output, input)| output.iter().zip(input).map(|(o, i)| o - i).collect()).collect()
+}
 
 /// How far a backend's vector is from the oracle's. A value that is not a number is infinitely far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
@@ -80,6 +95,12 @@ impl Limit {
         let error = if matches!(self, Self::MaxRel(_)) { difference.max_rel } else { difference.norm_rel };
         error < self.value()
     }
+}
+
+/// The experts that a backend lists for a token, unless no router of this mixture could choose them.
+pub fn choice(moe: &Moe, listed: &[u32]) -> Option<BTreeSet<usize>> {
+    let chosen = BTreeSet::from_iter(listed.iter().map(|&expert| expert as usize));
+    (chosen.len() == moe.router.top_k && chosen.last() < Some(&moe.experts())).then_some(chosen)
 }
 
 /// By how much the best expert that was passed over beats the worst that was chosen.

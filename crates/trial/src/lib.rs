@@ -7,6 +7,7 @@
 mod compare;
 mod crash;
 mod difference;
+mod judge;
 mod needs;
 mod record;
 pub mod seeded;
@@ -16,11 +17,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::time::Instant;
 
-use redlite_backend::{Backend, Device, Error, Kernels, Options, Progress, Result};
+use redlite_backend::{Device, Error, Inspect, Kernels, Options, Progress, Result};
 use redlite_model::Model;
 
-pub use compare::{Finding, compare};
-pub use difference::{Difference, Limit, SCORE_ROUNDING, rms, shortfall};
+pub use compare::compare;
+pub use difference::{Difference, Limit, SCORE_ROUNDING, Vectors, added, choice, rms, rows, shortfall};
+pub use judge::Finding;
 pub use record::default_folder;
 
 use crate::needs::Needs;
@@ -35,7 +37,7 @@ pub fn load(
     options: &Options,
     progress: Progress,
     folder: Option<&Path>,
-) -> Result<Box<dyn Backend>> {
+) -> Result<Box<dyn Inspect>> {
     let (identity, needs) = (device.identity(), Needs::of(model).describe(model, options));
     let mut failures: Vec<(&str, String)> = Vec::new();
     for (number, kernels) in device.kernels(options).into_iter().enumerate() {
@@ -62,12 +64,12 @@ pub fn load(
 
 /// A backend that can be trusted, or what is wrong with its kernels. An error says nothing about them.
 fn attempt(
-    load: impl FnOnce() -> Result<Box<dyn Backend>>,
+    load: impl FnOnce() -> Result<Box<dyn Inspect>>,
     model: &Model,
     options: &Options,
     kernels: &Kernels,
     record: &mut Record,
-) -> Result<std::result::Result<Box<dyn Backend>, String>> {
+) -> Result<std::result::Result<Box<dyn Inspect>, String>> {
     // A driver may compile kernels while they are loaded.
     let watch = record.is_untried().then(|| record.watch_for_crashes());
     let mut backend = load()?;

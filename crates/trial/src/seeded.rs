@@ -1,13 +1,17 @@
 //! Inputs and past tokens for a backend and the oracle to start from. They are the same on every run.
 
-use redlite_backend::PAGE_TOKENS;
-use redlite_model::Model;
-use redlite_oracle::Cache;
+use std::mem::discriminant;
+
+use redlite_backend::{KvType, PAGE_TOKENS, StateLayout};
+use redlite_model::{DeltaNetShape, Model, Op};
+use redlite_oracle::{BlockState, Cache, Recurrent, widen};
 use redlite_synth::Random;
 
 /// A branch norms its input, so a small one loses nothing. Less of the branch is then rounded away when it is added,
 /// and the norm's epsilon shows.
 const INPUT_SPREAD: f32 = 1.0 / 16.0;
+/// About what unit keys and values build up in a DeltaNet state.
+const STATE_SPREAD: f32 = 0.1;
 
 /// Token ids.
 pub fn tokens(model: &Model, count: usize) -> Vec<u32> {
@@ -24,22 +28,66 @@ pub fn previous(model: &Model, tokens: usize) -> Vec<f32> {
     Random::named(0, "previous").floats(tokens * model.shape.hidden, 1.0)
 }
 
-/// A page of all attention layers, as backends transfer it. It is full, so a kernel that reads too far fails.
-pub fn page(model: &Model, page: usize) -> Vec<f32> {
-    let layers = 0..model.attention_layers();
-    layers.flat_map(|index| ["keys", "values"].map(|half| half_page(model, index, half, page))).flatten().collect()
+/// A page as backends transfer it, with zeros for all but some blocks. It is full, so a kernel that reads too far fails.
+pub fn page(model: &Model, blocks: &[usize], page: usize) -> Vec<f32> {
+    let layout = StateLayout::new(model, KvType::F32);
+    let mut numbers = vec![0.0; layout.page_len()];
+    for &block in blocks {
+        if let Op::Attention(attention) = &model.blocks[block].op {
+            let halves = HALVES.map(|half| half_page(rank(model, block), attention.shape.kv_width(), half, page));
+            numbers[layout.numbers(block)].copy_from_slice(&halves.concat());
+        }
+    }
+    numbers
 }
 
-/// What those pages hold of an attention layer before a position, as the oracle holds it.
-pub fn cache(model: &Model, layer: usize, position: usize) -> Cache {
-    let [keys, values] = ["keys", "values"].map(|half| {
-        let all = (0..).flat_map(|page| half_page(model, model.mixer_index(layer), half, page)).map(f64::from);
-        all.take(position * model.shape.attention.kv_width()).collect()
-    });
-    Cache { keys, values }
+/// The state of all recurrent blocks at a position, as backends transfer it.
+pub fn state(model: &Model, position: usize) -> Vec<f32> {
+    let layout = StateLayout::new(model, KvType::F32);
+    let mut numbers = vec![0.0; layout.state_len()];
+    for (number, block) in model.blocks.iter().enumerate() {
+        if let Op::DeltaNet(net) = &block.op {
+            numbers[layout.numbers(number)]
+                .copy_from_slice(&recurrent(rank(model, number), net.shape, position).concat());
+        }
+    }
+    numbers
 }
 
-fn half_page(model: &Model, index: usize, half: &str, page: usize) -> Vec<f32> {
-    let len = PAGE_TOKENS * model.shape.attention.kv_width();
-    Random::named(page as u64, &format!("{half} {index}")).floats(len, 1.0)
+/// What that state and those pages hold of a block before a position, as the oracle holds it.
+pub fn block_state(model: &Model, block: usize, position: usize) -> BlockState {
+    match &model.blocks[block].op {
+        Op::DeltaNet(net) => {
+            let [history, matrices] = recurrent(rank(model, block), net.shape, position).map(|part| widen(&part));
+            BlockState::Recurrent(Recurrent { history, matrices })
+        }
+        Op::Attention(attention) => {
+            let (rank, width) = (rank(model, block), attention.shape.kv_width());
+            let [keys, values] = HALVES.map(|half| {
+                let all = (0..).flat_map(|page| half_page(rank, width, half, page));
+                all.take(position * width).map(f64::from).collect()
+            });
+            BlockState::Attention(Cache { keys, values })
+        }
+        op => BlockState::new(op),
+    }
+}
+
+const HALVES: [&str; 2] = ["keys", "values"];
+
+/// How many blocks of its kind come before a block.
+fn rank(model: &Model, block: usize) -> usize {
+    let kind = discriminant(&model.blocks[block].op);
+    model.blocks[..block].iter().filter(|other| discriminant(&other.op) == kind).count()
+}
+
+fn half_page(rank: usize, width: usize, half: &str, page: usize) -> Vec<f32> {
+    Random::named(page as u64, &format!("{half} {rank}")).floats(PAGE_TOKENS * width, 1.0)
+}
+
+/// The convolution's history, and the matrices.
+fn recurrent(rank: usize, shape: DeltaNetShape, position: usize) -> [Vec<f32>; 2] {
+    let (mut random, size) = (Random::named(rank as u64, "state"), f32::from(position > 0));
+    let history = (DeltaNetShape::TAPS - 1) * shape.channels();
+    [random.floats(history, size), random.floats(shape.state_len() - history, size * STATE_SPREAD)]
 }

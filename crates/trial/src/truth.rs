@@ -1,23 +1,20 @@
 //! The oracle's side of a trial. It is slow, so it computes a few tokens, each once.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 
-use redlite_model::Model;
-use redlite_oracle::{MixerState, Oracle, Result, Route, State, widen};
+use redlite_model::{Model, Op};
+use redlite_oracle::{Oracle, Result, Route};
 
+use crate::difference::{Vectors, rows};
 use crate::seeded;
 
 /// Tokens that the oracle computes. No tile's size is a multiple of this.
 pub const DISTINCT: usize = 3;
 
-/// One vector for each token.
-pub type Vectors = Vec<Vec<f64>>;
-
 pub struct Truth<'a> {
     model: &'a Model,
     oracle: Oracle<'a>,
-    /// By layer, input and choice of experts.
+    /// By block, input and choice of experts.
     branches: HashMap<(usize, usize, Vec<usize>), Vec<f64>>,
 }
 
@@ -26,12 +23,8 @@ impl<'a> Truth<'a> {
         Self { model, oracle: Oracle::new(model), branches: HashMap::new() }
     }
 
-    fn rows(&self, values: &[f32]) -> Vectors {
-        values.chunks(self.model.shape.hidden).map(widen).collect()
-    }
-
-    fn inputs(&self, layer: usize) -> Vectors {
-        self.rows(&seeded::input(self.model, layer, DISTINCT))
+    fn inputs(&self, block: usize) -> Vectors {
+        rows(&seeded::input(self.model, self.model.blocks[block].layer, DISTINCT), self.model.shape.hidden)
     }
 
     pub fn embeddings(&self) -> Result<Vectors> {
@@ -40,7 +33,8 @@ impl<'a> Truth<'a> {
 
     /// Empty without an MTP head.
     pub fn joins(&self) -> Result<Vectors> {
-        let previous = self.model.mtp.iter().flat_map(|_| self.rows(&seeded::previous(self.model, DISTINCT)));
+        let previous =
+            self.model.mtp.iter().flat_map(|_| rows(&seeded::previous(self.model, DISTINCT), self.model.shape.hidden));
         self.embeddings()?
             .iter()
             .zip(previous)
@@ -48,29 +42,31 @@ impl<'a> Truth<'a> {
             .collect()
     }
 
-    /// A mixer's branch for the first tokens, after seeded pages or from a state of zeros.
-    pub fn mixer(&self, layer: usize, position: usize) -> Result<Vectors> {
-        let mut state = match self.model.layers[layer].is_recurrent() {
-            true => State::of_layer(self.model, layer),
-            false => MixerState::Attention(seeded::cache(self.model, layer, position)),
+    /// A block's branch for the first tokens, after seeded pages or from a state of zeros.
+    pub fn branch(&self, block: usize, position: usize) -> Result<Vectors> {
+        let (tokens, position) = match self.model.blocks[block].op {
+            Op::Attention(_) => (DISTINCT, position),
+            Op::DeltaNet(_) => (DISTINCT, 0),
+            // A dense FFN has most of a layer's weights, and treats every token alike.
+            Op::Ffn(_) | Op::Steer(_) => (1, 0),
+            // Its branch follows the backend's choice of experts.
+            Op::Moe(_) => (0, 0),
         };
-        self.inputs(layer).iter().map(|x| self.oracle.mixer(layer, x, &mut state)).collect()
+        let mut state = seeded::block_state(self.model, block, position);
+        self.inputs(block)[..tokens].iter().map(|x| self.oracle.branch(block, x, &mut state)).collect()
     }
 
-    pub fn routes(&self, layer: usize) -> Result<Vec<Route>> {
-        self.inputs(layer).iter().map(|x| self.oracle.route(layer, x)).collect()
+    pub fn routes(&self, block: usize) -> Result<Vec<Route>> {
+        self.inputs(block).iter().map(|x| self.oracle.route(block, x)).collect()
     }
 
-    /// What a layer's experts and its steering add to one of its inputs.
-    pub fn experts(&mut self, layer: usize, input: usize, route: &Route) -> Result<&[f64]> {
-        Ok(match self.branches.entry((layer, input, route.experts.clone())) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => {
-                let (x, hidden) = (seeded::input(self.model, layer, DISTINCT), self.model.shape.hidden);
-                let branch = self.oracle.moe(layer, &widen(&x[input * hidden..][..hidden]), route)?;
-                place.insert(self.oracle.steer(layer, &branch))
-            }
-        })
+    /// What a block's experts add to one of its inputs.
+    pub fn experts(&mut self, block: usize, input: usize, route: &Route) -> Result<&[f64]> {
+        let key = (block, input, route.experts.clone());
+        if !self.branches.contains_key(&key) {
+            self.branches.insert(key.clone(), self.oracle.moe(block, &self.inputs(block)[input], route)?);
+        }
+        Ok(&self.branches[&key])
     }
 
     /// The logits of one input, and those of its negative.

@@ -1,12 +1,13 @@
 //! What a file holds, from its header alone.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use redlite_gguf::{BlockType, Gguf};
-use redlite_model::{Layer, Model, RoutedExperts};
+use redlite_model::{Model, Moe, Op};
 use serde::Serialize;
 
 /// The structure of a sound model. Every layer has both its norms, and a whole shared expert if any layer has one.
+/// A dense model has 0 of everything about experts.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[allow(missing_docs)]
 pub struct Audit {
@@ -22,6 +23,9 @@ pub struct Audit {
     /// The layers' mixers and norms.
     pub non_ffn_tensors: usize,
     pub non_ffn_bytes: u64,
+    /// The distinct widths of dense FFNs.
+    pub dense_ffn_widths: BTreeSet<usize>,
+    pub dense_ffn_bytes: u64,
     pub experts: usize,
     pub top_k: usize,
     pub expert_width: usize,
@@ -80,16 +84,18 @@ pub(crate) fn split_name(name: &str) -> (Option<usize>, &str) {
 
 impl From<&Model> for Audit {
     fn from(model: &Model) -> Self {
-        let (shape, layers, rows) = (model.shape, model.layers.len(), tensors(&model.file));
-        let numbers = |recurrent| (0..layers).filter(|&n| model.layers[n].is_recurrent() == recurrent).collect();
+        let (layers, rows, blocks) = (model.layers(), tensors(&model.file), &model.blocks[model.trunk()]);
+        let layers_with = |is: fn(&Op) -> bool| blocks.iter().filter(|b| is(&b.op)).map(|b| b.layer).collect();
+        let ffns = blocks.iter().filter_map(|block| if let Op::Ffn(ffn) = &block.op { Some(ffn) } else { None });
+        let of_moes = |size: fn(&Moe) -> usize| model.moes().map(size).max().unwrap_or(0);
         let is_non_ffn = |row: &&TensorRow| {
             row.layer.is_some_and(|n| n < layers)
                 && (!row.suffix.starts_with("ffn_") || row.suffix == "ffn_norm.weight")
         };
         let trailing: HashSet<_> = rows.iter().filter_map(|row| row.layer).filter(|&n| n >= layers).collect();
-        let shared_experts = groups(model, |layer| {
-            let shared = layer.moe.shared.as_ref()?;
-            let matrices = [&shared.gate, &shared.up, &shared.down];
+        let shared_experts = groups(model, |moe| {
+            let shared = moe.shared.as_ref()?;
+            let matrices = shared.ffn.matrices();
             Some((
                 matrices.map(|m| m.kind),
                 matrices.iter().map(|m| m.bytes()).sum::<usize>() + shared.scalar_gate.extent.len,
@@ -101,42 +107,45 @@ impl From<&Model> for Audit {
             file_bytes: model.file.shards().iter().map(|shard| shard.len).sum(),
             tensor_count: rows.len(),
             layers,
-            recurrent_layers: numbers(true),
-            attention_layers: numbers(false),
+            recurrent_layers: layers_with(|op| matches!(op, Op::DeltaNet(_))),
+            attention_layers: layers_with(|op| matches!(op, Op::Attention(_))),
             trailing_blocks: trailing.len(),
             non_ffn_tensors: rows.iter().filter(is_non_ffn).count(),
             non_ffn_bytes: rows.iter().filter(is_non_ffn).map(|row| row.bytes).sum(),
-            experts: shape.experts,
-            top_k: shape.top_k,
-            expert_width: shape.expert_width,
-            routed_experts: groups(model, |l| {
-                Some((l.moe.routed.tensors().map(|t| t.kind), l.moe.routed.expert_bytes()))
+            dense_ffn_widths: ffns.clone().map(|ffn| ffn.width()).collect(),
+            dense_ffn_bytes: ffns.flat_map(|ffn| ffn.matrices()).map(|matrix| matrix.bytes() as u64).sum(),
+            experts: model.experts_per_moe(),
+            top_k: of_moes(|moe| moe.router.top_k),
+            expert_width: of_moes(Moe::expert_width),
+            routed_experts: groups(model, |moe| {
+                Some((moe.routed.tensors().map(|t| t.kind), moe.routed.expert_bytes()))
             }),
             routed_expert_bytes: model.routed_expert_bytes(),
-            expert_slicing_is_safe: model.layers.iter().all(|layer| slices_safely(&layer.moe.routed, shape.experts)),
-            shared_width: shape.shared_width,
+            expert_slicing_is_safe: model.moes().all(slices_safely),
+            shared_width: of_moes(Moe::shared_width),
             shared_expert_bytes: shared_experts.iter().map(|g| g.bytes_per_expert * g.layers.len() as u64).sum(),
             shared_experts,
         }
     }
 }
 
-fn groups(model: &Model, expert: impl Fn(&Layer) -> Option<([BlockType; 3], usize)>) -> Vec<Group> {
+fn groups(model: &Model, expert: impl Fn(&Moe) -> Option<([BlockType; 3], usize)>) -> Vec<Group> {
     let mut groups = Vec::<Group>::new();
-    for (number, layer) in model.layers.iter().enumerate() {
-        let Some((kinds, bytes)) = expert(layer) else { continue };
+    for block in &model.blocks {
+        let Op::Moe(moe) = &block.op else { continue };
+        let Some((kinds, bytes)) = expert(moe) else { continue };
         let (types, bytes_per_expert) = (kinds.map(BlockType::name), bytes as u64);
         match groups.iter_mut().find(|group| (group.types, group.bytes_per_expert) == (types, bytes_per_expert)) {
-            Some(group) => group.layers.push(number),
-            None => groups.push(Group { types, bytes_per_expert, layers: vec![number] }),
+            Some(group) => group.layers.push(block.layer),
+            None => groups.push(Group { types, bytes_per_expert, layers: vec![block.layer] }),
         }
     }
     groups
 }
 
-fn slices_safely(routed: &RoutedExperts, experts: usize) -> bool {
-    routed.tensors().iter().all(|t| {
+fn slices_safely(moe: &Moe) -> bool {
+    moe.routed.tensors().iter().all(|t| {
         let whole_blocks = t.cols.is_multiple_of(t.kind.block_len()) && t.start.is_multiple_of(t.kind.block_bytes());
-        whole_blocks && t.start + t.bytes() <= t.stride && t.stride * experts == t.tensor.len
+        whole_blocks && t.start + t.bytes() <= t.stride && t.stride * moe.experts() == t.tensor.len
     })
 }

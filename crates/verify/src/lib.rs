@@ -1,7 +1,10 @@
-//! How a user proves a result on their own file and machine.
+//! How a user proves a result on their own file and machine, and how a backend proves itself.
+//!
+//! It depends on no backend and not on the engine: its callers load the backend to be checked.
 
 pub mod audit;
 pub mod conformance;
+pub mod harness;
 pub mod parity;
 pub mod perplexity;
 pub mod selftest;
@@ -17,13 +20,18 @@ pub enum Error {
     #[error(transparent)]
     Backend(#[from] redlite_backend::Error),
     #[error(transparent)]
-    Engine(#[from] redlite_engine::Error),
+    Load(Box<dyn std::error::Error + Send + Sync>),
+    /// A backend that nobody asked for has no device here.
+    #[error("{0}")]
+    Absent(String),
     #[error("{option} {given} is not possible here; give {least} to {most}")]
     OutOfRange { option: &'static str, given: usize, least: usize, most: usize },
     #[error("the model has no matrix {0:?}; `redlite audit --tensors` lists its tensors")]
     NoMatrix(String),
     #[error("this model has no shared expert; choose another stage")]
     NoSharedExpert,
+    #[error("this model is dense, so it has no experts and no router; {0}")]
+    NoExperts(&'static str),
     #[error("the text has {tokens} tokens, less than one window of {window}; give more text or a smaller --context")]
     TooShort { tokens: usize, window: usize },
     #[error("a temporary file cannot be written: {0}; set TMPDIR to a folder with some room")]

@@ -1,9 +1,6 @@
 //! Perplexity, with the windows and scoring of `llama-perplexity`.
 
-use redlite_backend::Backend;
 use redlite_backend::sampling::log_sum_exp;
-use redlite_engine::{Feed, for_each_logits};
-use redlite_model::Model;
 
 use crate::{Error, Result, within};
 
@@ -20,6 +17,9 @@ pub struct Text<'a> {
     /// For a model whose texts start with a special token: it replaces the first of each window.
     pub start_token: Option<u32>,
 }
+
+/// Is given each position with the logits after it.
+pub type Visit<'a, E> = &'a mut dyn FnMut(usize, &[f32]) -> std::result::Result<(), E>;
 
 /// The sums over the tokens scored so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -55,19 +55,23 @@ impl Text<'_> {
         }
     }
 
-    /// Scores every window, and tells `progress` the score after each.
-    pub fn score(&self, model: &Model, backend: &mut dyn Backend, mut progress: impl FnMut(&Score)) -> Result<Score> {
+    /// Scores every window, and tells `progress` the score after each. `run` feeds a model some tokens from fresh state,
+    /// and visits the positions from the one that it is given.
+    pub fn score<E: From<Error>>(
+        &self,
+        mut run: impl FnMut(&[u32], usize, Visit<E>) -> std::result::Result<(), E>,
+        mut progress: impl FnMut(&Score),
+    ) -> std::result::Result<Score, E> {
         let (mut score, count) = (Score::default(), self.windows()?);
         for window in self.tokens.chunks(self.window).take(count) {
             let mut tokens = window[..self.window - 1].to_vec();
             tokens[0] = self.start_token.unwrap_or(tokens[0]);
-            let feed = Feed { tokens: &tokens, chunk: None, mtp: false, first_output: self.window / 2 };
-            for_each_logits(model, backend, feed, |position, logits| -> Result<()> {
+            run(&tokens, self.window / 2, &mut |position, logits| {
                 let logit = logits.get(window[position + 1] as usize).copied().unwrap_or(f32::NAN);
                 let loss = f64::from(log_sum_exp(logits) - logit);
                 (score.loss, score.squared_loss) = (score.loss + loss, score.squared_loss + loss * loss);
                 score.tokens += 1;
-                if loss.is_finite() { Ok(()) } else { Err(redlite_backend::Error::NotANumber.into()) }
+                if loss.is_finite() { Ok(()) } else { Err(Error::from(redlite_backend::Error::NotANumber).into()) }
             })?;
             score.windows += 1;
             progress(&score);

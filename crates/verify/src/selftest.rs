@@ -2,17 +2,17 @@
 
 use std::fs;
 
-use redlite_backend::KvType;
-use redlite_engine::Resources;
+use redlite_backend::{Inspect, KvType};
 use redlite_experts::{ReadMode, Store};
 use redlite_gguf::{BlockType, Fault, Header};
-use redlite_model::Model;
-use redlite_synth::{Architecture, Layout, Mix, Size, Spec, TempModel};
+use redlite_model::{Model, Op};
+use redlite_synth::{Architecture, Layout, Mix, Size, Spec, TempModel, Yarn};
 use serde::Serialize;
 
-use crate::conformance::{self, Feature, Finding, POSITION, Tally};
-use crate::parity::{Check, Stage};
-use crate::{Error, Result};
+use crate::conformance::suite::{EVERY_KV, POSITION, Suite};
+use crate::conformance::{Bounds, Case, Finding};
+use crate::parity::Stage;
+use crate::{Error, Result, harness};
 
 /// How one check went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -34,20 +34,18 @@ pub struct Outcome {
     pub detail: String,
 }
 
-/// Runs every check. A backend that `resources` names must be able to run; without one, every backend present is
-/// checked.
-pub fn run(resources: &Resources) -> Vec<Outcome> {
+/// Loads the backend of this name with its fastest kernels. [`KvType::F32`] asks for exact arithmetic.
+/// [`Error::Absent`] skips the backend.
+pub type Load<'a> = &'a dyn Fn(&str, &Model, KvType) -> Result<Box<dyn Inspect>>;
+
+/// Runs every check, on these backends. Their default arithmetic has pages of `default_kv`.
+pub fn run(backends: &[&str], default_kv: KvType, load: Load) -> Vec<Outcome> {
     let mut outcomes = Vec::new();
     let mut report = |name: String, finding: Result<Finding>| {
-        use redlite_backend::Error::Unavailable;
         let (status, detail) = match finding {
             Ok(Ok(detail)) => (Status::Pass, detail),
             Ok(Err(detail)) => (Status::Fail, detail),
-            Err(Error::Engine(redlite_engine::Error::Backend(error)))
-                if resources.backend.is_none() && matches!(*error, Unavailable { .. }) =>
-            {
-                (Status::Skip, error.to_string())
-            }
+            Err(Error::Absent(reason)) => (Status::Skip, reason),
             Err(error) => (Status::Fail, error.to_string()),
         };
         outcomes.push(Outcome { name, status, detail });
@@ -56,38 +54,32 @@ pub fn run(resources: &Resources) -> Vec<Outcome> {
     report("parser".into(), parser());
     report("layer classifier".into(), classifier());
     report("expert cache".into(), cache());
-    let models = match kernel_models().iter().map(written).collect::<Result<Vec<_>>>() {
+    let models = match kernel_models().iter().map(|spec| harness::open(&spec.draft())).collect::<Result<Vec<_>>>() {
         Ok(models) => models,
         Err(error) => {
             report("kernels".into(), Err(error));
             return outcomes;
         }
     };
-    let backends = resources.backend.as_deref().map_or_else(|| redlite_engine::backend_names().collect(), |b| vec![b]);
     'backends: for backend in backends {
-        for (exact, mode) in [(true, "exact"), (false, "default")] {
-            let real = if resources.backend.is_some() { Ok(()) } else { redlite_engine::check_real_device(backend) };
-            let resources = Resources { backend: Some(backend.into()), exact, ..resources.clone() };
-            let finding = real.map_err(Error::from).and_then(|()| kernels(&models, &resources));
-            if report(format!("{backend} kernels, {mode}"), finding) == Status::Skip {
+        let load = |model: &Model, kv| load(backend, model, kv);
+        // Any backend may round its products' inputs to 8 bits.
+        let check = |check: &dyn Fn(&mut Suite) -> Result<()>| Suite::run(&load, &EVERY_KV, Bounds::BYTES, check);
+        for (kv, mode) in [(KvType::F32, "exact"), (default_kv, "default")] {
+            if report(format!("{backend} kernels, {mode}"), check(&|suite| kernels(suite, &models, kv))) == Status::Skip
+            {
                 continue 'backends;
             }
         }
-        let load = |model: &Model, kv| {
-            let (exact, kv8) = (kv == KvType::F32, kv == KvType::Q8);
-            let resources = Resources { backend: Some(backend.into()), exact, kv8, ..resources.clone() };
-            Ok(redlite_engine::load_unchecked(model, &resources, 1, &|_, _| ())?)
-        };
-        for (feature, name) in [(Feature::Steering, "steering"), (Feature::Mtp, "MTP head"), (Feature::Kv8, "8-bit KV")]
-        {
-            report(format!("{backend} {name}"), feature.check(&load));
+        for (case, name) in [(Case::Steering, "steering"), (Case::Mtp, "MTP head"), (Case::Kv8, "8-bit KV")] {
+            report(format!("{backend} {name}"), check(&|suite| case.run(suite)));
         }
     }
     outcomes
 }
 
 fn written(spec: &Spec) -> Result<TempModel> {
-    conformance::written(&spec.draft())
+    harness::written(&spec.draft())
 }
 
 fn verdict(found_right: &str, claims: &[(bool, &str)]) -> Result<Finding> {
@@ -121,9 +113,9 @@ fn parser() -> Result<Finding> {
 fn classifier() -> Result<Finding> {
     let mut draft = Spec { size: Size { layers: 4, attention_every: 3, ..Size::MICRO }, ..Spec::qwen3next() }.draft();
     draft.set("full_attention_interval", 4u32);
-    let open =
-        |draft: &redlite_synth::Draft| draft.try_temp().map(|file| Model::open(file.path())).map_err(Error::Temporary);
-    let kinds: Vec<_> = open(&draft)??.layers.iter().map(|layer| layer.is_recurrent()).collect();
+    let open = |draft: &redlite_synth::Draft| harness::written(draft).map(|file| Model::open(file.path()));
+    let mixers = open(&draft)??.blocks.into_iter().filter(|block| block.op.is_mixer());
+    let kinds: Vec<_> = mixers.map(|block| matches!(block.op, Op::DeltaNet(_))).collect();
     draft.tensor("blk.2.attn_q_norm.weight").name = "blk.2.ssm_norm.weight".into();
     let names_the_layer = open(&draft)?.is_err_and(|error| error.to_string().contains("layer 2 mixes"));
     verdict(
@@ -141,8 +133,9 @@ fn cache() -> Result<Finding> {
     let (model, bytes) = (Model::open(file.path())?, fs::read(file.path()).map_err(Error::Temporary)?);
     let least = redlite_experts::Layout::new(&model).least_bytes();
     let store = Store::new(&model, least, ReadMode::Uncached).map_err(Error::Temporary)?;
+    let moe = model.moes().next().expect("the model has experts");
     let stored = |expert: u32| {
-        let extents = model.layers[0].moe.routed.tensors().map(|tensor| tensor.extent(expert as usize));
+        let extents = moe.routed.tensors().map(|tensor| tensor.extent(expert as usize));
         extents.map(|extent| &bytes[extent.offset as usize..][..extent.len])
     };
     let fetches = |experts: &[u32]| {
@@ -167,8 +160,8 @@ fn cache() -> Result<Finding> {
     )
 }
 
-/// A layer of each block type; the 80B's head sizes; Qwen3.5's order of heads; Granite.
-fn kernel_models() -> [Spec; 4] {
+/// A layer of each block type; the 80B's head sizes; Qwen3.5's order of heads; Granite; a dense model with YaRN.
+fn kernel_models() -> [Spec; 5] {
     let narrow = Size { experts: 4, key_heads: 2, value_heads: 4, ..Size::TINY };
     let each_type = Size { layers: BlockType::ALL.len(), ..narrow };
     let qwen = Size { layers: 2, attention_every: 2, heads: 8, kv_heads: 1, head_dim: 256, state_dim: 128, ..narrow };
@@ -181,21 +174,24 @@ fn kernel_models() -> [Spec; 4] {
             ..Spec::qwen3next()
         },
         Spec::granitemoe(),
+        Spec { yarn: Some(Yarn { factor: 4.0, original_context: Size::TINY.context / 4 }), ..Spec::qwen3() },
     ]
 }
 
-fn kernels(models: &[TempModel], resources: &Resources) -> Result<Finding> {
-    let mut tally = Tally::default();
-    for (number, file) in models.iter().enumerate() {
-        let model = Model::open(file.path())?;
-        let mut backend = redlite_engine::load_unchecked(&model, resources, 1, &|_, _| ())?;
-        for &stage in if number == 0 { &[Stage::Block][..] } else { &[Stage::Mixer, Stage::Stack] } {
-            let check = Check { stage, position: POSITION, fast: !resources.exact, ..Check::default() };
-            tally.parity(&model, backend.as_mut(), check)?;
-        }
-        if number == 1 {
-            tally.first_run(&model, backend.as_mut(), KvType::new(resources.exact, resources.kv8))?;
-        }
+fn kernels(suite: &mut Suite, models: &[Model], kv: KvType) -> Result<()> {
+    for (number, model) in models.iter().enumerate() {
+        suite.each(model, &[kv], |suite, backend| {
+            for &stage in if number == 0 { &[Stage::Block][..] } else { &[Stage::Mixer, Stage::Stack] } {
+                suite.stage(model, backend, stage, POSITION)?;
+            }
+            // The check that a GPU gets before it is first used, with the limits for any backend's rounding.
+            if number == 1
+                && let redlite_trial::Finding::Differs(reason) = redlite_trial::compare(model, backend, kv, true)?
+            {
+                suite.require(false, || reason);
+            }
+            Ok(())
+        })?;
     }
-    Ok(tally.finding())
+    Ok(())
 }

@@ -1,4 +1,4 @@
-// What every kernel shares. The host puts the model's sizes and the scratch's offsets in front, as constants.
+// What every kernel shares. The host puts the sizes of model and block, and the scratch's offsets, in front.
 //
 // `@each COUNT STATEMENT` repeats a statement with `$` from 0 to below the count, and `@each COUNT as NAME {` a block.
 // Threads meet only in workgroup memory and in cooperative matrices, so kernels are right at any subgroup size.
@@ -12,14 +12,15 @@ struct Args {
     count: u32,
     // If not 0: what to write at HALT on meeting an expert that is not in the cache.
     ticket: u32,
-    layer: u32,
+    // A MoE block's number among those, or the word at which a DeltaNet's part of a state starts.
+    place: u32,
 }
 
 var<immediate> args: Args;
 
 @group(0) @binding(0) var<storage, read_write> floats: array<f32>;
 @group(0) @binding(1) var<storage, read_write> ints: array<u32>;
-// The inputs of a wide product.
+// The inputs of a GEMM.
 @group(0) @binding(2) var<storage, read_write> packed: array<vec4<u32>>;
 // Code books, then where each expert's matrices are.
 @group(0) @binding(3) var<storage, read> tables: array<u32>;
@@ -28,7 +29,7 @@ var<immediate> args: Args;
 @group(1) @binding(1) var<storage, read> dense_quads: array<vec4<u32>>;
 @group(1) @binding(2) var<storage, read> experts: array<u32>;
 @group(1) @binding(3) var<storage, read> expert_quads: array<vec4<u32>>;
-// One conversation's state, or one layer's pages.
+// One conversation's state, or one block's pages.
 @group(2) @binding(0) var<storage, read_write> memory: array<u32>;
 @group(2) @binding(1) var<storage, read_write> memory_quads: array<vec4<u32>>;
 
@@ -51,7 +52,7 @@ fn dense_float(at: u32, index: u32) -> f32 {
 
 // The byte address of an expert's gate, up or down matrix, or ABSENT.
 fn slot_of(expert: u32, matrix: u32) -> u32 {
-    return tables[SLOTS + (args.layer * EXPERTS + expert) * 3u + matrix];
+    return tables[SLOTS + (args.place * EXPERTS + expert) * 3u + matrix];
 }
 
 // `at` is a multiple of 4.

@@ -1,5 +1,5 @@
-// Products for many tokens, with cooperative matrices. A workgroup takes ROWS rows and a tile of up to 64 tokens, all
-// of one expert in a routed product. It decodes 64 columns to F16 at each step; the sums are F32.
+// GEMM with cooperative matrices. A workgroup takes ROWS rows and a tile of up to 64 tokens, all
+// of one expert in a grouped GEMM. It decodes 64 columns to F16 at each step; the sums are F32.
 
 // Matrices across a subgroup's rows.
 const ACROSS = ROWS / SUBGROUPS / SIDE;

@@ -1,4 +1,4 @@
-// Gated DeltaNet, for consecutive tokens of one conversation. `layer` is the layer's place in the state.
+// Gated DeltaNet, for consecutive tokens of one conversation.
 //
 // A token's projections are its channels, z, and then beta and alpha for each value head. `at` holds the weights of
 // the convolution, the decay's bias and rate, and the norm.
@@ -7,12 +7,11 @@ const KEY_WIDTH = KEY_HEADS * DIM;
 const VALUE_WIDTH = VALUE_HEADS * DIM;
 const CHANNELS = 2u * KEY_WIDTH + VALUE_WIDTH;
 const STRIDE = CHANNELS + VALUE_WIDTH + 2u * VALUE_HEADS;
-const STATE_LEN = 3u * CHANNELS + VALUE_WIDTH * DIM;
 
 // Input `index` of a channel, where 0 to 2 are the history and 3 is the first token.
 fn channel_input(index: u32, channel: u32) -> f32 {
     if index < 3u {
-        return bitcast<f32>(memory[args.layer * STATE_LEN + index * CHANNELS + channel]);
+        return bitcast<f32>(memory[args.place + index * CHANNELS + channel]);
     }
     return floats[PROJECTED + (args.first + index - 3u) * STRIDE + channel];
 }
@@ -90,7 +89,7 @@ fn recur(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) 
     let head = id.y;
     let column = id.x * 32u + thread % 32u;
     let band = thread / 32u;
-    let matrix = args.layer * STATE_LEN + 3u * CHANNELS + (head * DIM + band * 32u) * DIM + column;
+    let matrix = args.place + 3u * CHANNELS + (head * DIM + band * 32u) * DIM + column;
     var s: array<vec4<f32>, 8>;
     @each 8 s[$] = load_rows(matrix + $ * 4u * DIM);
 
@@ -132,7 +131,7 @@ fn recur(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) 
          channel += VALUE_WIDTH * DIM / 32u) {
         var last: vec3<f32>;
         @each 3 last[$] = channel_input(args.count + $, channel);
-        @each 3 memory[args.layer * STATE_LEN + $ * CHANNELS + channel] = bitcast<u32>(last[$]);
+        @each 3 memory[args.place + $ * CHANNELS + channel] = bitcast<u32>(last[$]);
     }
 }
 
@@ -149,10 +148,10 @@ fn gate(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     floats[at] = value * rms_factor(workgroup_sum(thread, DIM, value * value), DIM) * weight * silu(z);
 }
 
-// Copies a layer of the state that is bound in place of the dense weights.
+// Copies a block's part of the state that is bound in place of the dense weights.
 @compute @workgroup_size(256)
 fn snapshot(@builtin(global_invocation_id) id: vec3<u32>) {
     if !halted() && id.x < STATE_LEN {
-        memory[args.layer * STATE_LEN + id.x] = dense[args.layer * STATE_LEN + id.x];
+        memory[args.place + id.x] = dense[args.place + id.x];
     }
 }

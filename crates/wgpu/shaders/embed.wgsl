@@ -15,8 +15,8 @@ fn work(block: u32, token: u32, thread: u32, subgroup: u32) {
     load_book(thread);
     workgroupBarrier();
     for (var g = thread; g < part.cols / 32u; g += THREADS) {
-        let w = group_at(token * part.row_bytes, g);
-        store16(token, g * 32u, decoded(w.low, w.scale.x, w.offset.x));
-        store16(token, g * 32u + 16u, decoded(w.high, w.scale.y, w.offset.y));
+        let w = group_at(part.weights + token * part.row_bytes, g);
+        store16(args.first + token, g * 32u, decoded(w.low, w.scale.x, w.offset.x));
+        store16(args.first + token, g * 32u + 16u, decoded(w.high, w.scale.y, w.offset.y));
     }
 }

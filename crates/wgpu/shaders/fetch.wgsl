@@ -23,10 +23,10 @@ fn fetch(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) 
     }
     atomicStore(&taken, args.at.x);
     workgroupBarrier();
-    // This layer's own arrivals are being written meanwhile.
+    // This block's own arrivals are being written meanwhile.
     for (var i = args.at.x + thread; i < args.at.y; i += 256u) {
         let arrival = ints[ARRIVALS + i];
-        if arrival != ABSENT && arrival / EXPERTS != args.layer {
+        if arrival != ABSENT && arrival / EXPERTS != args.place {
             atomicAdd(&taken, 1u);
         }
     }
@@ -51,7 +51,7 @@ fn fetch(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) 
     if id.x == 0u && thread == 0u {
         ints[LANDED + id.y] = slot;
         if lands {
-            ints[ARRIVALS + spare] = args.layer * EXPERTS + expert;
+            ints[ARRIVALS + spare] = args.place * EXPERTS + expert;
         } else {
             ints[HALT] = args.ticket;
         }

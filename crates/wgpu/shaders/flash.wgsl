@@ -60,13 +60,19 @@ fn row_of_quarters(row: u32) -> vec4<f32> {
     return vec4(quarters[row * 4u], quarters[row * 4u + 1u], quarters[row * 4u + 2u], quarters[row * 4u + 3u]);
 }
 
+// The length of the run that a token leads, or 0. Runs start with a span, and at every multiple of RUN.
+fn run_of(token: u32) -> u32 {
+    let extent = ints[TOKENS + token * 3u + 2u];
+    return select(0u, min(RUN - token % RUN, extent / 2u), extent % 2u == 1u || token % RUN == 0u);
+}
+
 // A workgroup for each TOGETHER query heads of one KV head, each token, and each of `at.x` splits of its pages. Only
 // those of the tokens that lead a run have work.
 @compute @workgroup_size(THREADS)
 fn flash(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32,
          @builtin(subgroup_id) subgroup: u32) {
     let token = args.first + id.y;
-    let run = ints[TOKENS + token * 3u + 2u];
+    let run = run_of(token);
     let position = position_of(token);
     let len = position + run;
     if halted() || run == 0u || id.z * 64u >= len {

@@ -1,4 +1,4 @@
-// Prepares one row of input for a product of many tokens. A group of 32 inputs becomes eight vectors of floats; for
+// Prepares one row of input for a GEMM. A group of 32 inputs becomes eight vectors of floats; for
 // integer products, two of bytes and one with their scale and the sums of their halves; or four of F16 numbers, for
 // which a row that has no norm is divided by its own size, so that none overflows.
 

@@ -11,7 +11,7 @@ struct Part {
     // 0, or for a matrix of the routed experts 1 (gate), 2 (up) or 3 (down).
     routed: u32,
     // Offsets into `floats`.
-    source: u32,
+    input: u32,
     output: u32,
     output_stride: u32,
     book: u32,
@@ -35,17 +35,25 @@ fn input_row(output_row: u32) -> u32 {
     return select(output_row, output_row / TOP_K, part.is_routed && part.routed != 3u);
 }
 
+// The activations, of which the host names one.
+fn swiglu(gate: vec4<f32>, up: vec4<f32>) -> vec4<f32> {
+    return up * vec4(silu(gate.x), silu(gate.y), silu(gate.z), silu(gate.w));
+}
+
+fn no_activation(gate: vec4<f32>, up: vec4<f32>) -> vec4<f32> {
+    return up;
+}
+
 // Four inputs, before any norm.
 fn input4(row: u32, col: u32) -> vec4<f32> {
     if INPUT_GATED {
-        let at = part.source + row * 2u * part.cols + col;
-        let gate = floats4(at);
-        return floats4(at + part.cols) * vec4(silu(gate.x), silu(gate.y), silu(gate.z), silu(gate.w));
+        let at = part.input + row * 2u * part.cols + col;
+        return ACTIVATION(floats4(at), floats4(at + part.cols));
     }
     if INPUT_PICKED {
-        return floats4(part.source + ints[OUTPUTS + row] * part.cols + col);
+        return floats4(part.input + ints[OUTPUTS + row] * part.cols + col);
     }
-    return floats4(part.source + row * part.cols + col);
+    return floats4(part.input + row * part.cols + col);
 }
 
 fn norm_weights(col: u32) -> vec4<f32> {

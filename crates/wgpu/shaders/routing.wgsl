@@ -13,6 +13,14 @@ fn sortable(score: f32) -> u32 {
     return select(bits | 0x80000000u, 0u - bits, bits > 0x80000000u);
 }
 
+// A weighting takes the offset of a token's scores, and the rank of one of its best experts.
+fn softmax(scores: u32, rank: u32) -> f32 {
+    let top = floats[scores + best[0]];
+    var total = 0.0;
+    @each TOP_K total += exp(floats[scores + best[$]] - top);
+    return exp(floats[scores + best[rank]] - top) / total;
+}
+
 // A workgroup for each token. The TOP_K-th best of the threads' own best scores rules out most experts, and the
 // rest are ranked against each other.
 @compute @workgroup_size(64)
@@ -63,18 +71,14 @@ fn choose(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index)
     }
     workgroupBarrier();
     if thread < TOP_K {
-        let top = floats[scores + best[0]];
-        var total = 0.0;
-        @each TOP_K total += exp(floats[scores + best[$]] - top);
-        let weight = exp(floats[scores + best[thread]] - top);
         ints[CHOSEN + token * TOP_K + thread] = best[thread];
-        floats[ROUTE_WEIGHTS + token * TOP_K + thread] = weight / total;
+        floats[ROUTE_WEIGHTS + token * TOP_K + thread] = WEIGHTING(scores, thread);
         let skipped = args.count - min(args.count, SHORT_STEP);
         if token >= skipped {
-            ints[HISTORY + (args.layer * SHORT_STEP + token - skipped) * TOP_K + thread] = best[thread];
+            ints[HISTORY + args.place * SHORT_STEP * MOST_TOP_K + (token - skipped) * TOP_K + thread] = best[thread];
         }
     }
-    if SHARED_WIDTH != 0u && thread == 0u {
+    if HAS_SHARED && thread == 0u {
         floats[SHARED_GATES + token] = sigmoid(shared_score);
     }
 }
@@ -116,8 +120,7 @@ fn sort(@builtin(local_invocation_index) thread: u32) {
     }
 }
 
-// A thread for each float of the residual stream. `at.x` and `at.y` say whether the routed and shared branches count.
-// `at.z` is a direction to steer by, or 0.
+// A thread for each float of the residual stream. Unless `at.x` is 0, the dense weights are a direction to steer by.
 @compute @workgroup_size(64)
 fn combine(@builtin(global_invocation_id) id: vec3<u32>) {
     if halted() || id.x >= HIDDEN {
@@ -126,16 +129,16 @@ fn combine(@builtin(global_invocation_id) id: vec3<u32>) {
     let token = id.y;
     let residual = floats[RESIDUAL + token * HIDDEN + id.x];
     var steering = 0.0;
-    if args.at.z != 0u {
-        steering = dense_float(args.at.z, id.x);
-    }
-    let shared_part = floats[SHARED_GATES + token] * floats[SHARED_OUTER + token * HIDDEN + id.x];
-    var sum = select(0.0, shared_part, args.at.y != 0u);
     if args.at.x != 0u {
-        @each TOP_K as i {
-            let pair = token * TOP_K + i;
-            sum += floats[ROUTE_WEIGHTS + pair] * floats[ROUTED_OUTER + pair * HIDDEN + id.x];
-        }
+        steering = dense_float(0u, id.x);
     }
-    floats[RESIDUAL + token * HIDDEN + id.x] = residual + sum * RESIDUAL_SCALE + steering;
+    var sum = 0.0;
+    if HAS_SHARED {
+        sum = floats[SHARED_GATES + token] * floats[SHARED_OUTER + token * HIDDEN + id.x];
+    }
+    @each TOP_K as i {
+        let pair = token * TOP_K + i;
+        sum += floats[ROUTE_WEIGHTS + pair] * floats[ROUTED_OUTER + pair * HIDDEN + id.x];
+    }
+    floats[RESIDUAL + token * HIDDEN + id.x] = residual + sum * BLOCK_SCALE + steering;
 }

@@ -1,4 +1,4 @@
-// The tokens that one workgroup of a product for many tokens takes.
+// The tokens that one workgroup of a GEMM takes.
 
 struct Tile {
     // The byte address of the matrix.
@@ -13,7 +13,7 @@ var<workgroup> factors: array<f32, TILE_TOKENS>;
 
 // Fills those lists and the code book. A barrier must follow.
 fn open_tile(number: u32, thread: u32) -> Tile {
-    var first = number * TILE_TOKENS;
+    var first = args.first + number * TILE_TOKENS;
     var tile = Tile(part.weights, min(TILE_TOKENS, args.count - first));
     if part.is_routed {
         if number >= ints[TILE_COUNT] {

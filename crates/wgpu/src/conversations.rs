@@ -1,68 +1,74 @@
 //! States and pages on the device.
 //!
-//! A state is a buffer of its own. Pages lie in one buffer for each attention layer, so that one dispatch reaches them
+//! A state is a buffer of its own. Pages lie in one buffer for each attention block, so that one dispatch reaches them
 //! all; those buffers are replaced by larger or smaller ones as pages and states compete for the budget.
 
-use redlite_backend::{KvType, PAGE_TOKENS, PageId, Result, StateId};
-use redlite_model::Model;
+use redlite_backend::{KvType, PAGE_TOKENS, PageId, Result, StateId, StateLayout};
+use redlite_model::{Model, Op};
 use wgpu::BindGroup;
 
 use crate::gpu::{Buffer, Gpu};
-use crate::pages::Layout;
+use crate::pages::PageFormat;
 use crate::program::Bindings;
 
 /// Fewer bytes of unused pages are not worth moving the others for.
 const LEAST_SLACK: u64 = 4 << 20;
 
 /// The sizes of states and pages.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Sizes {
     pub state_bytes: usize,
+    /// With the padding of its parts.
     pub page_bytes: usize,
-    layers: usize,
-    /// Of one page in one layer.
-    layer_bytes: u64,
+    layout: StateLayout,
+    /// A page's parts: each attention block, and how it holds keys and values.
+    parts: Vec<(usize, PageFormat)>,
+    /// Of the largest part.
+    part_bytes: u64,
     /// That one buffer can hold.
     most_pages: u64,
-    layout: Layout,
 }
 
 impl Sizes {
     pub fn new(model: &Model, kv: KvType, buffer_bytes: u64) -> Self {
-        let (layout, layers) = (Layout::new(model, kv), model.attention_layers());
-        let layer_bytes = 4 * layout.words();
+        let layout = StateLayout::new(model, kv);
+        let parts = model.blocks.iter().enumerate().filter_map(|(number, block)| match &block.op {
+            Op::Attention(attention) => Some((number, PageFormat::new(attention.shape, kv))),
+            _ => None,
+        });
+        let parts: Vec<_> = parts.collect();
+        let part_bytes = parts.iter().map(|part| part.1.bytes()).fold(0, u64::max);
         Self {
-            state_bytes: model.recurrent_layers() * model.shape.delta_net.state_len() * size_of::<f32>(),
-            page_bytes: layers * layer_bytes,
-            layers,
-            layer_bytes: layer_bytes as u64,
-            most_pages: buffer_bytes / layer_bytes as u64,
+            state_bytes: layout.state_bytes(),
+            page_bytes: parts.iter().map(|part| part.1.bytes() as usize).sum(),
+            most_pages: buffer_bytes / part_bytes.max(1),
             layout,
+            parts,
+            part_bytes,
         }
-    }
-
-    /// Bytes of a conversation.
-    pub fn conversation(&self, tokens: usize) -> u64 {
-        (self.state_bytes + tokens.div_ceil(PAGE_TOKENS) * self.page_bytes) as u64
     }
 
     /// The largest buffer that a conversation needs.
     pub fn largest(&self, tokens: usize) -> u64 {
-        (self.state_bytes as u64).max(tokens.div_ceil(PAGE_TOKENS) as u64 * self.layer_bytes)
+        (self.state_bytes as u64).max(tokens.div_ceil(PAGE_TOKENS) as u64 * self.part_bytes)
     }
 
-    /// The memory that a budget needs, given that one layer's pages exist twice while they move.
+    /// The memory that a budget needs, given that one block's pages exist twice while they move.
     pub fn with_growth(&self, budget: u64) -> u64 {
-        budget + budget.checked_div(self.layers as u64).unwrap_or(0)
+        budget + scaled(budget, self.part_bytes, self.page_bytes.max(1) as u64)
     }
 
     /// The budget that some memory allows.
     pub fn without_growth(&self, room: u64) -> u64 {
-        match self.layers as u64 {
+        match self.page_bytes as u64 {
             0 => room,
-            layers => (room / (layers + 1) * layers).min(self.most_pages * self.page_bytes as u64),
+            page => scaled(room, page, page + self.part_bytes).min(self.most_pages * page),
         }
     }
+}
+
+fn scaled(bytes: u64, share: u64, whole: u64) -> u64 {
+    (u128::from(bytes) * u128::from(share) / u128::from(whole)) as u64
 }
 
 /// One conversation's recurrent state.
@@ -89,12 +95,13 @@ pub struct Conversations {
     budget: u64,
     bindings: Bindings,
     states: Vec<Option<State>>,
-    /// For each page, its place in every layer's buffer.
+    /// For each page, its place in every buffer.
     places: Vec<Option<u32>>,
     free_places: Vec<u32>,
     capacity: u64,
-    layers: Vec<(Buffer, BindGroup)>,
-    /// A move of the pages that has reached only some layers, for want of memory.
+    /// One for each part of a page.
+    buffers: Vec<(Buffer, BindGroup)>,
+    /// A move of the pages that has reached only some buffers, for want of memory.
     unfinished: Option<Move>,
     /// The old places of the pages in that move, in order.
     moving: Vec<u32>,
@@ -104,13 +111,13 @@ pub struct Conversations {
 #[derive(Clone, Copy)]
 struct Move {
     capacity: u64,
-    layers_done: usize,
+    done: usize,
 }
 
 impl Conversations {
     pub fn new(sizes: Sizes, budget: u64, bindings: Bindings) -> Self {
-        let (states, places, free_places, layers, moving) = Default::default();
-        Self { sizes, budget, bindings, states, places, free_places, capacity: 0, layers, unfinished: None, moving }
+        let (states, places, free_places, buffers, moving) = Default::default();
+        Self { sizes, budget, bindings, states, places, free_places, capacity: 0, buffers, unfinished: None, moving }
     }
 
     pub fn state(&self, state: StateId) -> &State {
@@ -122,9 +129,13 @@ impl Conversations {
         self.places[page.0 as usize].expect("the page is live")
     }
 
-    /// The pages of an attention layer.
-    pub fn pages(&self, index: usize) -> &BindGroup {
-        &self.layers[index].1
+    pub fn layout(&self) -> &StateLayout {
+        &self.sizes.layout
+    }
+
+    /// The pages of an attention block.
+    pub fn pages(&self, block: usize) -> &BindGroup {
+        &self.buffers[self.sizes.parts.partition_point(|part| part.0 < block)].1
     }
 
     /// How many pages the budget allows beside the states, and `more` states.
@@ -206,27 +217,27 @@ impl Conversations {
 
     fn move_pages(&mut self, gpu: &mut Gpu, capacity: u64) -> Result<()> {
         self.settle(gpu)?;
-        self.unfinished = Some(Move { capacity, layers_done: 0 });
+        self.unfinished = Some(Move { capacity, done: 0 });
         self.moving = self.live_places();
         self.settle(gpu)
     }
 
-    /// Ends a move, one layer at a time. It must succeed before any page is used.
+    /// Ends a move, one buffer at a time. It must succeed before any page is used.
     pub fn settle(&mut self, gpu: &mut Gpu) -> Result<()> {
-        let Some(Move { capacity, layers_done }) = self.unfinished else { return Ok(()) };
-        let each = self.sizes.layer_bytes;
-        for index in layers_done..self.sizes.layers {
+        let Some(Move { capacity, done }) = self.unfinished else { return Ok(()) };
+        for index in done..self.sizes.parts.len() {
+            let each = self.sizes.parts[index].1.bytes();
             let buffer = gpu.buffer(capacity * each)?;
             let mut to = 0;
             for run in self.moving.chunk_by(|a, b| a + 1 == *b) {
-                let (old, len) = (&self.layers[index].0.raw, run.len() as u64 * each);
+                let (old, len) = (&self.buffers[index].0.raw, run.len() as u64 * each);
                 gpu.copies().copy_buffer_to_buffer(old, u64::from(run[0]) * each, &buffer.raw, to, len);
                 to += len;
             }
             gpu.wait()?;
             let group = self.bindings.memory(&buffer);
-            self.layers.splice(index..self.layers.len().min(index + 1), [(buffer, group)]);
-            self.unfinished = Some(Move { capacity, layers_done: index + 1 });
+            self.buffers.splice(index..self.buffers.len().min(index + 1), [(buffer, group)]);
+            self.unfinished = Some(Move { capacity, done: index + 1 });
         }
         for place in self.places.iter_mut().flatten() {
             *place = self.moving.partition_point(|earlier| earlier < place) as u32;
@@ -237,36 +248,43 @@ impl Conversations {
         Ok(())
     }
 
-    /// The byte at which a page starts in every layer's buffer.
-    fn start(&self, page: PageId) -> u64 {
-        u64::from(self.place(page)) * self.sizes.layer_bytes
+    /// Of each part of a page: its block, its format, its buffer, and the byte at which it starts there.
+    fn parts(&self, page: PageId) -> impl Iterator<Item = (usize, PageFormat, &Buffer, u64)> {
+        let (place, parts) = (u64::from(self.place(page)), self.sizes.parts.iter().zip(&self.buffers));
+        parts.map(move |(&(block, format), (buffer, _))| (block, format, buffer, place * format.bytes()))
     }
 
     pub fn copy_page(&mut self, gpu: &mut Gpu, from: PageId, to: PageId) -> Result<()> {
         self.settle(gpu)?;
         // A buffer cannot be copied to itself.
-        let (len, between) = (self.sizes.layer_bytes, gpu.buffer(self.sizes.layer_bytes)?);
-        for (buffer, _) in &self.layers {
-            gpu.copies().copy_buffer_to_buffer(&buffer.raw, self.start(from), &between.raw, 0, len);
-            gpu.copies().copy_buffer_to_buffer(&between.raw, 0, &buffer.raw, self.start(to), len);
+        let between = gpu.buffer(self.sizes.part_bytes)?;
+        for ((_, format, buffer, from), (.., to)) in self.parts(from).zip(self.parts(to)) {
+            gpu.copies().copy_buffer_to_buffer(&buffer.raw, from, &between.raw, 0, format.bytes());
+            gpu.copies().copy_buffer_to_buffer(&between.raw, 0, &buffer.raw, to, format.bytes());
         }
         Ok(())
     }
 
     pub fn read_page(&mut self, gpu: &mut Gpu, page: PageId) -> Result<Vec<f32>> {
         self.settle(gpu)?;
-        let (len, gathered) = (self.sizes.layer_bytes, gpu.buffer(self.sizes.page_bytes as u64)?);
-        for (index, (buffer, _)) in (0..).zip(&self.layers) {
-            gpu.copies().copy_buffer_to_buffer(&buffer.raw, self.start(page), &gathered.raw, index * len, len);
+        let (gathered, mut end) = (gpu.buffer(self.sizes.page_bytes as u64)?, 0);
+        for (_, format, buffer, start) in self.parts(page) {
+            gpu.copies().copy_buffer_to_buffer(&buffer.raw, start, &gathered.raw, end, format.bytes());
+            end += format.bytes();
         }
         let words: Vec<u32> = gpu.read_words(&gathered, 0, self.sizes.page_bytes / 4)?;
-        Ok(words.chunks(len as usize / 4).flat_map(|layer| self.sizes.layout.decode(layer)).collect())
+        let (mut values, mut rest) = (vec![0.0; self.layout().page_len()], &words[..]);
+        for &(block, format) in &self.sizes.parts {
+            values[self.layout().numbers(block)].copy_from_slice(&format.decode(rest));
+            rest = &rest[format.words()..];
+        }
+        Ok(values)
     }
 
     pub fn write_page(&mut self, gpu: &mut Gpu, page: PageId, values: &[f32]) -> Result<()> {
         self.settle(gpu)?;
-        let (layout, at) = (self.sizes.layout, self.start(page) as usize / 4);
-        let mut layers = self.layers.iter().zip(values.chunks(layout.numbers()));
-        layers.try_for_each(|((buffer, _), values)| gpu.write_words(buffer, at, &layout.encode(values)))
+        self.parts(page).try_for_each(|(block, format, buffer, start)| {
+            gpu.write_words(buffer, start as usize / 4, &format.encode(&values[self.layout().numbers(block)]))
+        })
     }
 }

@@ -1,10 +1,10 @@
 //! The best GPU, and its sets of kernels from the fastest to the plainest.
 
-use redlite_backend::{Backend, Device, Kernels, KvType, Options, Progress, Result};
+use redlite_backend::{Device, Inspect, Kernels, KvType, Options, Progress, Result};
 use redlite_model::Model;
 
 use crate::hardware::{self, Hardware};
-use crate::shader::Variant;
+use crate::kernel::Variant;
 use crate::{NAME, Wgpu};
 
 /// A GPU that no model is on yet.
@@ -68,7 +68,7 @@ impl Device for Adapter {
         model: &Model,
         options: &Options,
         progress: Progress,
-    ) -> Result<Box<dyn Backend>> {
+    ) -> Result<Box<dyn Inspect>> {
         Ok(Box::new(self.put(kernels, model, options, progress)?))
     }
 }

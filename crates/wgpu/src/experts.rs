@@ -11,16 +11,17 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use redlite_backend::planner::Backing;
 use redlite_backend::{ExpertStats, Result};
 use redlite_experts::{Cache, Lease, Place, Policy, Regions};
 use redlite_gguf::Extent;
-use redlite_model::Model;
+use redlite_model::{Model, Moe};
 use wgpu::BindGroup;
 
-pub use self::supply::{Backing, Supply};
-use crate::gpu::{Buffer, Gpu, Source};
+pub use self::supply::Supply;
+use crate::gpu::{Buffer, Gpu, Payload};
 use crate::hardware::SLACK;
-use crate::pools::{Pool, Pools, offsets};
+use crate::pools::{Pool, Pools, offsets, top_k};
 use crate::program::Bindings;
 use crate::scratch::{MOST_SPARES, Scratch};
 
@@ -28,43 +29,46 @@ use crate::scratch::{MOST_SPARES, Scratch};
 const ABSENT: u32 = u32::MAX;
 /// One slot in so many is spare: for the 80B in 4 GiB, three times a token's usual misses.
 const SLOTS_PER_SPARE: usize = 32;
-/// Bytes of guesses that are read between two looks at the GPU.
-const GUESS_BYTES: usize = 8 << 20;
+/// Bytes that are prefetched between two looks at the GPU.
+const PREFETCH_BYTES: usize = 8 << 20;
 
 /// One pool's buffer and its slots.
 struct Shelf {
     buffer: Buffer,
     as_memory: BindGroup,
-    /// By the cache's number for a slot: its address, and `layer × experts + expert`.
+    /// By the cache's number for a slot: its address, and `moe × experts + expert`.
     slots: Vec<(u32, Option<usize>)>,
     /// Its part of the list of spare slots.
     spares: Range<usize>,
 }
 
-/// What a kernel needs to fetch a layer's experts.
+/// What a kernel needs to fetch a block's experts.
 pub struct Landing {
     pub from: BindGroup,
     pub to: BindGroup,
     pub spares: Range<usize>,
 }
 
-/// The experts on the device.
+/// The experts on the device. A `moe` is a block's number among the MoE blocks.
 pub struct Experts {
     model: Model,
+    moes: Vec<Moe>,
+    /// Experts in each.
+    count: usize,
     pools: Pools,
     shelves: Vec<Shelf>,
     pub supply: Supply,
     cache: Cache,
-    /// What kernels may be reading, and what has been guessed.
+    /// What kernels may be reading, and what has been prefetched.
     leases: Vec<Lease>,
-    /// `[layer][expert][matrix]`, as the kernels will see it once the `stale` layers have been written.
+    /// `[moe][expert][matrix]`, as the kernels will see it once the `stale` blocks have been written.
     table: Vec<[u32; 3]>,
     stale: BTreeSet<usize>,
     /// The addresses of the spare slots, and whether the kernels have yet to be told that they are all empty.
     spares: (Vec<u32>, bool),
     /// How often each expert has been chosen.
     uses: Vec<u64>,
-    /// How many distinct experts the last layer that was noted chose, if they fitted together.
+    /// How many distinct experts the last block that was noted chose, if they fitted together.
     last_wanted: usize,
     stats: ExpertStats,
 }
@@ -72,9 +76,11 @@ pub struct Experts {
 impl Experts {
     /// Empty slots.
     pub fn new(gpu: &Gpu, bindings: &Bindings, model: &Model, pools: Pools, backing: Backing) -> Result<Self> {
-        let all = model.layers.len() * model.shape.experts;
+        let all = model.routed_experts();
         let mut experts = Self {
             model: model.clone(),
+            moes: model.moes().cloned().collect(),
+            count: model.experts_per_moe(),
             shelves: Vec::new(),
             supply: Supply::new(gpu, bindings, model, backing)?,
             cache: Cache::new(&[], 0, &[], Policy::default()),
@@ -99,7 +105,7 @@ impl Experts {
             let mut addresses = (0..slots as u64).map(|slot| (first as u64 + slot * slot_bytes) as u32);
             let start = spares.len();
             if let Supply::Pinned(_) = supply {
-                let count = slots.saturating_sub(model.shape.top_k).div_ceil(SLOTS_PER_SPARE);
+                let count = slots.saturating_sub(top_k(model)).div_ceil(SLOTS_PER_SPARE);
                 spares.extend(addresses.by_ref().take(count.min(MOST_SPARES * slots / pools.slots())));
             }
             let slots = addresses.map(|address| (address, None)).collect();
@@ -120,9 +126,9 @@ impl Experts {
         let slots: Vec<_> = self.shelves.iter().map(|shelf| shelf.slots.len()).collect();
         self.leases.clear();
         self.stats.evictions += self.cache.counters().evictions;
-        self.cache = Cache::new(&self.pools.of_layer, self.model.shape.experts, &slots, Policy::default());
+        self.cache = Cache::new(&self.pools.of_moe, self.count, &slots, Policy::default());
         self.table.fill([ABSENT; 3]);
-        self.stale.extend(0..self.model.layers.len());
+        self.stale.extend(0..self.moes.len());
         self.empty_spares();
     }
 
@@ -138,8 +144,8 @@ impl Experts {
     /// The bytes of the slots that hold an expert.
     pub fn filled_bytes(&self) -> u64 {
         let filled = |(number, pool): (usize, &Pool)| {
-            let layer = self.pools.of_layer.iter().position(|&of| of == number)?;
-            Some((pool.slots - self.cache.empty_slots(layer)) as u64 * pool.slot_bytes)
+            let moe = self.pools.of_moe.iter().position(|&of| of == number)?;
+            Some((pool.slots - self.cache.empty_slots(moe)) as u64 * pool.slot_bytes)
         };
         self.pools.pools.iter().enumerate().filter_map(filled).sum()
     }
@@ -154,7 +160,7 @@ impl Experts {
 
     /// Fills a cache that has a slot for every expert, which then needs no more watching.
     pub fn make_resident(&mut self, gpu: &mut Gpu) -> Result<()> {
-        (0..self.model.layers.len()).try_for_each(|layer| self.load_layer(gpu, layer))?;
+        (0..self.moes.len()).try_for_each(|moe| self.load(gpu, moe))?;
         self.pools.is_resident = true;
         Ok(())
     }
@@ -167,90 +173,90 @@ impl Experts {
         matches!(self.supply, Supply::Pinned(_))
     }
 
-    fn shelf(&self, layer: usize) -> &Shelf {
-        &self.shelves[self.pools.of_layer[layer]]
+    fn shelf(&self, moe: usize) -> &Shelf {
+        &self.shelves[self.pools.of_moe[moe]]
     }
 
-    /// The buffer in which a layer's experts are.
-    pub fn buffer(&self, layer: usize) -> &Buffer {
-        &self.shelf(layer).buffer
+    /// The buffer in which a block's experts are.
+    pub fn buffer(&self, moe: usize) -> &Buffer {
+        &self.shelf(moe).buffer
     }
 
-    /// The most experts of a layer that the host can bring at once.
-    pub fn slots(&self, layer: usize) -> usize {
-        self.shelf(layer).slots.len()
+    /// The most experts of a block that the host can bring at once.
+    pub fn slots(&self, moe: usize) -> usize {
+        self.shelf(moe).slots.len()
     }
 
-    pub fn landing(&self, layer: usize) -> Option<Landing> {
-        let (Supply::Pinned(pinned), shelf) = (&self.supply, self.shelf(layer)) else { return None };
+    pub fn landing(&self, moe: usize) -> Option<Landing> {
+        let (Supply::Pinned(pinned), shelf) = (&self.supply, self.shelf(moe)) else { return None };
         // With no spare slots, every miss halts the step.
         let (from, spares) =
-            pinned.layers.get(layer).map_or((&pinned.nothing, 0..0), |found| (&found.1, shelf.spares.clone()));
+            pinned.moes.get(moe).map_or((&pinned.nothing, 0..0), |found| (&found.1, shelf.spares.clone()));
         Some(Landing { from: from.clone(), to: shelf.as_memory.clone(), spares })
     }
 
-    /// Reads all of a layer's experts to where they stay, on the device or pinned, as part of loading.
-    pub fn load_layer(&mut self, gpu: &mut Gpu, layer: usize) -> Result<()> {
+    /// Reads all of a block's experts to where they stay, on the device or pinned, as part of loading.
+    pub fn load(&mut self, gpu: &mut Gpu, moe: usize) -> Result<()> {
         if let Supply::Pinned(pinned) = &mut self.supply {
-            return supply::read_layer(&self.model, layer, &mut pinned.layers[layer].0);
+            return supply::read_moe(&self.model, &self.moes[moe], &mut pinned.moes[moe].0);
         }
         let stats = self.stats;
-        self.bring(gpu, layer, &Vec::from_iter(0..self.model.shape.experts as u32))?;
+        self.bring(gpu, moe, &Vec::from_iter(0..self.count as u32))?;
         self.stats = stats;
         Ok(())
     }
 
-    /// Notes what a step's tokens chose in a layer, and gives the distinct experts: first those that are here.
-    pub fn note(&mut self, layer: usize, chosen: &[u32]) -> Vec<u32> {
-        let (top_k, first) = (self.model.shape.top_k, layer * self.model.shape.experts);
+    /// Notes what a step's tokens chose in a block, and gives the distinct experts: first those that are here.
+    pub fn note(&mut self, moe: usize, chosen: &[u32]) -> Vec<u32> {
+        let (top_k, first) = (self.moes[moe].router.top_k, moe * self.count);
         if !self.is_resident() {
-            self.cache.record(layer, chosen, top_k);
+            self.cache.record(moe, chosen, top_k);
             chosen.iter().for_each(|&expert| self.uses[first + expert as usize] += 1);
         }
         if let Supply::Host(store) = &self.supply {
-            store.record(layer, chosen, top_k);
+            store.record(moe, chosen, top_k);
         }
         let is_absent = |expert: u32| !self.pools.is_resident && self.table[first + expert as usize][0] == ABSENT;
         let mut distinct = chosen.to_vec();
         distinct.sort_unstable_by_key(|&expert| (is_absent(expert), expert));
         distinct.dedup();
         self.stats.hits += distinct.partition_point(|&expert| !is_absent(expert)) as u64;
-        self.last_wanted = if distinct.len() <= self.slots(layer) { distinct.len() } else { 0 };
+        self.last_wanted = if distinct.len() <= self.slots(moe) { distinct.len() } else { 0 };
         distinct
     }
 
     /// Makes sure that some experts are here, and stay until the next call. The GPU must be idle.
-    pub fn bring(&mut self, gpu: &mut Gpu, layer: usize, experts: &[u32]) -> Result<()> {
+    pub fn bring(&mut self, gpu: &mut Gpu, moe: usize, experts: &[u32]) -> Result<()> {
         self.leases.clear();
-        self.lease(gpu, layer, experts).map(|had_room| assert!(had_room, "no other transaction is open"))
+        self.lease(gpu, moe, experts).map(|had_room| assert!(had_room, "no other transaction is open"))
     }
 
     /// Brings experts into slots that have no lease, and leases them. False if there are too few.
-    fn lease(&mut self, gpu: &mut Gpu, layer: usize, experts: &[u32]) -> Result<bool> {
-        let Some(reservation) = self.cache.prepare(layer, experts) else { return Ok(false) };
+    fn lease(&mut self, gpu: &mut Gpu, moe: usize, experts: &[u32]) -> Result<bool> {
+        let Some(reservation) = self.cache.prepare(moe, experts) else { return Ok(false) };
         let misses: Vec<_> = reservation.places().iter().filter(|place| !place.hit).copied().collect();
         misses.iter().for_each(|&place| self.strike(place));
-        self.fill(gpu, layer, &misses)?;
+        self.fill(gpu, moe, &misses)?;
         self.leases.push(reservation.commit());
-        misses.iter().for_each(|&place| self.enter(layer, place));
+        misses.iter().for_each(|&place| self.enter(moe, place));
         Ok(true)
     }
 
-    /// Starts on a layer's experts before its routing is known, if the last layer wanted so many that a guess is
-    /// likelier right than wrong. The most used come first, for as long as the GPU is busy with that last layer.
-    pub fn read_ahead(&mut self, gpu: &mut Gpu, layer: usize) -> Result<()> {
-        let (count, first) = (self.model.shape.experts, layer * self.model.shape.experts);
-        if layer == 0 || 2 * self.last_wanted < count || self.is_pinned() {
+    /// Starts on a block's experts before its routing is known, if the last block wanted so many that each is
+    /// likelier wanted than not. The most used come first, for as long as the GPU is busy with that last block.
+    pub fn prefetch(&mut self, gpu: &mut Gpu, moe: usize) -> Result<()> {
+        let (count, first) = (self.count, moe * self.count);
+        if moe == 0 || 2 * self.last_wanted < count || self.is_pinned() {
             return Ok(());
         }
-        let mut guesses: Vec<_> = (0..count as u32).filter(|&e| self.table[first + e as usize][0] == ABSENT).collect();
-        guesses.sort_by_key(|&expert| Reverse(self.uses[first + expert as usize]));
-        guesses.truncate(self.last_wanted.min(self.slots(layer) / 4));
+        let mut likely: Vec<_> = (0..count as u32).filter(|&e| self.table[first + e as usize][0] == ABSENT).collect();
+        likely.sort_by_key(|&expert| Reverse(self.uses[first + expert as usize]));
+        likely.truncate(self.last_wanted.min(self.slots(moe) / 4));
         if let Supply::Host(store) = &self.supply {
-            store.prefetch(layer, guesses);
+            store.prefetch(moe, likely);
         } else if self.pools.direct {
-            for some in guesses.chunks(GUESS_BYTES.div_ceil(self.slot_bytes(layer) as usize)) {
-                if !self.lease(gpu, layer, some)? || !gpu.is_running() {
+            for some in likely.chunks(PREFETCH_BYTES.div_ceil(self.slot_bytes(moe) as usize)) {
+                if !self.lease(gpu, moe, some)? || !gpu.is_running() {
                     break;
                 }
             }
@@ -260,15 +266,15 @@ impl Experts {
 
     /// Takes in what the kernels have fetched, listed by spare slot. The GPU must be idle.
     pub fn adopt(&mut self, arrivals: &[u32]) {
-        let count = self.model.shape.experts;
+        let count = self.count;
         for (spare, &key) in arrivals[..self.spares.0.len()].iter().enumerate().filter(|(_, key)| **key != ABSENT) {
             self.leases.clear();
-            let (layer, expert) = (key as usize / count, key % count as u32);
-            let lease = self.cache.prepare(layer, &[expert]).expect("no other transaction is open").commit();
+            let (moe, expert) = (key as usize / count, key % count as u32);
+            let lease = self.cache.prepare(moe, &[expert]).expect("no other transaction is open").commit();
             let place = lease.places()[0];
             self.strike(place);
             std::mem::swap(&mut self.shelves[place.slot.pool].slots[place.slot.index].0, &mut self.spares.0[spare]);
-            self.enter(layer, place);
+            self.enter(moe, place);
             self.spares.1 = true;
         }
     }
@@ -277,39 +283,39 @@ impl Experts {
     fn strike(&mut self, place: Place) {
         if let Some(key) = self.shelves[place.slot.pool].slots[place.slot.index].1.take() {
             self.table[key] = [ABSENT; 3];
-            self.stale.insert(key / self.model.shape.experts);
+            self.stale.insert(key / self.count);
         }
     }
 
     /// Enters an expert that has arrived in the table.
-    fn enter(&mut self, layer: usize, place: Place) {
-        let key = layer * self.model.shape.experts + place.expert as usize;
+    fn enter(&mut self, moe: usize, place: Place) {
+        let key = moe * self.count + place.expert as usize;
         self.shelves[place.slot.pool].slots[place.slot.index].1 = Some(key);
         let lead = |extent| if self.pools.direct { Regions::lead(extent) as u64 } else { 0 };
-        self.table[key] = self.regions_of(layer, place).map(|(at, extent)| (at + lead(extent)) as u32);
-        self.stale.insert(layer);
+        self.table[key] = self.regions_of(moe, place).map(|(at, extent)| (at + lead(extent)) as u32);
+        self.stale.insert(moe);
         self.stats.misses += 1;
-        let bytes = self.model.layers[layer].moe.routed.expert_bytes() as u64;
-        self.stats.bytes_read += if self.supply.pinned(layer).is_some() { 0 } else { bytes };
+        let bytes = self.moes[moe].routed.expert_bytes() as u64;
+        self.stats.bytes_read += if self.supply.pinned(moe).is_some() { 0 } else { bytes };
         self.stats.bytes_uploaded += if matches!(self.supply, Supply::Host(_) | Supply::Pinned(_)) { bytes } else { 0 };
     }
 
-    /// The bytes of a slot that one of a layer's experts takes.
-    fn slot_bytes(&self, layer: usize) -> u64 {
-        offsets(self.model.layers[layer].moe.routed.tensors(), self.pools.direct).1
+    /// The bytes of a slot that one of a block's experts takes.
+    fn slot_bytes(&self, moe: usize) -> u64 {
+        offsets(self.moes[moe].routed.tensors(), self.pools.direct).1
     }
 
     fn address(&self, place: Place) -> u64 {
         self.shelves[place.slot.pool].slots[place.slot.index].0.into()
     }
 
-    fn regions_of(&self, layer: usize, place: Place) -> [(u64, Extent); 3] {
-        supply::regions(&self.model, layer, place.expert, self.address(place), self.pools.direct)
+    fn regions_of(&self, moe: usize, place: Place) -> [(u64, Extent); 3] {
+        supply::regions(&self.moes[moe], place.expert, self.address(place), self.pools.direct)
     }
 
-    fn fill(&self, gpu: &mut Gpu, layer: usize, misses: &[Place]) -> Result<()> {
-        let (buffer, regions) = (self.buffer(layer), |place: &Place| self.regions_of(layer, *place));
-        match (&self.supply, self.supply.pinned(layer)) {
+    fn fill(&self, gpu: &mut Gpu, moe: usize, misses: &[Place]) -> Result<()> {
+        let (buffer, regions) = (self.buffer(moe), |place: &Place| self.regions_of(moe, *place));
+        match (&self.supply, self.supply.pinned(moe)) {
             (Supply::Direct(reader), _) if self.pools.direct => {
                 let host = buffer.host().expect("unified memory is mapped");
                 let reads =
@@ -318,30 +324,30 @@ impl Experts {
                 unsafe { reader.read(reads) }?;
             }
             (_, Some((from, _))) => {
-                let (from, bytes) = (&from.raw, self.slot_bytes(layer));
+                let (from, bytes) = (&from.raw, self.slot_bytes(moe));
                 for &place in misses {
                     let at = u64::from(place.expert) * bytes;
                     gpu.copies().copy_buffer_to_buffer(from, at, &buffer.raw, self.address(place), bytes);
                 }
             }
             (Supply::Host(store), _) => {
-                for some in misses.chunks(store.slots(layer)) {
+                for some in misses.chunks(store.slots(moe)) {
                     let wanted: Vec<_> = some.iter().map(|place| place.expert).collect();
-                    let ready = store.fetch(layer, &wanted).expect("no other fetch is open").wait()?;
+                    let ready = store.fetch(moe, &wanted).expect("no other fetch is open").wait()?;
                     let mut found: Vec<_> = ready.experts().collect();
                     found.sort_unstable_by_key(|found| found.0);
-                    let sources = |place: &Place| {
+                    let payloads = |place: &Place| {
                         let matrices = found[found.partition_point(|found| found.0 < place.expert)].1;
-                        regions(place).into_iter().zip(matrices).map(|((at, _), bytes)| (at, Source::Bytes(bytes)))
+                        regions(place).into_iter().zip(matrices).map(|((at, _), bytes)| (at, Payload::Bytes(bytes)))
                     };
-                    gpu.write_runs(buffer, &some.iter().map(|place| sources(place).collect()).collect::<Vec<_>>())?;
+                    gpu.write_runs(buffer, &some.iter().map(|place| payloads(place).collect()).collect::<Vec<_>>())?;
                 }
             }
             _ => {
-                let each = self.pools.pools[self.pools.of_layer[layer]].slot_bytes;
+                let each = self.pools.pools[self.pools.of_moe[moe]].slot_bytes;
                 for run in misses.chunk_by(|&a, &b| self.address(a) + each == self.address(b)) {
-                    let sources = run.iter().flat_map(regions).map(|(at, e)| (at, Source::File(&self.model.file, e)));
-                    gpu.write(buffer, &sources.collect::<Vec<_>>())?;
+                    let payloads = run.iter().flat_map(regions).map(|(at, e)| (at, Payload::File(&self.model.file, e)));
+                    gpu.write(buffer, &payloads.collect::<Vec<_>>())?;
                 }
             }
         }
@@ -351,7 +357,7 @@ impl Experts {
     /// Brings the kernels' table and their list of spare slots up to date.
     pub fn publish(&mut self, gpu: &mut Gpu, tables: &Buffer, ints: &Buffer, scratch: &Scratch) -> Result<()> {
         if let (Some(first), Some(last)) = (self.stale.first(), self.stale.last()) {
-            let keys = first * self.model.shape.experts..(last + 1) * self.model.shape.experts;
+            let keys = first * self.count..(last + 1) * self.count;
             gpu.write_words(tables, scratch.slots + 3 * keys.start, &self.table[keys])?;
             self.stale.clear();
         }
@@ -367,7 +373,7 @@ impl Experts {
         if let Supply::Host(store) = &mut self.supply { Ok(store.warm()?) } else { Ok(false) }
     }
 
-    /// Whether each expert is here, as `[layer][expert]`.
+    /// Whether each expert is here, as `[moe][expert]`.
     pub fn published(&self) -> Vec<bool> {
         self.cache.published()
     }

@@ -68,12 +68,12 @@ impl Drop for Buffer {
 
 /// Bytes on their way to a buffer.
 #[derive(Clone, Copy)]
-pub enum Source<'a> {
+pub enum Payload<'a> {
     File(&'a Gguf, Extent),
     Bytes(&'a [u8]),
 }
 
-impl Source<'_> {
+impl Payload<'_> {
     pub fn len(&self) -> usize {
         match self {
             Self::File(_, extent) => extent.len,
@@ -90,19 +90,19 @@ impl Source<'_> {
     }
 }
 
-/// Copies whatever of `sources`, which are in order of address, falls in a window that starts at `start`.
-pub fn gather(mut window: &mut [u8], start: u64, sources: &[(u64, Source)]) -> Result<()> {
+/// Copies whatever of `payloads`, which are in order of address, falls in a window that starts at `start`.
+pub fn gather(mut window: &mut [u8], start: u64, payloads: &[(u64, Payload)]) -> Result<()> {
     let (len, mut at, mut tasks) = (window.len(), start, Vec::new());
-    for (address, source) in sources {
-        let (from, to) = (start.max(*address), (start + len as u64).min(address + source.len() as u64));
+    for (address, payload) in payloads {
+        let (from, to) = (start.max(*address), (start + len as u64).min(address + payload.len() as u64));
         if from < to {
             let (taken, rest) = window[(from - at) as usize..].split_at_mut((to - from) as usize);
             let skips = ((from - address) as usize..).step_by(TASK_BYTES);
-            tasks.extend(skips.zip(taken.chunks_mut(TASK_BYTES)).map(|(skip, into)| (source, skip, into)));
+            tasks.extend(skips.zip(taken.chunks_mut(TASK_BYTES)).map(|(skip, into)| (payload, skip, into)));
             (window, at) = (rest, to);
         }
     }
-    let run = |(source, skip, into): (&Source, usize, &mut [u8])| source.read(skip, into);
+    let run = |(payload, skip, into): (&Payload, usize, &mut [u8])| payload.read(skip, into);
     if len < TASK_BYTES { tasks.into_iter().try_for_each(run) } else { tasks.into_par_iter().try_for_each(run) }
 }
 
@@ -137,6 +137,13 @@ pub fn one_line(text: impl ToString) -> String {
     text.to_string().split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
+/// The features that a trace needs, or none if it is not asked for or the adapter lacks them.
+fn trace_features(adapter: &wgpu::Adapter) -> wgpu::Features {
+    let needed = wgpu::Features::TIMESTAMP_QUERY | wgpu::Features::TIMESTAMP_QUERY_INSIDE_PASSES;
+    let is_wanted = std::env::var_os("REDLITE_WGPU_TRACE").is_some();
+    if is_wanted && adapter.features().contains(needed) { needed } else { wgpu::Features::empty() }
+}
+
 /// An open device.
 pub struct Gpu {
     pub device: wgpu::Device,
@@ -160,7 +167,7 @@ impl Gpu {
     pub fn open(adapter: &wgpu::Adapter, hardware: Hardware, staging_bytes: u64) -> Result<Self> {
         let matrices = hardware.matrices.map_or(wgpu::Features::empty(), |_| Matrices::FEATURES) & adapter.features();
         let request = wgpu::DeviceDescriptor {
-            required_features: wgpu::Features::IMMEDIATES | matrices | crate::trace::features(adapter),
+            required_features: wgpu::Features::IMMEDIATES | matrices | trace_features(adapter),
             // SAFETY: this allows cooperative matrices, which only this crate's own kernels use, within their bounds.
             experimental_features: unsafe { wgpu::ExperimentalFeatures::enabled() },
             required_limits: adapter.limits(),
@@ -248,15 +255,15 @@ impl Gpu {
         self.copies.get_or_insert_with(|| self.device.create_command_encoder(&Default::default()))
     }
 
-    /// Writes sources, given in order of address, for later submissions to see. The gaps between them, and the rest of
+    /// Writes payloads, given in order of address, for later submissions to see. The gaps between them, and the rest of
     /// the last word, get arbitrary bytes. The first address is a multiple of 4.
-    pub fn write(&mut self, buffer: &Buffer, sources: &[(u64, Source)]) -> Result<()> {
-        let (Some(first), Some(last)) = (sources.first(), sources.last()) else { return Ok(()) };
+    pub fn write(&mut self, buffer: &Buffer, payloads: &[(u64, Payload)]) -> Result<()> {
+        let (Some(first), Some(last)) = (payloads.first(), payloads.last()) else { return Ok(()) };
         let (mut start, end) = (first.0, (last.0 + last.1.len() as u64).next_multiple_of(4));
         if buffer.host.is_some() {
             self.wait()?;
             // SAFETY: the GPU is idle, and the host keeps no reference into weights.
-            return gather(unsafe { buffer.bytes(start, (end - start) as usize) }, start, sources);
+            return gather(unsafe { buffer.bytes(start, (end - start) as usize) }, start, payloads);
         }
         while start < end {
             let len = (end - start).min(self.staging.raw.size());
@@ -264,7 +271,7 @@ impl Gpu {
                 self.wait()?;
             }
             // SAFETY: no unfinished copy uses the bytes past `staged`.
-            gather(unsafe { self.staging.bytes(self.staged, len as usize) }, start, sources)?;
+            gather(unsafe { self.staging.bytes(self.staged, len as usize) }, start, payloads)?;
             let (staging, staged) = (self.staging.raw.clone(), self.staged);
             self.copies().copy_buffer_to_buffer(&staging, staged, &buffer.raw, start, len);
             (start, self.staged) = (start + len, staged + len);
@@ -273,10 +280,10 @@ impl Gpu {
     }
 
     /// [`Gpu::write`] for each of many short lists, with the host's copying shared among threads.
-    pub fn write_runs(&mut self, buffer: &Buffer, runs: &[Vec<(u64, Source)>]) -> Result<()> {
-        let span = |run: &Vec<(u64, Source)>| {
-            let (start, (last, source)) = (run[0].0, run[run.len() - 1]);
-            (start, (last + source.len() as u64).next_multiple_of(4) - start)
+    pub fn write_runs(&mut self, buffer: &Buffer, runs: &[Vec<(u64, Payload)>]) -> Result<()> {
+        let span = |run: &Vec<(u64, Payload)>| {
+            let (start, (last, payload)) = (run[0].0, run[run.len() - 1]);
+            (start, (last + payload.len() as u64).next_multiple_of(4) - start)
         };
         let (room, staging) = (self.staging.raw.size(), self.staging.raw.clone());
         let longest = runs.iter().map(|run| span(run).1).fold(1, u64::max);
@@ -302,7 +309,7 @@ impl Gpu {
 
     /// Writes words, from word `at` on.
     pub fn write_words<T: bytemuck::Pod>(&mut self, buffer: &Buffer, at: usize, words: &[T]) -> Result<()> {
-        self.write(buffer, &[(at as u64 * 4, Source::Bytes(bytemuck::cast_slice(words)))])
+        self.write(buffer, &[(at as u64 * 4, Payload::Bytes(bytemuck::cast_slice(words)))])
     }
 
     /// Reads words, from word `at` on, once all that has been submitted is done.

@@ -1,7 +1,7 @@
 //! Red Lite's backend for any GPU: WGSL kernels on Metal under macOS, and on Vulkan elsewhere.
 //!
-//! The kernels are in `shaders/`. A step's operations are recorded as a list of dispatches, which runs when its results
-//! are wanted: in one submission if the experts are resident, and otherwise until it meets one that is missing.
+//! The kernels are in `shaders/`. A step's blocks are recorded as a list of dispatches, which runs when it is
+//! submitted: all at once if the experts are resident, and otherwise until it meets one that is missing.
 
 mod backend;
 mod books;
@@ -10,20 +10,21 @@ mod device;
 mod experts;
 mod gpu;
 mod hardware;
+mod kernel;
 mod pages;
 mod peaks;
 mod plan;
 mod pools;
 mod program;
+mod record;
 mod run;
 mod scratch;
 mod shader;
-mod source;
-mod step;
 mod trace;
 mod weights;
+mod wgsl;
 
-use redlite_backend::{Backend, Device, Error, Options, Plan, Progress, Result};
+use redlite_backend::{Device, Error, Inspect, Options, Plan, Progress, Result};
 use redlite_model::Model;
 
 pub use backend::Wgpu;
@@ -53,7 +54,7 @@ pub fn open() -> Result<Box<dyn Device>> {
 }
 
 /// Puts a model on the GPU, with its fastest kernels.
-pub fn load(model: &Model, options: &Options, progress: Progress) -> Result<Box<dyn Backend>> {
+pub fn load(model: &Model, options: &Options, progress: Progress) -> Result<Box<dyn Inspect>> {
     open()?.load(0, model, options, progress)
 }
 

@@ -1,14 +1,14 @@
-//! One layer of a page as `pages.wgsl` holds it, and its conversion to and from the layout of transfers.
+//! One block's part of a page as `pages.wgsl` holds it, and its conversion to and from the layout of transfers.
 
 use half::f16;
 use redlite_backend::{KvType, PAGE_TOKENS, Q8Block};
-use redlite_model::{AttentionShape, Model};
+use redlite_model::AttentionShape;
 
 /// Dimensions that lie together.
 const UNIT: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Layout {
+pub struct PageFormat {
     shape: AttentionShape,
     kv: KvType,
 }
@@ -21,9 +21,9 @@ struct Block {
     scale: usize,
 }
 
-impl Layout {
-    pub fn new(model: &Model, kv: KvType) -> Self {
-        Self { shape: model.shape.attention, kv }
+impl PageFormat {
+    pub fn new(shape: AttentionShape, kv: KvType) -> Self {
+        Self { shape, kv }
     }
 
     pub fn unit_words(&self) -> usize {
@@ -39,15 +39,15 @@ impl Layout {
         2 * PAGE_TOKENS * self.shape.kv_heads * (self.shape.head_dim / UNIT * self.unit_words() + self.scale_words())
     }
 
-    pub fn numbers(&self) -> usize {
-        2 * PAGE_TOKENS * self.shape.kv_width()
+    pub fn bytes(&self) -> u64 {
+        4 * self.words() as u64
     }
 
     /// In the order of transfers.
     fn blocks(self) -> impl Iterator<Item = Block> {
         let (heads, blocks, units) =
             (self.shape.kv_heads, self.shape.head_dim / KvType::BLOCK, self.shape.head_dim / UNIT);
-        (0..self.numbers() / KvType::BLOCK).map(move |index| {
+        (0..2 * PAGE_TOKENS * heads * blocks).map(move |index| {
             let (row, head, block) = (index / blocks / heads, index / blocks % heads, index % blocks);
             let (side, token) = (row / PAGE_TOKENS, row % PAGE_TOKENS);
             let start = (side * heads + head) * (self.words() / (2 * heads));

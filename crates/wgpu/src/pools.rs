@@ -1,4 +1,4 @@
-//! How the device's memory for routed experts is divided: layers draw on pools of slots, each pool one buffer.
+//! How the device's memory for routed experts is divided: MoE blocks draw on pools of slots, each pool one buffer.
 
 use std::collections::BTreeSet;
 
@@ -18,7 +18,7 @@ pub struct Pool {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pools {
     pub pools: Vec<Pool>,
-    pub of_layer: Vec<usize>,
+    pub of_moe: Vec<usize>,
     /// Whether misses are read from the file straight into their slots, which then have room for whole disk blocks.
     pub direct: bool,
     pub is_resident: bool,
@@ -35,52 +35,57 @@ pub fn offsets(tensors: [&ExpertTensor; 3], direct: bool) -> ([u64; 3], u64) {
     (starts, end)
 }
 
+/// The most experts that a token uses in a block.
+pub fn top_k(model: &Model) -> usize {
+    model.moes().map(|moe| moe.router.top_k).fold(0, usize::max)
+}
+
 fn slot_sizes(model: &Model, direct: bool) -> Vec<u64> {
-    model.layers.iter().map(|layer| offsets(layer.moe.routed.tensors(), direct).1).collect()
+    model.moes().map(|moe| offsets(moe.routed.tensors(), direct).1).collect()
 }
 
 /// A direct read keeps a matrix's place within its disk block, and kernels need it on a multiple of 16 bytes.
 fn can_read_directly(model: &Model, hardware: &Hardware) -> bool {
-    let mut tensors = model.layers.iter().flat_map(|layer| layer.moe.routed.tensors());
+    let mut tensors = model.moes().flat_map(|moe| moe.routed.tensors());
     hardware.unified && tensors.all(|tensor| tensor.extent(0).offset % 16 == 0 && tensor.stride % 16 == 0)
 }
 
 impl Pools {
-    /// The smallest cache: one token's experts for one layer.
+    /// The smallest cache: one token's experts for one block.
     pub fn least_bytes(model: &Model, hardware: &Hardware) -> u64 {
-        model.shape.top_k as u64 * slot_sizes(model, can_read_directly(model, hardware)).into_iter().fold(0, u64::max)
+        top_k(model) as u64 * slot_sizes(model, can_read_directly(model, hardware)).into_iter().fold(0, u64::max)
     }
 
-    /// A slot for every expert, if a buffer can hold a layer's.
+    /// A slot for every expert, if a buffer can hold a block's.
     pub fn resident(model: &Model, buffer_bytes: u64) -> Option<Self> {
-        let (slots, sizes) = (model.shape.experts, slot_sizes(model, false));
+        let (slots, sizes) = (model.experts_per_moe(), slot_sizes(model, false));
         let fits = sizes.iter().all(|size| size * slots as u64 <= buffer_bytes);
         let pools = sizes.iter().map(|&slot_bytes| Pool { slots, slot_bytes }).collect();
-        fits.then(|| Self { pools, of_layer: (0..sizes.len()).collect(), direct: false, is_resident: true })
+        fits.then(|| Self { pools, of_moe: (0..sizes.len()).collect(), direct: false, is_resident: true })
     }
 
-    /// A cache within `bytes`, which is at least [`Pools::least_bytes`]. Every layer has the same share of its experts,
-    /// and layers whose experts have one size share as few pools as the size of a buffer allows.
+    /// A cache within `bytes`, which is at least [`Pools::least_bytes`]. Every block has the same share of its experts,
+    /// and blocks whose experts have one size share as few pools as the size of a buffer allows.
     pub fn cache(model: &Model, hardware: &Hardware, bytes: u64, buffer_bytes: u64) -> Self {
         let direct = can_read_directly(model, hardware);
-        let (sizes, experts) = (slot_sizes(model, direct), model.shape.experts);
-        let per_layer = (bytes as f64 / sizes.iter().sum::<u64>() as f64).min(experts as f64);
-        let (mut pools, mut of_layer) = (Vec::new(), vec![0; sizes.len()]);
+        let (sizes, experts) = (slot_sizes(model, direct), model.experts_per_moe());
+        let per_moe = (bytes as f64 / sizes.iter().sum::<u64>() as f64).min(experts as f64);
+        let (mut pools, mut of_moe) = (Vec::new(), vec![0; sizes.len()]);
         for &slot_bytes in BTreeSet::from_iter(&sizes) {
-            let layers: Vec<_> = (0..sizes.len()).filter(|&layer| sizes[layer] == slot_bytes).collect();
+            let moes: Vec<_> = (0..sizes.len()).filter(|&moe| sizes[moe] == slot_bytes).collect();
             let most_slots = (buffer_bytes / slot_bytes) as usize;
-            let count = layers.len().div_ceil(((most_slots as f64 / per_layer) as usize).max(1));
-            for group in layers.chunks(layers.len().div_ceil(count)) {
-                group.iter().for_each(|&layer| of_layer[layer] = pools.len());
-                pools.push(Pool { slots: most_slots.min((per_layer * group.len() as f64) as usize), slot_bytes });
+            let count = moes.len().div_ceil(((most_slots as f64 / per_moe) as usize).max(1));
+            for group in moes.chunks(moes.len().div_ceil(count)) {
+                group.iter().for_each(|&moe| of_moe[moe] = pools.len());
+                pools.push(Pool { slots: most_slots.min((per_moe * group.len() as f64) as usize), slot_bytes });
             }
         }
-        if pools.iter().any(|pool| pool.slots < model.shape.top_k) {
+        if pools.iter().any(|pool| pool.slots < top_k(model)) {
             let slot_bytes = sizes.iter().copied().fold(0, u64::max);
             pools = vec![Pool { slots: (bytes.min(buffer_bytes) / slot_bytes) as usize, slot_bytes }];
-            of_layer.fill(0);
+            of_moe.fill(0);
         }
-        Self { pools, of_layer, direct, is_resident: false }
+        Self { pools, of_moe, direct, is_resident: false }
     }
 
     pub fn bytes(&self) -> u64 {

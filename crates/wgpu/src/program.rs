@@ -1,6 +1,7 @@
 //! Lists of dispatches, and the pipelines and bindings that they name.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use rayon::prelude::*;
@@ -8,10 +9,14 @@ use redlite_backend::Result;
 use wgpu::{BindGroup, BindGroupLayout, Device};
 
 use crate::gpu::{BLOCK_BYTES, Buffer, full, one_line};
-use crate::shader::{Kernel, Library};
+use crate::kernel::Kernel;
+use crate::shader::Library;
 use crate::trace::Trace;
 use crate::unavailable;
 
+/// Multiply-adds in one submission, unless one dispatch has more. At a fifth of a second on a slow GPU, that is well
+/// inside the two seconds after which a desktop resets it.
+pub const MOST_WORK: u64 = 1 << 35;
 /// Of a compiler's complaint, which may quote a whole kernel.
 const MOST_ERROR_CHARS: usize = 300;
 
@@ -26,15 +31,15 @@ pub struct Args {
     pub first: u32,
     pub count: u32,
     pub ticket: u32,
-    pub layer: u32,
+    pub place: u32,
 }
 
 impl Args {
     /// For the first `count` tokens, with the first few of `at`.
-    pub fn new(layer: usize, count: usize, first_of_at: &[u32]) -> Self {
+    pub fn new(count: usize, first_of_at: &[u32]) -> Self {
         let mut at = [0; 8];
         at[..first_of_at.len()].copy_from_slice(first_of_at);
-        Self { at, first: 0, count: count as u32, ticket: 0, layer: layer as u32 }
+        Self { at, first: 0, count: count as u32, ticket: 0, place: 0 }
     }
 }
 
@@ -48,6 +53,24 @@ pub struct Dispatch {
     pub grid: [usize; 3],
     /// About how many multiply-adds it does.
     pub work: u64,
+}
+
+/// The dispatches that use one block's routed experts. They can be repeated, and skip the experts that are absent.
+#[derive(Clone, Debug)]
+pub struct Gate {
+    /// The block's number among the MoE blocks.
+    pub moe: usize,
+    pub top_k: usize,
+    pub dispatches: Range<usize>,
+}
+
+/// What has been recorded and not yet run.
+#[derive(Debug, Default)]
+pub struct Program {
+    pub dispatches: Vec<Dispatch>,
+    pub gates: Vec<Gate>,
+    /// Rows of logits that it leaves.
+    pub outputs: usize,
 }
 
 /// The three groups of bindings in `common.wgsl`.
@@ -114,6 +137,7 @@ pub struct Pipelines {
     no_weights: BindGroup,
     /// For tests.
     pub edit: Option<Edit>,
+    pub checks: wgpu::ShaderRuntimeChecks,
 }
 
 impl Pipelines {
@@ -125,9 +149,10 @@ impl Pipelines {
             immediate_size: size_of::<Args>() as u32,
         });
         let (numbers, kernels, compiled) = Default::default();
+        let (edit, checks) = (None, wgpu::ShaderRuntimeChecks::unchecked());
         let mut pipelines =
-            Self { device, library, layout, numbers, kernels, compiled, scratch, no_memory, no_weights, edit: None };
-        pipelines.number(Kernel::Ends("tick"));
+            Self { device, library, layout, numbers, kernels, compiled, scratch, no_memory, no_weights, edit, checks };
+        pipelines.number(Kernel::Stream("tick"));
         pipelines
     }
 
@@ -178,8 +203,7 @@ impl Pipelines {
         let module = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
         // SAFETY: every loop and index is bounded by sizes that the model's description has checked, for which the
         // buffers were made. No value of a weight reaches an address but through a mask or a ranking.
-        let module =
-            unsafe { self.device.create_shader_module_trusted(module, wgpu::ShaderRuntimeChecks::unchecked()) };
+        let module = unsafe { self.device.create_shader_module_trusted(module, self.checks) };
         self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: None,
             layout: Some(&self.layout),

@@ -1,48 +1,24 @@
 //! Runs recorded dispatches, and brings the experts that they want.
 //!
 //! With resident experts the host waits once. Otherwise a short step runs ahead: the kernel that meets a missing expert
-//! halts all that follow, and the host fetches it and goes on from there. A long step would miss in every layer, so it
-//! stops before each layer's experts. If the card can read them all from the host's memory, a short step halts only when
+//! halts all that follow, and the host fetches it and goes on from there. A long step would miss in every block, so it
+//! stops before each block's experts. If the card can read them all from the host's memory, a short step halts only when
 //! it runs out of spare slots.
 //!
 //! Every pass counts itself on the device, and no report is believed unless it has the count of those submitted.
 
-use std::collections::VecDeque;
-use std::ops::Range;
+mod ahead;
 
 use redlite_backend::{Error, Result};
 use redlite_model::Model;
 
+use self::ahead::Ahead;
 use crate::NAME;
 use crate::experts::Experts;
 use crate::gpu::{Buffer, Gpu, show_to_host};
-use crate::program::{Dispatch, Pipelines};
-use crate::scratch::{MOST_SPARES, SHORT_STEP, Scratch, TICKS};
+use crate::program::{Dispatch, Gate, MOST_WORK, Pipelines, Program};
+use crate::scratch::{SHORT_STEP, Scratch, TICKS};
 use crate::trace::Trace;
-
-/// Multiply-adds in one submission, unless one dispatch has more. At a fifth of a second on a slow GPU, that is well
-/// inside the two seconds after which a desktop resets it.
-pub const MOST_WORK: u64 = 1 << 35;
-/// A step that runs ahead puts one more layer in each submission for every so many that have not missed.
-const PATIENCE: usize = 8;
-/// Of the layers in one such submission. The host looks at each one's routing while the next runs.
-const MOST_GATES: usize = 12;
-
-/// The dispatches that use one layer's routed experts. They can be repeated, and skip the experts that are absent.
-#[derive(Clone, Debug)]
-pub struct Gate {
-    pub layer: usize,
-    pub dispatches: Range<usize>,
-}
-
-/// What has been recorded and not yet run.
-#[derive(Debug, Default)]
-pub struct Program {
-    pub dispatches: Vec<Dispatch>,
-    pub gates: Vec<Gate>,
-    /// Rows of logits that it leaves.
-    pub outputs: usize,
-}
 
 /// What a submission shows the host.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,6 +46,20 @@ struct Spare {
     commands: wgpu::CommandBuffer,
 }
 
+/// A program that has been submitted and not yet waited for.
+struct Flight {
+    course: Course,
+    tokens: usize,
+    /// Words of the residual stream that it will show.
+    hidden: usize,
+}
+
+enum Course {
+    /// All of it is on its way, with these gates.
+    Through(Vec<Gate>),
+    Ahead(Ahead),
+}
+
 /// Counts since loading.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
@@ -88,14 +78,14 @@ pub struct Runner {
     /// Two reports, each a copy of the start of `ints`, then the residual stream and the logits.
     readback: Buffer,
     scratch: Scratch,
-    top_k: usize,
     hidden: usize,
     vocab: usize,
     /// Words of the residual stream that the host has, as they now are.
     pub shown_hidden: usize,
+    flight: Option<Flight>,
     spare: Option<Spare>,
     trace: Option<Trace>,
-    /// Layers since the last that missed.
+    /// MoE blocks since the last that missed.
     streak: usize,
     /// The count of passes that each report must show.
     due: [u32; 2],
@@ -116,7 +106,7 @@ impl Runner {
         scratch: Scratch,
     ) -> Result<Self> {
         let ([floats, ints, tables], readback) = (buffers, gpu.on_host(scratch.readback_bytes())?);
-        let (top_k, vocab, counts) = (model.shape.top_k, model.shape.vocab, Counts::default());
+        let (vocab, counts) = (model.shape.vocab, Counts::default());
         Ok(Self {
             trace: Trace::new(&gpu)?,
             gpu,
@@ -127,10 +117,10 @@ impl Runner {
             tables,
             readback,
             scratch,
-            top_k,
             hidden: model.shape.hidden,
             vocab,
             shown_hidden: 0,
+            flight: None,
             spare: None,
             streak: 0,
             due: [0; 2],
@@ -147,7 +137,8 @@ impl Runner {
 
     /// Gets ready for a step, whatever became of the last.
     pub fn recover(&mut self) -> Result<()> {
-        self.pace = None;
+        self.finish()?;
+        (self.pace, self.shown_hidden) = (None, 0);
         if self.has_failed {
             self.gpu.wait()?;
             self.gpu.write_words(&self.ints, 0, &[0, self.counts.submissions as u32])?;
@@ -168,7 +159,8 @@ impl Runner {
 
     /// Floats that the last program left, from the end of the reports on.
     fn shown(&self, at: usize, len: usize) -> &[f32] {
-        // SAFETY: only `run` has the GPU write them, and it returns when the GPU is idle.
+        assert!(self.flight.is_none(), "the step has not been waited for");
+        // SAFETY: only a program in flight has the GPU write them, and there is none.
         bytemuck::cast_slice(unsafe { self.readback.bytes(4 * (2 * self.scratch.sorted + at) as u64, 4 * len) })
     }
 
@@ -192,100 +184,75 @@ impl Runner {
         bytemuck::pod_collect_to_vec(bytes)
     }
 
-    /// Runs a program for a step of `tokens` to its end.
-    pub fn run(&mut self, mut program: Program, tokens: usize) -> Result<()> {
-        if program.dispatches.is_empty() {
+    /// Starts a program for a step of `tokens`.
+    pub fn submit(&mut self, program: Program, tokens: usize) -> Result<()> {
+        self.finish()?;
+        // What a long step has sent already is proved only by a report.
+        if self.pace.take().is_none() && program.dispatches.is_empty() {
             return Ok(());
         }
         self.pipelines.compile()?;
         // An MTP head needs the residual stream after every step.
         let hidden = Some(tokens * self.hidden).filter(|&words| words <= self.scratch.shown_hidden).unwrap_or(0);
         let logits = program.outputs * (self.vocab + self.scratch.columns);
-        let showing = Showing { hidden, logits, ..Showing::routing(0, self.scratch.chosen + tokens * self.top_k) };
+        let showing = Showing { hidden, logits, ..self.routing(tokens) };
         self.shown_hidden = 0;
-        let outcome = match self.experts.is_resident() || program.gates.is_empty() {
-            true => self.run_through(program, showing, tokens),
-            false => self.run_ahead(&mut program, showing, tokens),
+        let started = match self.experts.is_resident() || program.gates.is_empty() {
+            true => self.start_through(program.dispatches, showing, tokens).map(|()| Course::Through(program.gates)),
+            false => self.start_ahead(program, showing).map(Course::Ahead),
         };
-        self.has_failed |= outcome.is_err();
-        outcome.and(self.gpu.wait()).inspect(|()| self.shown_hidden = hidden)
+        self.flight = Some(Flight { course: started.inspect_err(|_| self.abandon())?, tokens, hidden });
+        Ok(())
     }
 
-    fn run_through(&mut self, program: Program, showing: Showing, tokens: usize) -> Result<()> {
-        let Program { dispatches, gates, .. } = program;
+    /// Sees the submitted program to its end, if there is one.
+    pub fn finish(&mut self) -> Result<()> {
+        let Some(Flight { course, tokens, hidden }) = self.flight.take() else { return Ok(()) };
+        let outcome = match course {
+            Course::Through(gates) => self.end_through(&gates, tokens),
+            Course::Ahead(ahead) => self.end_ahead(ahead, tokens),
+        };
+        outcome.inspect_err(|_| self.abandon())?;
+        self.shown_hidden = hidden;
+        Ok(())
+    }
+
+    fn abandon(&mut self) {
+        self.has_failed = true;
+        // A device that has failed says so again.
+        let _ = self.gpu.wait();
+    }
+
+    fn routing(&self, tokens: usize) -> Showing {
+        Showing::routing(0, self.scratch.chosen + tokens * self.scratch.top_k)
+    }
+
+    fn start_through(&mut self, dispatches: Vec<Dispatch>, showing: Showing, tokens: usize) -> Result<()> {
         let is_short = tokens <= SHORT_STEP && self.trace.is_none();
         match self.spare.take().filter(|spare| spare.showing == showing && spare.dispatches == dispatches) {
             Some(spare) => self.start(spare.commands, Some(showing))?,
-            None => self.submit(&dispatches, Some(showing))?,
+            None => self.dispatch(&dispatches, Some(showing))?,
         };
-        // The next step is probably the same, and the host has nothing else to do.
+        // The next step is probably the same, and the GPU is busy meanwhile.
         if is_short && showing.logits > 0 && dispatches.iter().map(|dispatch| dispatch.work).sum::<u64>() <= MOST_WORK {
             self.spare = Some(Spare { commands: self.encode(&dispatches, Some(showing)), dispatches, showing });
         }
-        self.wait()?;
+        Ok(())
+    }
+
+    fn end_through(&mut self, gates: &[Gate], tokens: usize) -> Result<()> {
+        self.rest()?;
         self.prove(0)?;
         // Of a long step the host sees only the last tokens' experts, which is no loss when none is ever evicted.
-        self.note_hits(&gates, 0, tokens.min(SHORT_STEP));
+        self.note_hits(gates, 0, tokens.min(SHORT_STEP));
         Ok(())
     }
 
-    fn run_ahead(&mut self, program: &mut Program, showing: Showing, tokens: usize) -> Result<()> {
-        let Program { dispatches, gates, .. } = program;
-        for (ticket, gate) in (1..).zip(&*gates) {
-            dispatches[gate.dispatches.start].args.ticket = ticket;
-        }
-        // Of the dispatches, how many are on their way; of the gates, how many are, and how many have been passed.
-        let (mut sent, mut gates_sent, mut passed) = (0, 0, 0);
-        // While the host looks at one submission's report, the next keeps the GPU busy.
-        let (mut under_way, mut report, mut stride) = (VecDeque::new(), 0, 0);
-        loop {
-            while under_way.len() < 2 && sent < dispatches.len() {
-                // An idle GPU waits while the first submission is encoded, so that one is short.
-                stride = MOST_GATES.min(2 * stride + 2).min(1 + self.streak / PATIENCE);
-                gates_sent = gates.len().min(gates_sent + stride);
-                let (end, showing) = match gates_sent == gates.len() {
-                    true => (dispatches.len(), Showing { report, ..showing }),
-                    false => (gates[gates_sent - 1].dispatches.end, Showing::routing(report, showing.words)),
-                };
-                under_way.push_back((self.submit(&dispatches[sent..end], Some(showing))?, report, gates_sent));
-                (sent, report) = (end, 1 - report);
-            }
-            let Some((submission, shown, gates_run)) = under_way.pop_front() else { return self.rest(1 - report) };
-            self.gpu.wait_for(submission)?;
-            self.prove(shown)?;
-            let halted = (self.reported(shown, 0, 1)[0] as usize).checked_sub(1);
-            if halted.is_some() {
-                // The halt is an old one if the copy that cleared it was dropped, which only a wait finds out.
-                self.gpu.wait()?;
-            }
-            let reached = halted.unwrap_or(gates_run);
-            self.note_hits(&gates[passed..reached], shown, tokens);
-            (self.streak, passed) = (self.streak + reached - passed, reached);
-            if let Some(gate) = halted.map(|number| &gates[number]) {
-                under_way.clear();
-                self.rest(shown)?;
-                self.gpu.write_words(&self.ints, 0, &[0u32])?;
-                dispatches[gate.dispatches.start].args.ticket = 0;
-                self.serve(gate, dispatches, self.reported(shown, self.scratch.chosen, tokens * self.top_k))?;
-                (sent, gates_sent, passed, stride) = (gate.dispatches.start, reached + 1, reached + 1, 0);
-                // With all its spare slots back, a card that fetches for itself will get far.
-                self.streak = if self.experts.is_pinned() { self.streak } else { 0 };
-            }
-        }
-    }
-
-    /// Lets the GPU come to rest, and adopts the experts that it has fetched, which this report lists.
-    fn rest(&mut self, report: usize) -> Result<()> {
-        self.wait()?;
-        self.experts.adopt(&self.reported(report, self.scratch.arrivals, MOST_SPARES));
-        Ok(())
-    }
-
-    /// Starts a long step's program, but for the dispatch that steering may yet join, and waits for the part before.
+    /// Starts what a long step has recorded, and waits for the part before.
     pub fn run_paced(&mut self, program: &mut Program) -> Result<()> {
         self.pipelines.compile()?;
-        let dispatches: Vec<_> = program.dispatches.drain(..program.dispatches.len() - 1).collect();
-        let started = self.submit(&dispatches, None)?;
+        let dispatches = std::mem::take(&mut program.dispatches);
+        let started = self.dispatch(&dispatches, None)?;
         std::mem::replace(&mut self.pace, started).map_or(Ok(()), |before| self.gpu.wait_for(Some(before)))
     }
 
@@ -298,39 +265,36 @@ impl Runner {
 
     fn reach(&mut self, gate: &Gate, program: &mut Program, tokens: usize) -> Result<()> {
         let dispatches = std::mem::take(&mut program.dispatches);
-        self.submit(
-            &dispatches[..gate.dispatches.start],
-            Some(Showing::routing(0, self.scratch.chosen + tokens * self.top_k)),
-        )?;
-        self.experts.read_ahead(&mut self.gpu, gate.layer).and(self.wait())?;
+        self.dispatch(&dispatches[..gate.dispatches.start], Some(self.routing(tokens)))?;
+        self.experts.prefetch(&mut self.gpu, gate.moe).and(self.rest())?;
         self.prove(0)?;
-        self.serve(gate, &dispatches, self.reported(0, self.scratch.chosen, tokens * self.top_k))?;
+        self.serve(gate, &dispatches, self.reported(0, self.scratch.chosen, tokens * gate.top_k))?;
         program.dispatches = dispatches[gate.dispatches.start..].to_vec();
         Ok(())
     }
 
     /// Brings a gate's experts. If they do not fit together it runs the gate for all but the last of them.
     fn serve(&mut self, gate: &Gate, dispatches: &[Dispatch], chosen: Vec<u32>) -> Result<()> {
-        let wanted = self.experts.note(gate.layer, &chosen);
-        for (round, some) in wanted.chunks(self.experts.slots(gate.layer)).enumerate() {
+        let wanted = self.experts.note(gate.moe, &chosen);
+        for (round, some) in wanted.chunks(self.experts.slots(gate.moe)).enumerate() {
             if round > 0 {
-                self.submit(&dispatches[gate.dispatches.clone()], None)?;
-                self.wait()?;
+                self.dispatch(&dispatches[gate.dispatches.clone()], None)?;
+                self.rest()?;
             }
-            self.experts.bring(&mut self.gpu, gate.layer, some)?;
+            self.experts.bring(&mut self.gpu, gate.moe, some)?;
         }
         Ok(())
     }
 
     fn note_hits(&mut self, gates: &[Gate], report: usize, tokens: usize) {
         for gate in gates {
-            let at = self.scratch.history + gate.layer * SHORT_STEP * self.top_k;
-            self.experts.note(gate.layer, &self.reported(report, at, tokens * self.top_k));
+            let at = self.scratch.history_of(gate.moe);
+            self.experts.note(gate.moe, &self.reported(report, at, tokens * gate.top_k));
         }
     }
 
     /// Lets the GPU come to rest.
-    fn wait(&mut self) -> Result<()> {
+    fn rest(&mut self) -> Result<()> {
         self.counts.waits += 1;
         self.gpu.wait()
     }
@@ -347,19 +311,19 @@ impl Runner {
     }
 
     /// Starts dispatches, in as few submissions as a watchdog allows, and gives the last.
-    fn submit(&mut self, dispatches: &[Dispatch], showing: Option<Showing>) -> Result<Option<wgpu::SubmissionIndex>> {
+    fn dispatch(&mut self, dispatches: &[Dispatch], showing: Option<Showing>) -> Result<Option<wgpu::SubmissionIndex>> {
         let (mut first, mut work) = (0, 0);
         for (number, dispatch) in dispatches.iter().enumerate() {
             if (work > 0 && work + dispatch.work > MOST_WORK) || number - first == Trace::MOST_DISPATCHES {
-                self.submit_together(&dispatches[first..number], None)?;
+                self.dispatch_together(&dispatches[first..number], None)?;
                 (first, work) = (number, 0);
             }
             work += dispatch.work;
         }
-        self.submit_together(&dispatches[first..], showing)
+        self.dispatch_together(&dispatches[first..], showing)
     }
 
-    fn submit_together(
+    fn dispatch_together(
         &mut self,
         dispatches: &[Dispatch],
         showing: Option<Showing>,

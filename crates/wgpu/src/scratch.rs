@@ -1,12 +1,12 @@
-//! Where everything lies in the working buffers. Offsets are in words.
+//! Where everything lies in the working buffers. Offsets are in words, and each area suits the largest block.
 
 use redlite_backend::PAGE_TOKENS;
-use redlite_model::Model;
+use redlite_model::{AttentionShape, DeltaNetShape, Model, Op, Rope};
 
 use crate::books::BOOKS;
-use crate::shader::Numbers;
+use crate::kernel::Numbers;
 
-/// A step of up to this many tokens takes the narrow kernels, and runs ahead of the expert cache.
+/// A step of up to this many tokens takes GEMVs, and runs ahead of the expert cache.
 pub const SHORT_STEP: usize = 8;
 /// Attention splits the pages of few tokens until it has this many pieces of work for each KV head.
 pub const ATTENTION_PIECES: usize = 256;
@@ -43,8 +43,8 @@ impl Bump {
 pub struct Scratch {
     /// `[token][hidden]`.
     pub residual: usize,
-    /// `[token][pair][cosine, sine]` of the rotary encoding.
-    pub turns: usize,
+    /// `[token][pair][cosine, sine]` of each distinct rotary encoding.
+    pub turns: Vec<(Rope, usize)>,
     /// `[token][experts + 1]`; the last is the shared expert's.
     pub scores: usize,
     /// `[token][top_k]`.
@@ -53,7 +53,7 @@ pub struct Scratch {
     pub shared_gates: usize,
     /// By row of `packed`: what its F16 numbers have been divided by.
     pub factors: usize,
-    /// The start of the area that an MTP head's join, a mixer, the experts and the logits use in turn.
+    /// The start of the area that an MTP head's join, a mixer, an FFN, the experts and the logits use in turn.
     pub work: usize,
     /// `[token][hidden]` that an MTP head takes, and `[token][2 × hidden]` that it joins.
     pub previous: usize,
@@ -64,6 +64,9 @@ pub struct Scratch {
     pub between: usize,
     /// `[token]` of the input of a mixer's output matrix.
     pub mixed: usize,
+    /// `[token][gate, up][width]`, and `[token][width]` of a short step.
+    pub ffn_inner: usize,
+    pub ffn_activated: usize,
     /// `[token][top_k][gate, up][width]`.
     pub routed_inner: usize,
     /// `[token][top_k][hidden]`.
@@ -72,9 +75,11 @@ pub struct Scratch {
     pub shared_outer: usize,
     pub floats: usize,
 
-    /// `[layer][SHORT_STEP][top_k]`: the experts of the last tokens. The word at 0 says which gate has halted the step.
+    /// The most experts that a token uses in a block.
+    pub top_k: usize,
+    /// For each MoE block, [`Scratch::history_of`]. The word at 0 says which gate has halted the step.
     pub history: usize,
-    /// For each spare slot, `layer × experts + expert` of what a kernel has fetched into it, and then its address.
+    /// For each spare slot, `moe × experts + expert` of what a kernel has fetched into it, and then its address.
     pub arrivals: usize,
     pub spares: usize,
     /// `[token][top_k]`.
@@ -88,13 +93,14 @@ pub struct Scratch {
     pub tiles: usize,
     /// `[output row]`: its token. The host writes from here on.
     pub outputs: usize,
-    /// `[token][position, offset of its span's pages, length of the run that it leads]`, and then those lists of pages.
+    /// `[token][position, offset of its span's pages, extent]`, and then those lists of pages. The extent is twice the
+    /// tokens from this one to its span's end, plus 1 for a span's first.
     pub tokens: usize,
     pub ints: usize,
 
     pub packed: usize,
 
-    /// `[layer][expert][gate, up, down]`: byte addresses.
+    /// `[moe][expert][gate, up, down]`: byte addresses.
     pub slots: usize,
     pub tables: usize,
 
@@ -108,45 +114,68 @@ pub struct Scratch {
     pub shown_hidden: usize,
 }
 
+fn most<T>(items: &[T], size: impl Fn(&T) -> usize) -> usize {
+    items.iter().map(size).max().unwrap_or(0)
+}
+
 impl Scratch {
     pub fn new(model: &Model, limits: Limits) -> Self {
-        let (shape, n, layers) = (model.shape, limits.tokens, model.layers.len());
-        let (attention, net, pairs) = (shape.attention, shape.delta_net, n * shape.top_k);
-        let mut floats = Bump::default();
-        let [residual, turns, scores, route_weights, shared_gates, factors] =
-            [shape.hidden, attention.rope.dims, shape.experts + 1, shape.top_k, 1, shape.top_k]
-                .map(|each| floats.take(n * each));
+        let (mut attentions, mut nets, mut ffn_width, mut moes) = (Vec::new(), Vec::new(), 0, Vec::new());
+        for block in &model.blocks {
+            match &block.op {
+                Op::Attention(attention) => attentions.push(attention.shape),
+                Op::DeltaNet(net) => nets.push(net.shape),
+                Op::Ffn(ffn) => ffn_width = ffn.width().max(ffn_width),
+                Op::Moe(moe) => moes.push(&**moe),
+                Op::Steer(_) => {}
+            }
+        }
+        let (shape, n, experts) = (model.shape, limits.tokens, model.experts_per_moe());
+        let top_k = most(&moes, |moe| moe.router.top_k);
+        let (pairs, mut floats, mut turns) = (n * top_k, Bump::default(), Vec::<(Rope, usize)>::new());
+        let residual = floats.take(n * shape.hidden);
+        for &AttentionShape { rope, .. } in &attentions {
+            if turns.iter().all(|known| known.0 != rope) {
+                turns.push((rope, floats.take(n * rope.dims)));
+            }
+        }
+        let [scores, route_weights, shared_gates, factors] =
+            [experts + 1, top_k, 1, top_k.max(1)].map(|each| floats.take(n * each));
 
-        let (mut join, mut mixer, mut moe) = (floats, floats, floats);
+        let (mut join, mut mixer, mut ffn, mut moe) = (floats, floats, floats, floats);
         let joined = if model.mtp.is_some() { shape.hidden } else { 0 };
         let [previous, paired] = [joined, 2 * joined].map(|each| join.take(n * each));
-        let mixed_width = attention.query_width().max(net.value_width());
-        let partials = n.max(ATTENTION_PIECES) * attention.heads * (attention.head_dim + 2);
-        let projected = mixer.take(n * Self::attention_stride(model).max(Self::delta_net_stride(model)));
-        let [between, mixed] = [partials.max(n * net.channels()), n * mixed_width].map(|words| mixer.take(words));
+        let mixed_width = most(&attentions, AttentionShape::query_width).max(most(&nets, DeltaNetShape::value_width));
+        let partials = n.max(ATTENTION_PIECES) * most(&attentions, |shape| shape.heads * (shape.head_dim + 2));
+        let stride = most(&attentions, Self::attention_stride).max(most(&nets, Self::delta_net_stride));
+        let [projected, between, mixed] =
+            [n * stride, partials.max(n * most(&nets, DeltaNetShape::channels)), n * mixed_width]
+                .map(|words| mixer.take(words));
+        let [ffn_inner, ffn_activated] = [2 * n, SHORT_STEP].map(|rows| ffn.take(rows * ffn_width));
+        let routed_width = most(&moes, |moe| moe.router.top_k * moe.expert_width());
+        let shared_width = most(&moes, |moe| moe.shared_width());
         let [routed_inner, routed_outer, shared_inner, shared_outer] =
-            [pairs * 2 * shape.expert_width, pairs * shape.hidden, n * 2 * shape.shared_width, n * shape.hidden]
-                .map(|words| moe.take(words));
+            [2 * routed_width, top_k * shape.hidden, 2 * shared_width, shape.hidden].map(|each| moe.take(n * each));
         let columns = MOST_COLUMNS.min(shape.vocab.div_ceil(4));
         let logits = limits.output_rows * (shape.vocab + columns);
 
         let mut ints = Bump(4);
         let page_lists = limits.output_rows * limits.context.div_ceil(PAGE_TOKENS);
         let [history, arrivals, spares, chosen, sorted, landed, tile_count, tiles, outputs, tokens] = [
-            layers * SHORT_STEP * shape.top_k,
+            moes.len() * SHORT_STEP * top_k,
             MOST_SPARES,
             MOST_SPARES,
             pairs,
             pairs,
-            SHORT_STEP * shape.top_k,
+            SHORT_STEP * top_k,
             1,
-            3 * (pairs / Numbers::Floats.tile_tokens() + shape.experts),
+            3 * (pairs / Numbers::Floats.tile_tokens() + experts),
             limits.output_rows,
             3 * n + page_lists,
         ]
         .map(|words| ints.take(words));
 
-        let widest = [shape.hidden + joined, mixed_width, shape.top_k * shape.expert_width, shape.shared_width];
+        let widest = [shape.hidden + joined, mixed_width, ffn_width, routed_width, shared_width];
         Self {
             residual,
             turns,
@@ -165,11 +194,14 @@ impl Scratch {
             projected,
             between,
             mixed,
+            ffn_inner,
+            ffn_activated,
             routed_inner,
             routed_outer,
             shared_inner,
             shared_outer,
-            floats: join.0.max(mixer.0).max(moe.0).max(floats.0 + logits),
+            floats: join.0.max(mixer.0).max(ffn.0).max(moe.0).max(floats.0 + logits),
+            top_k,
             history,
             chosen,
             sorted,
@@ -180,20 +212,29 @@ impl Scratch {
             ints: ints.0,
             packed: n * widest.into_iter().fold(0, usize::max),
             slots: BOOKS.words.len(),
-            tables: BOOKS.words.len() + layers * shape.experts * 3,
+            tables: BOOKS.words.len() + model.routed_experts() * 3,
             embedded: (n * model.embedding.row_bytes()) as u64,
             logits,
         }
     }
 
+    /// Where one of the model's rotary encodings has its turns.
+    pub fn turns_of(&self, rope: Rope) -> usize {
+        self.turns.iter().find(|known| known.0 == rope).expect("a block has it").1
+    }
+
+    /// Where a MoE block leaves the experts of up to [`SHORT_STEP`] last tokens, as `[token][its own top_k]`.
+    pub fn history_of(&self, moe: usize) -> usize {
+        self.history + moe * SHORT_STEP * self.top_k
+    }
+
     /// A token's queries, keys, values and gates.
-    pub fn attention_stride(model: &Model) -> usize {
-        2 * (model.shape.attention.query_width() + model.shape.attention.kv_width())
+    pub fn attention_stride(shape: &AttentionShape) -> usize {
+        2 * (shape.query_width() + shape.kv_width())
     }
 
     /// A token's channels, z, beta and alpha.
-    pub fn delta_net_stride(model: &Model) -> usize {
-        let net = model.shape.delta_net;
+    pub fn delta_net_stride(net: &DeltaNetShape) -> usize {
         net.channels() + net.value_width() + 2 * net.value_heads
     }
 

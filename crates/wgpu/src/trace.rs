@@ -7,13 +7,6 @@ use wgpu::{CommandEncoder, Features, QuerySet};
 
 use crate::gpu::{Buffer, Gpu, show_to_host};
 
-/// The features that a trace needs, or none if it is not asked for or the adapter lacks them.
-pub fn features(adapter: &wgpu::Adapter) -> Features {
-    let needed = Features::TIMESTAMP_QUERY | Features::TIMESTAMP_QUERY_INSIDE_PASSES;
-    let is_wanted = std::env::var_os("REDLITE_WGPU_TRACE").is_some();
-    if is_wanted && adapter.features().contains(needed) { needed } else { Features::empty() }
-}
-
 /// The timestamps of one submission: one at its start, and one after each dispatch.
 pub struct Trace {
     pub queries: QuerySet,

@@ -1,14 +1,16 @@
-//! The dense weights: a buffer for each layer, and as many as the head needs.
+//! The dense weights: a buffer for each block and one for the head, or several where a device's buffers are too small.
 
 use redlite_backend::Result;
 use redlite_gguf::{BlockType, Extent};
-use redlite_model::{Floats, Layer, Matrix, Mixer, Model};
+use redlite_model::{Block, Floats, Matrix, Model, Op};
 
-use crate::gpu::{Buffer, Gpu, Source};
+use crate::gpu::{Buffer, Gpu, Payload};
 
-/// A matrix in a buffer.
+/// Consecutive rows of a matrix, in a buffer.
 #[derive(Clone, Copy, Debug)]
 pub struct Placed {
+    /// The buffer's place in [`Weights::images`].
+    pub image: usize,
     pub at: u32,
     pub kind: BlockType,
     pub rows: usize,
@@ -28,9 +30,18 @@ enum Item {
 pub struct Image {
     items: Vec<(u64, Item)>,
     pub bytes: u64,
+    /// The number of the MoE block whose experts are bound beside it.
+    pub moe: Option<usize>,
 }
 
 impl Image {
+    /// One that has only some norms, and their addresses.
+    fn of_norms<'a>(norms: impl IntoIterator<Item = &'a Floats>) -> (Self, Vec<u32>) {
+        let mut image = Self::default();
+        let addresses = norms.into_iter().map(|norm| image.floats(norm)).collect();
+        (image, addresses)
+    }
+
     /// Float matrices and norms are read 16 bytes at a time.
     fn align(&mut self) -> u32 {
         self.bytes = self.bytes.next_multiple_of(16);
@@ -42,8 +53,8 @@ impl Image {
         self.bytes += len as u64;
     }
 
-    /// Places some of a matrix's rows.
-    pub fn rows(&mut self, matrix: &Matrix, first: usize, rows: usize) -> Placed {
+    /// Places some of a matrix's rows here, in the image of this number.
+    pub fn rows(&mut self, image: usize, matrix: &Matrix, first: usize, rows: usize) -> Placed {
         let at = self.align();
         let (mut skip, mut left) = (first * matrix.row_bytes(), rows * matrix.row_bytes());
         for extent in &matrix.extents {
@@ -52,11 +63,7 @@ impl Image {
             self.push(Item::Stored(extent.slice(skipped, len)), len);
             (skip, left) = (skip - skipped, left - len);
         }
-        Placed { at, kind: matrix.kind, rows, cols: matrix.cols }
-    }
-
-    fn matrix(&mut self, matrix: &Matrix) -> Placed {
-        self.rows(matrix, 0, matrix.rows)
+        Placed { image, at, kind: matrix.kind, rows, cols: matrix.cols }
     }
 
     fn floats(&mut self, floats: &Floats) -> u32 {
@@ -65,10 +72,10 @@ impl Image {
         at
     }
 
-    fn values(&mut self, values: &[f32]) -> u32 {
-        let at = self.align();
-        self.push(Item::Values(values.into()), size_of_val(values));
-        at
+    fn values(&mut self, values: Vec<f32>) {
+        let len = size_of_val(&values[..]);
+        self.align();
+        self.push(Item::Values(values), len);
     }
 
     /// Reads it all into a new buffer.
@@ -79,112 +86,137 @@ impl Image {
             Item::Stored(_) => Ok(Vec::new()),
         };
         let widened = self.items.iter().map(widen).collect::<std::result::Result<Vec<_>, _>>()?;
-        let sources = self.items.iter().zip(&widened).map(|((at, item), floats)| match item {
-            Item::Stored(extent) => (*at, Source::File(&model.file, *extent)),
-            Item::Floats(_) | Item::Values(_) => (*at, Source::Bytes(bytemuck::cast_slice(floats))),
+        let payloads = self.items.iter().zip(&widened).map(|((at, item), floats)| match item {
+            Item::Stored(extent) => (*at, Payload::File(&model.file, *extent)),
+            Item::Floats(_) | Item::Values(_) => (*at, Payload::Bytes(bytemuck::cast_slice(floats))),
         });
         let buffer = gpu.weights(self.bytes)?;
-        gpu.write(&buffer, &sources.collect::<Vec<_>>()).map(|()| buffer)
+        gpu.write(&buffer, &payloads.collect::<Vec<_>>()).map(|()| buffer)
     }
 }
 
-/// Where one layer's weights lie.
-#[derive(Clone, Debug)]
-pub struct LayerWeights {
-    pub image: Image,
-    pub mixer_norm: u32,
-    /// The mixer's input matrices, in the order in which its kernels want their outputs.
-    pub projections: Vec<Placed>,
-    /// The mixer's short lists, as its kernels want them in `at`. 0 stands for one that is absent.
+/// Fills images with the weights of one block or end. A GEMV norms its own input, so each image starts with the norms.
+struct Placer<'a> {
+    images: &'a mut Vec<Image>,
+    /// What a new image starts as.
+    start: Image,
+    buffer_bytes: u64,
+}
+
+impl<'a> Placer<'a> {
+    fn new(images: &'a mut Vec<Image>, start: Image, buffer_bytes: u64) -> Self {
+        images.push(start.clone());
+        Self { images, start, buffer_bytes }
+    }
+
+    fn last(&mut self) -> &mut Image {
+        self.images.last_mut().expect("one was added at the start")
+    }
+
+    fn rows_that_fit(&mut self, matrix: &Matrix) -> usize {
+        self.buffer_bytes.saturating_sub(self.last().bytes.next_multiple_of(16)) as usize / matrix.row_bytes()
+    }
+
+    /// The pieces of some matrices, in order. One that does not fit goes on in a new image.
+    fn matrices<'m>(&mut self, matrices: impl IntoIterator<Item = &'m Matrix>) -> Vec<Placed> {
+        let mut pieces = Vec::new();
+        for matrix in matrices {
+            let mut first = 0;
+            while first < matrix.rows {
+                if first > 0 || self.rows_that_fit(matrix) == 0 {
+                    self.images.push(self.start.clone());
+                }
+                let rows = self.rows_that_fit(matrix).clamp(1, Weights::MOST_ROWS).min(matrix.rows - first);
+                let image = self.images.len() - 1;
+                pieces.push(self.last().rows(image, matrix, first, rows));
+                first += rows;
+            }
+        }
+        pieces
+    }
+
+    /// The addresses of short lists. 0, where the norm is, stands for one that is absent.
+    fn lists(&mut self, lists: &[Option<&Floats>]) -> Vec<u32> {
+        lists.iter().map(|list| list.map_or(0, |list| self.last().floats(list))).collect()
+    }
+}
+
+/// Where one block's weights lie. Each of its images starts with its norm, or with the direction by which it steers.
+#[derive(Clone, Debug, Default)]
+pub struct BlockWeights {
+    /// The first image, which has the short lists.
+    pub image: usize,
+    /// A mixer's short lists, as its kernels want them in `at`.
     pub lists: Vec<u32>,
-    pub output: Placed,
-    pub moe_norm: u32,
+    /// The matrices that read the residual stream, in the order in which kernels want their outputs. In a MoE block
+    /// they are the shared expert's, as is the output.
+    pub inputs: Vec<Placed>,
+    pub output: Vec<Placed>,
     /// The router, and the shared expert's scalar gate as one more row.
-    pub routers: Vec<Placed>,
-    /// Gate, up and down.
-    pub shared: Option<[Placed; 3]>,
-    /// The direction of the control vectors, or 0.
-    pub steering: u32,
+    pub router: Vec<Placed>,
 }
 
-impl LayerWeights {
-    fn new(layer: &Layer) -> Self {
-        let mut image = Image::default();
-        let [mixer_norm, moe_norm] = [&layer.mixer_norm, &layer.moe_norm].map(|norm| image.floats(norm));
-        let (projections, lists, output) = match &layer.mixer {
-            Mixer::DeltaNet(net) => (
-                vec![&net.qkv, &net.gate, &net.beta, &net.alpha],
-                [&net.conv, &net.decay_bias, &net.decay_rate, &net.norm].map(Some).to_vec(),
-                &net.output,
-            ),
-            Mixer::Attention(a) => (
-                [&a.query, &a.key, &a.value].into_iter().chain(&a.gate).collect(),
-                vec![a.query_norm.as_ref(), a.key_norm.as_ref()],
-                &a.output,
-            ),
+impl BlockWeights {
+    fn new(block: &Block, mut placer: Placer) -> Self {
+        let mut weights = Self { image: placer.images.len() - 1, ..Self::default() };
+        let (inputs, output) = match &block.op {
+            Op::DeltaNet(net) => {
+                weights.lists = placer.lists(&[&net.conv, &net.decay_bias, &net.decay_rate, &net.norm].map(Some));
+                (vec![&net.qkv, &net.gate, &net.beta, &net.alpha], Some(&net.output))
+            }
+            Op::Attention(a) => {
+                weights.lists = placer.lists(&[a.query_norm.as_ref(), a.key_norm.as_ref()]);
+                ([&a.query, &a.key, &a.value].into_iter().chain(&a.gate).collect(), Some(&a.output))
+            }
+            Op::Ffn(ffn) => (vec![&ffn.gate, &ffn.up], Some(&ffn.down)),
+            Op::Moe(moe) => {
+                let (shared, image, cols) = (moe.shared.as_ref(), weights.image, moe.router.matrix.cols);
+                let scalar_gate = shared.map(|shared| placer.last().floats(&shared.scalar_gate));
+                weights.router = placer.matrices([&moe.router.matrix]);
+                weights.router.extend(scalar_gate.map(|at| Placed { image, at, kind: BlockType::F32, rows: 1, cols }));
+                shared.map_or((Vec::new(), None), |shared| {
+                    (vec![&shared.ffn.gate, &shared.ffn.up], Some(&shared.ffn.down))
+                })
+            }
+            Op::Steer(direction) => {
+                placer.last().values(direction.iter().map(|value| value * block.scale).collect());
+                (Vec::new(), None)
+            }
         };
-        let projections = projections.into_iter().map(|matrix| image.matrix(matrix)).collect();
-        let lists = lists.into_iter().map(|list| list.map_or(0, |list| image.floats(list))).collect();
-        let (output, router) = (image.matrix(output), image.matrix(&layer.moe.router));
-        let (shared, mut routers) = (layer.moe.shared.as_ref(), vec![router]);
-        let scalar_gate = shared.map(|shared| image.floats(&shared.scalar_gate));
-        routers.extend(scalar_gate.map(|at| Placed { at, kind: BlockType::F32, rows: 1, cols: router.cols }));
-        let shared = shared.map(|shared| [&shared.gate, &shared.up, &shared.down].map(|matrix| image.matrix(matrix)));
-        let steering = layer.steering.as_ref().map_or(0, |direction| image.values(direction));
-        Self { image, mixer_norm, projections, lists, output, moe_norm, routers, shared, steering }
+        Self { inputs: placer.matrices(inputs), output: placer.matrices(output), ..weights }
     }
-}
-
-/// Consecutive rows of the head, with a copy of the final norms.
-#[derive(Clone, Debug)]
-pub struct HeadPiece {
-    pub image: Image,
-    /// That of the model, and that of its MTP head.
-    pub norms: [u32; 2],
-    pub first: usize,
-    pub rows: Placed,
-}
-
-/// The input of an MTP head, in the buffer of the last layer.
-#[derive(Clone, Copy, Debug)]
-pub struct Join {
-    pub embedding_norm: u32,
-    pub matrix: Placed,
 }
 
 /// Where all dense weights lie. The embedding stays in the file.
 #[derive(Clone, Debug)]
 pub struct Weights {
-    pub layers: Vec<LayerWeights>,
-    pub head: Vec<HeadPiece>,
-    pub join: Option<Join>,
+    pub images: Vec<Image>,
+    pub blocks: Vec<BlockWeights>,
+    pub head: Vec<Placed>,
+    /// In each of the head's images: the model's last norm, and that of its MTP head.
+    pub head_norms: Vec<u32>,
+    /// The first matrix of an MTP head, whose images start with the norm of the embedding.
+    pub join: Vec<Placed>,
 }
 
 impl Weights {
-    /// The most rows that the narrow kernel covers with the 65,535 workgroups that every GPU allows.
+    /// The most rows that a GEMV covers with the 65,535 workgroups that every GPU allows.
     pub const MOST_ROWS: usize = 1 << 19;
 
     pub fn new(model: &Model, buffer_bytes: u64) -> Self {
-        let room = (buffer_bytes as usize).saturating_sub(2 * model.shape.hidden * size_of::<f32>());
-        let each = (room / model.head.row_bytes()).clamp(1, Self::MOST_ROWS);
-        let piece = |first: usize| {
-            let mut image = Image::default();
-            let norms =
-                [image.floats(&model.output_norm), model.mtp.as_ref().map_or(0, |mtp| image.floats(&mtp.output_norm))];
-            let rows = image.rows(&model.head, first, each.min(model.head.rows - first));
-            HeadPiece { image, norms, first, rows }
+        let (mut images, mtp) = (Vec::new(), model.mtp.as_ref());
+        let place = |(number, block): (usize, &Block)| {
+            let moe = matches!(block.op, Op::Moe(_)).then(|| model.moe_index(number));
+            let start = Image { moe, ..Image::of_norms(&block.norm).0 };
+            BlockWeights::new(block, Placer::new(&mut images, start, buffer_bytes))
         };
-        let head = (0..model.head.rows).step_by(each).map(piece).collect();
-        let mut layers: Vec<_> = model.layers.iter().map(LayerWeights::new).collect();
-        let join = model.mtp.as_ref().map(|mtp| {
-            let image = &mut layers[model.depth()].image;
-            Join { embedding_norm: image.floats(&mtp.embedding_norm), matrix: image.matrix(&mtp.join) }
+        let blocks = model.blocks.iter().enumerate().map(place).collect();
+        let join = mtp.map_or(Vec::new(), |mtp| {
+            Placer::new(&mut images, Image::of_norms([&mtp.embedding_norm]).0, buffer_bytes).matrices([&mtp.join])
         });
-        Self { layers, head, join }
-    }
-
-    /// The layers' buffers, then the head's.
-    pub fn images(&self) -> impl Iterator<Item = &Image> {
-        self.layers.iter().map(|layer| &layer.image).chain(self.head.iter().map(|piece| &piece.image))
+        let (start, head_norms) =
+            Image::of_norms([&model.output_norm].into_iter().chain(mtp.map(|mtp| &mtp.output_norm)));
+        let head = Placer::new(&mut images, start, buffer_bytes).matrices([&model.head]);
+        Self { images, blocks, head, head_norms, join }
     }
 }

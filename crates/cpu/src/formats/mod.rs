@@ -166,13 +166,10 @@ pub(crate) struct Block<'a, S, Q> {
 }
 
 impl<'a, S: Simd, Q: Format> Block<'a, S, Q> {
-    /// Block `number` of the panel that starts `rows`, whose rows are `stride` bytes long.
+    /// The block that starts `rows`, whose rows are `stride` bytes apart.
     #[inline(always)]
-    pub fn new(rows: &'a [u8], stride: usize, number: usize) -> Self {
-        let rows = match Q::INTERLEAVED {
-            true => &rows[number * S::LANES * Q::BYTES..][..S::LANES * Q::BYTES],
-            false => &rows[number * Q::BYTES..][..(S::LANES - 1) * stride + Q::BYTES],
-        };
+    pub fn new(rows: &'a [u8], stride: usize) -> Self {
+        let rows = &rows[..if Q::INTERLEAVED { S::LANES * Q::BYTES } else { (S::LANES - 1) * stride + Q::BYTES }];
         Self { rows, stride, format: PhantomData }
     }
 

@@ -6,9 +6,9 @@ use redlite_gguf::BlockType;
 
 use super::groups::{Encoding, Group, quantize};
 use super::pairs::round_inputs;
+use crate::buffer::zeroed;
 use crate::formats::STRIP;
 use crate::machine::Machine;
-use crate::scratch::zeroed;
 use crate::simd::{Simd, with_simd};
 
 /// A small phase has smaller tasks, so that threads finish within about this fraction of one another.

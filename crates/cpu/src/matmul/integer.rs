@@ -3,6 +3,7 @@
 use super::groups::Group;
 use super::input::Quantized;
 use super::task::Task;
+use super::weights::Form;
 use crate::formats::{Class, Format, LONG_BLOCK, STRIP, Scaling, Strip};
 use crate::simd::{F, Simd, U};
 
@@ -83,13 +84,14 @@ pub(super) fn end_block<S: Simd, C: Class>(sum: F<S>, common: F<S>, block: &[Gro
     sum.mul_add(F::splat(block[0].scale), total)
 }
 
-/// One token: each strip is used as it is decoded.
-pub(super) fn multiply_one<S: Simd, Q: Format>(task: &mut Task, input: Quantized) {
+/// One token, so each strip is used as it is decoded.
+pub(super) fn gemv<S: Simd, Q: Format>(task: &mut Task, input: Quantized) {
     S::enable(
         #[inline(always)]
         || {
             let (cols, panel, short) = (task.weights.cols, task.panel(), Q::Class::SCALING.on::<S>() == Scaling::Short);
-            let (groups, mut ahead) = (input.groups(task.tokens[0], 0, cols / STRIP), task.ahead(S::LANES));
+            let window = if matches!(task.weights.form, Form::Woven { .. }) { 1 } else { S::LANES };
+            let (groups, mut ahead) = (input.groups(task.tokens[0], 0, cols / STRIP), task.ahead(window));
             let run = if short { Q::STRIPS } else { LONG_BLOCK };
             for row in (0..task.out.cols()).step_by(S::LANES) {
                 let (panel, mut total) = (panel.skip(row), F::splat(0.0));

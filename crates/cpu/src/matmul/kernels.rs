@@ -9,6 +9,7 @@ use super::groups::Encoding;
 use super::input::Quantized;
 use super::panel::{self, Unpack};
 use super::task::Task;
+use super::weights::Form;
 use super::widened::Widener;
 use super::{float, integer, shorts, singles, tiles};
 use crate::formats::{Folded, FoldedCodes, Format, IQ1_M, IQ1_S, Packed, with_format, with_packable};
@@ -29,7 +30,7 @@ pub(crate) fn decode_row<S: Simd>(kind: BlockType, row: &[u8], into: &mut [f32])
 /// The parts of a product that are compiled for one quantized format.
 struct Kernels<S: Simd> {
     widener: Widener<S>,
-    multiply_one: fn(&mut Task, Quantized),
+    gemv: fn(&mut Task, Quantized),
     add_tile: tiles::AddTile<S>,
 }
 
@@ -43,15 +44,15 @@ impl<S: Simd> Kernels<S> {
 
     fn of<Q: Format>() -> Self {
         let widener = Widener { unpack: panel::unpack::<S, Q>, encoding: Encoding::of::<Q>() };
-        Self { widener, multiply_one: integer::multiply_one::<S, Q>, add_tile: tiles::add_tile::<S, Q::Class> }
+        Self { widener, gemv: integer::gemv::<S, Q>, add_tile: tiles::add_tile::<S, Q::Class> }
     }
 }
 
 impl Task<'_> {
     #[inline(always)]
     pub fn run<S: Simd>(&mut self) {
-        let Some(Kernels { widener, multiply_one, add_tile }) =
-            Kernels::<S>::find(self.weights.kind, self.weights.packed)
+        let Some(Kernels { widener, gemv, add_tile }) =
+            Kernels::<S>::find(self.weights.kind, self.weights.form == Form::Packed)
         else {
             return self.run_floats::<S>();
         };
@@ -60,12 +61,12 @@ impl Task<'_> {
                 #[inline(always)]
                 || widener.multiply(self),
             ),
-            Some(input) if self.tokens.len() == 1 => multiply_one(self, input),
+            Some(input) if self.tokens.len() == 1 => gemv(self, input),
             Some(input) => S::enable(
                 #[inline(always)]
                 || {
                     let (unpack, add_tile) = self.folded::<S>().unwrap_or((widener.unpack, add_tile));
-                    tiles::multiply::<S>(self, input, unpack, add_tile);
+                    tiles::gemm::<S>(self, input, unpack, add_tile);
                 },
             ),
         }
@@ -75,7 +76,7 @@ impl Task<'_> {
     #[inline(always)]
     fn folded<S: Simd>(&self) -> Option<(Unpack<S>, tiles::AddTile<S>)> {
         let unpack: Unpack<S> = match self.weights.kind {
-            _ if !S::FOLDS || self.weights.packed || self.tokens.len() < FOLDING_TOKENS => return None,
+            _ if !S::FOLDS || self.weights.form == Form::Packed || self.tokens.len() < FOLDING_TOKENS => return None,
             BlockType::IQ1_S => panel::unpack::<S, Folded<IQ1_S>>,
             BlockType::IQ1_M => panel::unpack::<S, Folded<IQ1_M>>,
             _ => return None,

@@ -20,9 +20,9 @@ pub(crate) use columns::{multiply_floats, multiply_pairs};
 pub(crate) use float::{ROWS as CHOSEN_ROWS, multiply_chosen};
 pub(crate) use input::Input;
 pub(crate) use kernels::decode_row;
-pub(crate) use pack::pack;
+pub(crate) use pack::lay_out;
 pub(crate) use task::{Output, TOKENS_AT_ONCE};
-pub(crate) use weights::{ROW_STEP, Weights, packed_row_bytes};
+pub(crate) use weights::{Form, ROW_STEP, Weights, packed_row_bytes};
 
 use crate::machine::Machine;
 use crate::sheet::Sheet;
@@ -46,7 +46,7 @@ pub(crate) struct Product<'a> {
     pub out: Sheet<'a>,
 }
 
-/// Computes products, all in one parallel phase.
+/// Computes products, all in one parallel phase: a grouped GEMM.
 pub(crate) fn multiply<'a>(machine: &Machine, products: impl IntoIterator<Item = Product<'a>>, output: Output<'a>) {
     multiply_beside(&mut || (), machine, products, output);
 }

@@ -1,18 +1,33 @@
-//! Makes the [`Packed`] form of a dense matrix.
+//! Makes the other [forms](Form) of a dense matrix.
 
 use std::mem::MaybeUninit;
 
 use redlite_gguf::BlockType;
 
 use super::panel::{Ahead, Panel, unpack};
-use super::weights::Weights;
+use super::weights::{Form, Weights};
 use crate::formats::{Format, Packable, Packed, STRIP, with_format, with_packable};
 use crate::simd::{Isa, Simd, with_simd};
 
-/// Packs a stored matrix for one instruction set. `into` is aligned for floats.
-pub(crate) fn pack(isa: Isa, stored: Weights, into: &mut [u8]) {
-    let into = bytemuck::cast_slice_mut(into);
-    with_simd!(isa, S => with_packable!(stored.kind, Q => pack_as::<S, Q>(stored, into), else unreachable!()));
+/// Puts a stored matrix in a form, for one instruction set, at the start of `into`, which is aligned for floats.
+pub(crate) fn lay_out(isa: Isa, stored: Weights, form: Form, into: &mut [u8]) {
+    match form {
+        Form::Stored => into[..stored.data.len()].copy_from_slice(stored.data),
+        Form::Packed => {
+            let into = bytemuck::cast_slice_mut(into);
+            with_simd!(isa, S => with_packable!(stored.kind, Q => pack_as::<S, Q>(stored, into), else unreachable!()));
+        }
+        Form::Woven { rows } => {
+            let (row_bytes, block_bytes) = (stored.row_bytes(), stored.kind.block_bytes());
+            for (row, blocks) in stored.data.chunks(row_bytes).enumerate() {
+                let places =
+                    into[row / rows * rows * row_bytes + row % rows * block_bytes..].chunks_mut(rows * block_bytes);
+                for (block, place) in blocks.chunks(block_bytes).zip(places) {
+                    place[..block_bytes].copy_from_slice(block);
+                }
+            }
+        }
+    }
 }
 
 #[inline(always)]
@@ -27,7 +42,9 @@ fn pack_as<S: Simd, Q: Packable>(stored: Weights, into: &mut [f32]) {
     for rows in stored.data.chunks(S::LANES * stride) {
         for first in (0..stored.cols).step_by(BLOCK) {
             for (strip, block) in
-                unpack::<S, Q>(Panel { rows, stride }, first..first + BLOCK, &mut ahead, room).iter().zip(&mut blocks)
+                unpack::<S, Q>(Panel::first(Weights { data: rows, ..stored }), first..first + BLOCK, &mut ahead, room)
+                    .iter()
+                    .zip(&mut blocks)
             {
                 Packed::<Q>::pack(strip, block);
             }

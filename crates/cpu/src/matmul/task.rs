@@ -58,12 +58,12 @@ pub(super) struct Task<'a> {
 impl<'a> Task<'a> {
     #[inline(always)]
     pub fn panel(&self) -> Panel<'a> {
-        Panel { rows: self.weights.data, stride: self.weights.row_bytes() }
+        Panel::first(self.weights)
     }
 
     /// For a kernel that works on `rows` rows at a time.
     pub fn ahead(&self, rows: usize) -> Ahead {
-        Ahead::new(self.weights.data, rows * self.panel().stride, self.then)
+        Ahead::new(self.weights.data, rows * self.weights.row_bytes(), self.then)
     }
 
     /// Puts out the totals of consecutive panels.

@@ -1,4 +1,4 @@
-//! Products of quantized weights with several tokens: each strip is decoded once for all of them.
+//! GEMM for quantized weights: each strip is decoded once for all the tokens.
 
 use std::mem::MaybeUninit;
 
@@ -176,13 +176,13 @@ pub(super) fn add_tile<S: Simd, C: Class>(tile: &Tile<S>, totals: &mut [Total<S>
     S::enable(
         #[inline(always)]
         || {
-            let (wide, mut done) = (S::REGISTERS >= 32, 0);
+            let (roomy, mut done) = (S::REGISTERS >= 32, 0);
             while done < totals.len() {
                 done += match totals.len() - done {
                     // With fewer than four tokens, folded sums would wait for one another.
-                    5 | 9 | 13 if wide && C::SCALING == Scaling::Folded => tile.add_tokens::<C, 5>(done, totals),
-                    6 | 7 | 9.. if wide && !C::HALVES => tile.add_tokens::<C, MOST_TOGETHER>(done, totals),
-                    4.. if wide || C::SCALING == Scaling::Folded => tile.add_tokens::<C, 4>(done, totals),
+                    5 | 9 | 13 if roomy && C::SCALING == Scaling::Folded => tile.add_tokens::<C, 5>(done, totals),
+                    6 | 7 | 9.. if roomy && !C::HALVES => tile.add_tokens::<C, MOST_TOGETHER>(done, totals),
+                    4.. if roomy || C::SCALING == Scaling::Folded => tile.add_tokens::<C, 4>(done, totals),
                     2.. => tile.add_tokens::<C, 2>(done, totals),
                     _ => tile.add_tokens::<C, 1>(done, totals),
                 };
@@ -192,7 +192,7 @@ pub(super) fn add_tile<S: Simd, C: Class>(tile: &Tile<S>, totals: &mut [Total<S>
 }
 
 #[inline(always)]
-pub(super) fn multiply<S: Simd>(task: &mut Task, input: Quantized, unpack: Unpack<S>, add_tile: AddTile<S>) {
+pub(super) fn gemm<S: Simd>(task: &mut Task, input: Quantized, unpack: Unpack<S>, add_tile: AddTile<S>) {
     let (cols, count, rows) = (task.weights.cols, task.tokens.len(), task.out.cols());
     assert!(rows.is_multiple_of(2 * S::LANES));
     let mut tokens = [const { MaybeUninit::uninit() }; TOKENS_AT_ONCE + MOST_TOGETHER];

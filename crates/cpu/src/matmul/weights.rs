@@ -1,6 +1,7 @@
 //! A matrix as the kernels see it.
 
 use redlite_gguf::BlockType;
+use redlite_model::RoutedExperts;
 
 use crate::formats::{Format, Packed, STRIP, with_format, with_packable};
 use crate::simd::{F, MAX_LANES, Simd, U};
@@ -14,13 +15,30 @@ pub(crate) struct Weights<'a> {
     pub kind: BlockType,
     pub cols: usize,
     pub data: &'a [u8],
-    /// Whether the data is [`Packed`] rather than as stored.
-    pub packed: bool,
+    pub form: Form,
 }
 
-impl Weights<'_> {
+/// How a matrix lies in memory. Its products have the same bits in every form.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Form {
+    /// As in the file.
+    Stored,
+    /// As [`Packed`].
+    Packed,
+    /// The stored blocks, with those of a panel's `rows` taking turns. A GEMV then reads them in address order, where a
+    /// panel of long rows and the one being fetched would overflow the first-level cache.
+    Woven { rows: usize },
+}
+
+impl<'a> Weights<'a> {
+    /// The gate, up and down matrices of a routed expert, from their stored bytes.
+    pub fn of_expert(routed: &RoutedExperts, data: [&'a [u8]; 3]) -> [Self; 3] {
+        let tensors = routed.tensors();
+        [0, 1, 2].map(|i| Self { kind: tensors[i].kind, cols: tensors[i].cols, data: data[i], form: Form::Stored })
+    }
+
     pub fn row_bytes(&self) -> usize {
-        let packed = if self.packed { packed_row_bytes(self.kind, self.cols) } else { None };
+        let packed = if self.form == Form::Packed { packed_row_bytes(self.kind, self.cols) } else { None };
         packed.unwrap_or(self.kind.bytes_for(self.cols))
     }
 }

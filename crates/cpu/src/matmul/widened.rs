@@ -57,7 +57,7 @@ impl<S: Simd> Widener<S> {
     pub fn decode_row(self, row: &[u8], into: &mut [f32]) {
         let (Tile(tile), mut ahead) = (&mut Tile([0.0; _]), Ahead::new(row, 0, row));
         for (first, into) in (0..).step_by(COLS).zip(into.chunks_mut(COLS)) {
-            self.widen(Panel { rows: row, stride: 0 }, first..first + into.len(), &mut ahead, tile);
+            self.widen(Panel::repeating(row), first..first + into.len(), &mut ahead, tile);
             for (into, weight) in into.iter_mut().zip(tile.iter().step_by(2 * S::LANES)) {
                 *into = *weight;
             }

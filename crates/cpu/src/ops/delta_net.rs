@@ -7,17 +7,18 @@ use std::ops::Range;
 
 use redlite_model::DeltaNetShape;
 
-use super::{Ops, rows};
+use super::Ops;
+use crate::batch::Chunk;
+use crate::rows;
 use crate::simd::{F, Simd, prefetch, with_simd};
 use crate::slab::Slab;
-use crate::step::Chunk;
-use crate::weights::{DeltaNet, Mixer};
+use crate::weights::{Block, DeltaNet};
 
 const HISTORY: usize = DeltaNetShape::TAPS - 1;
 /// Columns of a head's matrix that are stored together.
 const BLOCK: usize = 32;
 
-/// How heads are grouped into tasks, and how a state is laid out for them: for each layer and key head, the
+/// How heads are grouped into tasks, and how a block's state is laid out for them: for each key head, the
 /// convolution's history `[3][slot][dim]`, then the matrices `[value head][dim / 32][key dimension][32]`.
 /// The slots are the query, the key and each value head.
 pub(crate) struct Heads {
@@ -50,22 +51,18 @@ impl Heads {
         [key_head, key_heads + key_head].into_iter().chain(values).map(move |head| head * dim)
     }
 
-    /// Where each run of [`BLOCK`] floats of a state of `len` floats lies in the layout that backends share.
-    pub fn shared_layout(&self, len: usize) -> Vec<Range<usize>> {
+    /// Where each run of [`BLOCK`] floats lies in the layout that backends share, in which the block's are from `first`.
+    pub fn shared_runs(&self, first: usize) -> Vec<Range<usize>> {
         let (dim, channels) = (self.shape.dim, self.shape.channels());
         let mut runs = Vec::new();
-        for layer in (0..len).step_by(self.shape.state_len().max(1)) {
-            for key_head in 0..self.shape.key_heads {
-                for age in 0..HISTORY {
-                    let slots = self.slots(key_head).map(|slot| layer + age * channels + slot);
-                    runs.extend(slots.flat_map(|slot| (slot..slot + dim).step_by(BLOCK)));
-                }
-                for head in self.values_of(key_head) {
-                    let matrix = layer + HISTORY * channels + head * dim * dim;
-                    runs.extend(
-                        (0..dim).step_by(BLOCK).flat_map(|col| (0..dim).map(move |row| matrix + row * dim + col)),
-                    );
-                }
+        for key_head in 0..self.shape.key_heads {
+            for age in 0..HISTORY {
+                let slots = self.slots(key_head).map(|slot| first + age * channels + slot);
+                runs.extend(slots.flat_map(|slot| (slot..slot + dim).step_by(BLOCK)));
+            }
+            for head in self.values_of(key_head) {
+                let matrix = first + HISTORY * channels + head * dim * dim;
+                runs.extend((0..dim).step_by(BLOCK).flat_map(|col| (0..dim).map(move |row| matrix + row * dim + col)));
             }
         }
         runs.into_iter().map(|start| start..start + BLOCK).collect()
@@ -84,7 +81,7 @@ struct Task<'a> {
     snapshots: Vec<(usize, &'a mut [f32])>,
 }
 
-/// What the tasks of a layer share.
+/// What the tasks of a block share.
 struct Kernel<'a> {
     heads: &'a Heads,
     net: &'a DeltaNet,
@@ -94,29 +91,29 @@ struct Kernel<'a> {
 }
 
 impl Ops<'_> {
-    pub fn delta_net(&mut self, number: usize, heads: &Heads, states: &mut Slab) {
-        let layer = &self.weights.layers[number];
-        let Mixer::DeltaNet(net) = &layer.mixer else { panic!("layer {number} is not recurrent") };
-        for chunk in self.step.chunks(self.chunk_room(), |_| 1) {
-            let stride = self.enter_mixer(&chunk.rows, &layer.mixer_norm, &net.inputs);
+    /// The block has these `numbers` of each state.
+    pub fn delta_net(&mut self, (block, net): (&Block, &DeltaNet), numbers: Range<usize>, states: &mut Slab) {
+        let heads = &Heads::new(net.shape);
+        for chunk in self.batch.chunks(self.chunk_room(), |_| 1) {
+            let stride = self.enter_mixer(&chunk.rows, &block.norm, &net.inputs);
             let kernel = Kernel { heads, net, stride, epsilon: self.model.shape.epsilon };
-            self.advance_heads(&kernel, &chunk, layer.mixer_index, states);
+            self.advance_heads(&kernel, &chunk, &numbers, states);
 
             let (isa, count) = (self.machine.isa, chunk.rows.len());
-            let (projected, work) = (&self.scratch.projected, &self.scratch.results);
-            self.scratch.inner.fill(self.machine, (count, net.output.cols), [net.output.kind], |row, out| {
+            let (projected, work) = (&self.scratch.work.projected, &self.scratch.work.results);
+            self.scratch.work.inner.fill(self.machine, (count, net.output.cols), [net.output.kind], |row, out| {
                 with_simd!(isa, S => kernel.finish::<S>(&projected[row * stride..], &work[row * heads.width()..], count, out));
             });
-            self.leave_mixer(&chunk.rows, net.output);
+            self.leave_mixer(&chunk.rows, net.output, block.scale);
         }
     }
 
-    fn advance_heads(&mut self, kernel: &Kernel, chunk: &Chunk, index: usize, states: &mut Slab) {
+    fn advance_heads(&mut self, kernel: &Kernel, chunk: &Chunk, numbers: &Range<usize>, states: &mut Slab) {
         let (shape, width) = (kernel.heads.shape, kernel.heads.width());
         let mut lend = states.lender();
-        let mut by_head = |id| lend(id)[index * shape.state_len()..].chunks_mut(shape.state_len() / shape.key_heads);
+        let mut by_head = |id| lend(id)[numbers.clone()].chunks_mut(numbers.len() / shape.key_heads);
         let mut work: Vec<_> =
-            self.scratch.results.chunks_mut(chunk.rows.len() * width).take(shape.key_heads).collect();
+            self.scratch.work.results.chunks_mut(chunk.rows.len() * width).take(shape.key_heads).collect();
         let mut tasks = Vec::new();
         for piece in &chunk.pieces {
             let due = piece.span.snapshots.iter().filter(|snapshot| piece.tokens.contains(&(snapshot.after - 1)));
@@ -124,7 +121,7 @@ impl Ops<'_> {
             for (key_head, (state, work)) in by_head(piece.span.state.0).zip(&mut work).enumerate() {
                 tasks.push(Task {
                     key_head,
-                    projected: &self.scratch.projected[piece.row * kernel.stride..],
+                    projected: &self.scratch.work.projected[piece.row * kernel.stride..],
                     work: work.split_off_mut(..piece.tokens.len() * width).expect("the pieces fill the chunk"),
                     state,
                     snapshots: due.iter_mut().filter_map(|(after, parts)| Some((*after, parts.next()?))).collect(),

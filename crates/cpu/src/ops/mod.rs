@@ -1,37 +1,38 @@
 //! The operations of a step, and the parts that they share.
 
-pub(crate) mod attention;
+mod attention;
 pub(crate) mod delta_net;
 mod ends;
-mod experts;
-pub(crate) mod pages;
+mod ffn;
+mod moe;
 mod router;
-mod rows;
 
 use std::ops::Range;
 
 use redlite_gguf::BlockType;
 use redlite_model::Model;
 
+use crate::batch::Batch;
 use crate::machine::Machine;
 use crate::matmul::{Output, Product, multiply};
+use crate::rows;
 use crate::scratch::{CHUNK, Scratch};
 use crate::sheet::Sheet;
 use crate::simd::with_simd;
-use crate::step::Step;
 use crate::weights::{Dense, Resident};
+use crate::workspace::Workspace;
 
 /// What every operation works with.
 pub(crate) struct Ops<'a> {
     pub machine: &'a Machine,
     pub model: &'a Model,
     pub weights: &'a Resident,
-    pub step: &'a Step,
+    pub batch: &'a Batch,
     pub scratch: &'a mut Scratch,
 }
 
 impl Ops<'_> {
-    /// How many tokens go through a mixer together.
+    /// How many tokens go through a block together.
     fn chunk_room(&self) -> usize {
         self.scratch.tokens.min(CHUNK)
     }
@@ -46,7 +47,7 @@ impl Ops<'_> {
     ) {
         let (width, epsilon, isa) = (self.model.shape.hidden, self.model.shape.epsilon, self.machine.isa);
         let hidden = &self.scratch.hidden;
-        self.scratch.normed.fill(self.machine, (count, width), kinds, |i, normed| {
+        self.scratch.work.normed.fill(self.machine, (count, width), kinds, |i, normed| {
             normed.copy_from_slice(&hidden[row(i) * width..][..width]);
             with_simd!(isa, S => rows::rms_norm::<S>(normed, weights, epsilon));
         });
@@ -54,7 +55,7 @@ impl Ops<'_> {
 
     /// Multiplies rows of `normed` by matrices, into `projected` side by side. Gives the width of that.
     fn project(&mut self, rows: Range<usize>, matrices: &[Dense]) -> usize {
-        let Scratch { normed, projected, counting, .. } = &mut *self.scratch;
+        let Workspace { normed, projected, counting, .. } = &mut self.scratch.work;
         let width = matrices.iter().map(|matrix| matrix.rows).sum();
         let mut out = Sheet::new(projected, rows.len(), width);
         let products = matrices.iter().map(|&matrix| Product {
@@ -74,11 +75,11 @@ impl Ops<'_> {
     }
 
     /// The last step of any mixer: multiplies `inner` by a matrix and adds that to rows of the residual stream.
-    fn leave_mixer(&mut self, rows: &Range<usize>, matrix: Dense) {
-        let Scratch { hidden, inner, counting, .. } = &mut *self.scratch;
+    fn leave_mixer(&mut self, rows: &Range<usize>, matrix: Dense, scale: f32) {
+        let Scratch { hidden, work: Workspace { inner, counting, .. }, .. } = &mut *self.scratch;
         let out = Sheet::new(&mut hidden[rows.start * matrix.rows..], rows.len(), matrix.rows);
         let product =
             Product { weights: self.weights.arena.get(matrix), input: inner, tokens: &counting[..rows.len()], out };
-        multiply(self.machine, [product], Output::Added(self.model.shape.scales.residual));
+        multiply(self.machine, [product], Output::Added(scale));
     }
 }

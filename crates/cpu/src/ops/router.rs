@@ -3,11 +3,13 @@
 use redlite_backend::Routing;
 use redlite_backend::sampling::best;
 use redlite_gguf::BlockType;
+use redlite_model::Weighting;
 
-use super::{Ops, rows};
+use super::Ops;
 use crate::matmul::{CHOSEN_ROWS, Input, Weights, multiply_chosen};
+use crate::rows;
 use crate::simd::{Simd, with_simd};
-use crate::weights::Layer;
+use crate::weights::{Block, Moe};
 
 /// Where a router's product is in 16 bits, it only makes a short list, which is then scored in floats. The list has
 /// this many places beyond the experts to be chosen. Rounding moves a score by some 2e-4 of the scores' spread, and the
@@ -24,62 +26,68 @@ struct Choice {
 }
 
 impl Ops<'_> {
-    /// Leaves the normed residual stream ready for the layer's experts.
-    pub fn route(&mut self, number: usize, routing: &mut Routing) {
-        let (layer, routed) = (&self.weights.layers[number], &self.model.layers[number].moe.routed);
-        let (tokens, top_k) = (self.step.tokens(), self.model.shape.top_k);
-        routing.experts.clear();
-        routing.weights.clear();
-        routing.shared_gates.clear();
-        for first in (0..tokens).step_by(self.chunk_room()) {
+    /// Leaves the normed residual stream ready for the experts.
+    pub fn route(&mut self, (block, moe): (&Block, &Moe)) -> Routing {
+        let (tokens, room, mut routing) = (self.batch.tokens(), self.chunk_room(), Routing::default());
+        for first in (0..tokens).step_by(room) {
             for Choice { mut experts, shared_gate } in
-                self.choose(layer, self.chunk_room().min(tokens - first), |i| first + i)
+                self.choose((block, moe), room.min(tokens - first), |i| first + i)
             {
                 // Scores that are not numbers spoil this token's logits alone, and fail whoever draws from them.
-                if experts.len() < top_k {
-                    experts = (0..top_k as u32).map(|expert| (expert, f32::NAN)).collect();
+                if experts.len() < moe.top_k {
+                    experts = (0..moe.top_k as u32).map(|expert| (expert, f32::NAN)).collect();
                 }
-                let odds = experts.iter().map(|&(_, score)| (score - experts[0].1).exp());
-                let total: f32 = odds.clone().sum();
                 routing.experts.extend(experts.iter().map(|&(expert, _)| expert));
-                routing.weights.extend(odds.map(|odds| odds / total));
+                match moe.weighting {
+                    Weighting::Softmax => {
+                        let odds = experts.iter().map(|&(_, score)| (score - experts[0].1).exp());
+                        let total: f32 = odds.clone().sum();
+                        routing.weights.extend(odds.map(|odds| odds / total));
+                    }
+                }
                 routing.shared_gates.extend(shared_gate);
             }
         }
-        let shared = layer.shared.iter().flat_map(|shared| &shared.matrices[..2]).map(|matrix| matrix.kind);
-        self.norm(tokens, |i| i, &layer.moe_norm, [routed.gate.kind, routed.up.kind].into_iter().chain(shared));
+        let shared = moe.shared.iter().flat_map(|shared| &shared.matrices[..2]).map(|matrix| matrix.kind);
+        self.norm(tokens, |i| i, &block.norm, [moe.routed.gate.kind, moe.routed.up.kind].into_iter().chain(shared));
+        routing
     }
 
     /// Routes `count` rows of the residual stream, at most a chunk.
-    fn choose(&mut self, layer: &Layer, count: usize, row: impl Fn(usize) -> usize + Sync) -> Vec<Choice> {
-        let (shape, isa, router) = (self.model.shape, self.machine.isa, layer.router);
-        let places = (shape.top_k + SPARE_PLACES).next_multiple_of(CHOSEN_ROWS);
-        let lists = Input::pairs(self.machine, router.kind) && places * LISTED_SHARE <= shape.experts;
+    fn choose(
+        &mut self,
+        (block, moe): (&Block, &Moe),
+        count: usize,
+        row: impl Fn(usize) -> usize + Sync,
+    ) -> Vec<Choice> {
+        let (isa, router) = (self.machine.isa, moe.router);
+        let places = (moe.top_k + SPARE_PLACES).next_multiple_of(CHOSEN_ROWS);
+        let lists = Input::pairs(self.machine, router.kind) && places * LISTED_SHARE <= moe.experts;
         // Exact scores and the shared expert's gate take the floats as they are.
         let rounded_for = (lists || !router.kind.is_float()).then_some(router.kind);
-        self.norm(count, row, &layer.moe_norm, rounded_for.into_iter().chain([BlockType::F32]));
+        self.norm(count, row, &block.norm, rounded_for.into_iter().chain([BlockType::F32]));
         let width = self.project(0..count, &[router]);
-        let (normed, weights) = (&self.scratch.normed, self.weights.arena.get(router));
-        self.machine.pool.map(self.scratch.projected.chunks(width).take(count).enumerate(), |(i, scores)| {
-            let (scores, input) = (&scores[..shape.experts], normed.floats(i));
+        let (normed, weights) = (&self.scratch.work.normed, self.weights.arena.get(router));
+        self.machine.pool.map(self.scratch.work.projected.chunks(width).take(count).enumerate(), |(i, scores)| {
+            let (scores, input) = (&scores[..moe.experts], normed.floats(i));
             let experts = match lists {
-                true => with_simd!(isa, S => best_of::<S>(&short_list(scores, places), weights, input, shape.top_k)),
-                false => best(scores, shape.top_k),
+                true => with_simd!(isa, S => best_of::<S>(&short_list(scores, places), weights, input, moe.top_k)),
+                false => best(scores, moe.top_k),
             };
             let gate =
-                layer.shared.as_ref().map(|shared| with_simd!(isa, S => rows::dot::<S>(input, &shared.scalar_gate)));
+                moe.shared.as_ref().map(|shared| with_simd!(isa, S => rows::dot::<S>(input, &shared.scalar_gate)));
             Choice { experts, shared_gate: gate.map(rows::sigmoid) }
         })
     }
 
-    /// Guesses a layer's experts before those of the layer below have run, by routing the residual stream as it is now.
+    /// Predicts a mixture's experts before those of the one below have run, by routing the residual stream as it is now.
     /// Gives them the likeliest first.
-    pub fn guess_experts(&mut self, number: usize) -> Vec<u32> {
-        let (layer, tokens) = (&self.weights.layers[number], self.step.tokens());
+    pub fn predict_experts(&mut self, (block, moe): (&Block, &Moe)) -> Vec<u32> {
+        let tokens = self.batch.tokens();
         // An even sample of a long prompt finds the popular experts, which are all that there is time to read.
         let sample = tokens.min(64);
-        let chosen = self.choose(layer, sample, |i| i * tokens / sample);
-        let mut votes = vec![0.0; self.model.shape.experts];
+        let chosen = self.choose((block, moe), sample, |i| i * tokens / sample);
+        let mut votes = vec![0.0; moe.experts];
         for (rank, &(expert, _)) in chosen.iter().flat_map(|chosen| chosen.experts.iter().enumerate()) {
             votes[expert as usize] += 1.0 / (1 + rank) as f32;
         }

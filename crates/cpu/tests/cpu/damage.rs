@@ -9,10 +9,11 @@ use crate::*;
 /// The token whose embedding is not a number.
 const BAD: u32 = 0;
 
-/// Granite's first layer is attention, and Qwen3-Next's is recurrent.
+/// The first layer of Granite and of the dense Qwen3 is attention, and Qwen3-Next's is recurrent.
 fn damaged_models() -> impl Iterator<Item = (TempModel, Model)> {
     let cases = [
         (Spec::granitemoe(), BlockType::Q8_0),
+        (Spec::qwen3(), BlockType::Q8_0),
         (Spec::qwen3next(), BlockType::BF16),
         (Spec::qwen3next(), BlockType::F32),
     ];
@@ -38,10 +39,11 @@ fn a_token_that_is_not_a_number_spares_earlier_tokens_other_spans_and_later_user
                 let what = format!("{}, exact {exact}, kv8 {kv8}", isa.name());
                 let truth = logits(backend, &model, &good, 40);
 
-                let [before, mut failed, after] = [0; 3].map(|_| Sequence::new(backend, 40));
+                let [before, mut failed, after] = [0; 3].map(|_| Conversation::new(backend, 40).unwrap());
                 let snapshot = [Snapshot { after: 7, into: backend.new_state().unwrap() }];
-                let spans = [before.span(&good[..1], &[]), failed.span(&bad, &snapshot), after.span(&good[..20], &[])];
-                let found = step(backend, &model, &spans).unwrap();
+                let damaged = Span { snapshots: &snapshot, ..failed.span(&bad) };
+                let spans = [before.span(&good[..1]), damaged, after.span(&good[..20])];
+                let found = harness::step(backend, &model, &spans).unwrap();
                 assert!(
                     found[..1] == truth[..1] && found[1..11] == truth[..10] && found[31..] == truth[..20],
                     "{what}"
@@ -53,7 +55,7 @@ fn a_token_that_is_not_a_number_spares_earlier_tokens_other_spans_and_later_user
 
                 // The page still holds the damaged tokens, beyond this conversation's end.
                 (failed.state, failed.position) = (snapshot[0].into, 7);
-                assert!(failed.feed(backend, &model, &good[7..], 2) == truth[7..], "{what}");
+                assert!(failed.feed(backend, &model, &good[7..], 2).unwrap() == truth[7..], "{what}");
             }
         }
     }
@@ -74,7 +76,7 @@ fn a_weight_that_is_not_finite_is_not_rounded_away() {
         let model = Model::open(file.path()).unwrap();
         for (isa, chunk) in Isa::available().into_iter().flat_map(|isa| [(isa, 1), (isa, 9)]) {
             let backend = &mut *load(isa, &model, &options(false));
-            logits(backend, &model, &[5; 9], chunk);
+            Conversation::new(backend, 9).unwrap().feed(backend, &model, &[5; 9], chunk).unwrap();
             assert!(matches!(backend.sample(&[Draw::GREEDY]), Err(Error::NotANumber)), "{kind} on {}", isa.name());
         }
     }

@@ -60,18 +60,35 @@ fn a_prompt_has_the_same_bits_whether_its_experts_add_to_the_stream_themselves_o
 }
 
 #[test]
-fn the_shared_expert_alone_reads_nothing_while_routed_ones_are_being_guessed() {
+fn a_mixture_that_has_missed_prefetches_for_the_next_unless_it_is_being_inspected() {
     let (_file, model) = tiny(Mix::Target);
-    let mut backend = load(fastest(), &model, &options(false));
-    let (sequence, tokens) = (Sequence::new(&mut *backend, 20), Random::new(4).tokens(20, model.shape.vocab));
-    backend.begin(&[sequence.span(&tokens, &[])]).unwrap();
-    let [routed, shared, guessing] = [Branches::Routed, Branches::Shared, Branches::Routed].map(|branches| {
+    let backend = &mut *load(fastest(), &model, &options(false));
+    let (conversation, tokens) =
+        (Conversation::new(backend, 20).unwrap(), Random::new(4).tokens(20, model.shape.vocab));
+    let [missed, inspected, prefetched] = [false, true, false].map(|inspects| {
         let before = backend.expert_stats().bytes_read;
-        backend.route(0).unwrap();
-        backend.experts(0, branches).unwrap();
+        harness::begin(backend, &[conversation.span(&tokens)]).unwrap();
+        match inspects {
+            true => backend.route(FIRST_MOE).and_then(|routing| backend.mix(FIRST_MOE, &routing)).unwrap(),
+            false => backend.run(FIRST_MOE..FIRST_MOE + 1).unwrap(),
+        }
         backend.expert_stats().bytes_read - before
     });
-    assert!(routed > 0 && shared == 0 && guessing > 0, "{routed}, {shared}, {guessing}");
+    assert!(missed > 0 && inspected == 0 && prefetched > 0, "{missed}, {inspected}, {prefetched}");
+}
+
+#[test]
+fn the_scratch_of_a_dense_model_does_not_grow_with_its_width() {
+    let [narrow, wide] = [2048, 8192].map(|ffn_width| {
+        let spec = Spec { size: Size { layers: 1, ffn_width, ..Size::MICRO }, ..Spec::qwen3() };
+        let model = harness::open(&spec.draft()).unwrap();
+        let backend = &mut *load(fastest(), &model, &options(false));
+        let conversation = Conversation::new(backend, 600).unwrap();
+        harness::step(backend, &model, &[Span { outputs: 1, ..conversation.span(&[1; 600]) }]).unwrap();
+        assert!(!backend.warm().unwrap());
+        (backend.held().scratch, backend.held().experts)
+    });
+    assert_eq!(wide, (narrow.0, 0));
 }
 
 #[test]
@@ -93,7 +110,7 @@ fn the_cache_gives_way_to_conversations_and_takes_the_room_back() {
     let (_file, model) = tiny(Mix::Target);
     let mut backend = load(fastest(), &model, &Options::new(2, least_memory(&model) + Layout::new(&model).all_bytes()));
     let cached = |backend: &mut dyn Backend| backend.cached_experts().unwrap().iter().filter(|&&here| here).count();
-    let all = model.layers.len() * model.shape.experts;
+    let all = model.routed_experts();
     while backend.warm().unwrap() {}
     assert_eq!(cached(&mut *backend), all);
 
@@ -115,10 +132,10 @@ fn a_file_cut_short_is_an_error_and_leaves_no_bad_expert_behind() {
     let expected = logits(&mut *load(fastest(), &model, &options(false)), &model, &tokens, 5);
     for options in [options(false), Options::new(2, least_memory(&model))] {
         let mut backend = load(fastest(), &model, &options);
-        let cut = model.layers[2].moe.routed.up.extent(1).offset;
+        let cut = model.moes().nth(2).unwrap().routed.up.extent(1).offset;
         std::fs::write(file.path(), &bytes[..cut as usize]).unwrap();
-        let sequence = Sequence::new(&mut *backend, 5);
-        let failure = step(&mut *backend, &model, &[sequence.span(&tokens, &[])]).unwrap_err();
+        let conversation = Conversation::new(&mut *backend, 5).unwrap();
+        let failure = harness::step(&mut *backend, &model, &[conversation.span(&tokens)]).unwrap_err();
         assert!(failure.to_string().contains("truncated"), "{failure}");
 
         std::fs::write(file.path(), &bytes).unwrap();

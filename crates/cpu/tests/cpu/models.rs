@@ -6,35 +6,25 @@ use redlite_synth::{Mix, Random, Size, Spec};
 
 use crate::*;
 
-fn check(spec: &Spec, tokens: usize) {
-    let file = spec.temp();
-    let model = Model::open(file.path()).unwrap();
-    let tokens = Random::new(1).tokens(tokens, model.shape.vocab);
-    let truth = Oracle::new(&model).logits(&tokens).unwrap();
-    for isa in Isa::available() {
-        for (exact, bound) in [(true, 2e-5), (false, 0.06)] {
-            let mut backend = load(isa, &model, &options(exact));
-            for chunk in [1, 37] {
-                let found = logits(&mut *backend, &model, &tokens, chunk);
-                let mut errors: Vec<_> = found.iter().zip(&truth).map(|(found, truth)| error(found, truth)).collect();
-                errors.sort_by(f64::total_cmp);
-                // Rounding can flip a token's experts, so only exact arithmetic is held to its worst token.
-                let judged = errors[if exact { errors.len() - 1 } else { errors.len() / 2 }];
-                assert!(judged < bound, "{}, exact {exact}, chunk {chunk}: {judged}", isa.name());
-            }
+#[test]
+fn a_dense_network_is_the_sum_of_its_slices() {
+    // The down matrix is a band of rows and a part of one, in two slices and a part of one. Some sets pack the grid type.
+    for (hidden, kind) in [(160, BlockType::Q6_K), (256, BlockType::IQ2_XXS)] {
+        let size = Size { layers: 1, hidden, ffn_width: 4352, ..Size::MICRO };
+        let spec = Spec { size, types: vec![("ffn_", kind)], ..Spec::qwen3() };
+        for isa in Isa::available() {
+            with_subject(isa, |subject| subject.assert_model(&spec, 40));
         }
     }
 }
 
 #[test]
-fn qwen3next_with_every_type() {
-    check(&Spec { size: Size::TINY, mix: Mix::Every, ..Spec::qwen3next() }, 12);
-}
-
-#[test]
 fn qwen3next_over_enough_pages_to_split_attention() {
-    let size = Size { layers: 2, attention_every: 2, context: 512, ..Size::MICRO };
-    check(&Spec { size, mix: Mix::All(BlockType::Q8_0), ..Spec::qwen3next() }, 270);
+    let size = Size { context: 512, ..Size::MICRO };
+    let spec = Spec { size, mix: Mix::All(BlockType::Q8_0), ..Spec::qwen3next() };
+    for isa in Isa::available() {
+        with_subject(isa, |subject| subject.assert_model(&spec, 270));
+    }
 }
 
 #[test]
@@ -67,16 +57,15 @@ fn many_tokens_among_many_experts_are_routed_as_each_is_alone() {
         }
         let file = draft.temp();
         let model = Model::open(file.path()).unwrap();
-        assert_eq!(model.layers[0].moe.router.kind, router);
+        assert_eq!(model.moes().next().unwrap().router.matrix.kind, router);
         let tokens = Random::new(1).tokens(120, model.shape.vocab);
         for isa in Isa::available() {
             let mut backend = load(isa, &model, &options(false));
-            let sequence = Sequence::new(&mut *backend, tokens.len());
+            let conversation = Conversation::new(&mut *backend, tokens.len()).unwrap();
             let [alone, together] = [1, tokens.len()].map(|chunk| {
                 let routed = tokens.chunks(chunk).map(|tokens| {
-                    backend.begin(&[Span { outputs: 0, ..sequence.span(tokens, &[]) }]).unwrap();
-                    backend.route(0).unwrap();
-                    backend.read_routing().unwrap()
+                    harness::begin(&mut *backend, &[Span { outputs: 0, ..conversation.span(tokens) }]).unwrap();
+                    backend.route(FIRST_MOE).unwrap()
                 });
                 routed.flat_map(|routing| routing.experts.into_iter().zip(routing.weights)).collect::<Vec<_>>()
             });
@@ -98,9 +87,4 @@ fn half_precision_weights_stay_near_the_oracle_in_a_prompt() {
             assert!(near >= 36, "{kind} on {}: {near}", isa.name());
         }
     }
-}
-
-#[test]
-fn granitemoe() {
-    check(&Spec { size: Size::MICRO, mix: Mix::All(BlockType::Q5_1), ..Spec::granitemoe() }, 70);
 }

@@ -2,7 +2,7 @@
 
 use redlite_gguf::BlockType;
 use redlite_oracle::{Oracle, widen};
-use redlite_synth::{Mix, Random, Size, Spec};
+use redlite_synth::{Architecture, Mix, Random, Size, Spec};
 
 use crate::*;
 
@@ -53,8 +53,8 @@ fn every_type_matches_the_oracle_for_one_token_and_for_many() {
                     assert!(found < 1e-5, "{kind} on {}, inputs that need no rounding: {found}", isa.name());
                 }
 
-                let sequence = Sequence::new(&mut *backend, 1);
-                backend.begin(&[sequence.span(&[266], &[])]).unwrap();
+                let conversation = Conversation::new(&mut *backend, 1).unwrap();
+                harness::begin(&mut *backend, &[conversation.span(&[266])]).unwrap();
                 assert!(error(&backend.read_hidden().unwrap(), &oracle.embed(266).unwrap()) < 2e-7, "{kind}");
             }
         }
@@ -76,6 +76,24 @@ fn a_product_has_the_same_bits_for_any_number_of_tokens() {
                 let some = backend.multiply(&model.head, &input[..tokens * cols]).unwrap();
                 assert!(some == all[..some.len()], "{kind} on {}, {tokens} tokens", isa.name());
             }
+        }
+    }
+}
+
+#[test]
+fn a_dense_model_weaves_its_matrices_and_their_products_keep_their_bits() {
+    for &kind in BlockType::ALL {
+        let mut stored = with_head(kind).draft();
+        let mut woven = Spec { architecture: Architecture::Qwen3, ..with_head(kind) }.draft();
+        woven.tensor("output.weight").data = stored.tensor("output.weight").data.clone();
+        let (models, input) =
+            ([stored, woven].map(|draft| harness::open(&draft).unwrap()), Random::new(1).floats(7 * 768, 1.0));
+        for (isa, exact) in Isa::available().into_iter().flat_map(|isa| [(isa, false), (isa, true)]) {
+            let [stored, woven] = models.each_ref().map(|model| {
+                let mut backend = load(isa, model, &options(exact));
+                [&input[..768], &input].map(|input| backend.multiply(&model.head, input).unwrap())
+            });
+            assert!(stored == woven, "{kind} on {}, exact {exact}", isa.name());
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use redlite_backend::KvType;
 use redlite_gguf::BlockType;
-use redlite_synth::{Architecture, Mix, Mtp, Random, Size, Spec};
+use redlite_synth::{Architecture, Mix, Mtp, PerLayer, Random, Size, Spec, Yarn};
 
 use crate::*;
 
@@ -11,48 +11,16 @@ type Bits = Vec<u32>;
 
 /// Runs a step as the engine does. Before layer `pause` it is set aside while another runs, and then taken up again.
 fn run(backend: &mut dyn Backend, model: &Model, spans: &[Span], pause: Option<usize>) -> Vec<Bits> {
-    let mut rows = vec![Vec::new(); spans.iter().map(|span| span.outputs).sum()];
-    let mut collect = |backend: &mut dyn Backend| {
-        backend.head().and_then(|()| backend.finish()).unwrap();
-        for (row, bits) in rows.iter_mut().enumerate() {
-            let logits = backend.logits(row).unwrap();
-            assert!(logits.iter().all(|logit| logit.is_finite()));
-            bits.extend(logits.iter().map(|logit| logit.to_bits()));
-        }
-    };
-    backend.begin(spans).unwrap();
-    for number in 0..model.depth() {
-        if pause == Some(number) {
-            let (hidden, other) = (backend.read_hidden().unwrap(), Sequence::new(backend, 3));
-            run(backend, model, &[other.span(&[1, 2, 3], &[])], None);
-            backend.begin(spans).and_then(|()| backend.write_hidden(&hidden)).unwrap();
-        }
-        if number + 1 == model.depth() && model.mtp.is_none() {
-            backend.keep_outputs();
-        }
-        layer(backend, model, number).unwrap();
-    }
-    collect(backend);
+    let pauses = pause.filter(|&layer| layer < model.layers()).map(|layer| model.blocks_of(layer).start);
+    let mut other = |backend: &mut dyn Backend| harness::logits(backend, model, &[1, 2, 3], 3).map(drop);
+    let mut rows = harness::set_aside(backend, model, spans, pauses.as_slice(), &mut other).unwrap();
     if model.mtp.is_some() {
         let hidden = backend.read_hidden().unwrap();
-        let spans: Vec<_> = spans.iter().map(|span| Span { snapshots: &[], ..*span }).collect();
-        backend.begin(&spans).and_then(|()| backend.join(&hidden)).unwrap();
-        layer(backend, model, model.depth()).unwrap();
-        collect(backend);
+        let drafts = harness::mtp_step(backend, model, spans, &hidden).unwrap();
+        rows.iter_mut().zip(drafts).for_each(|(row, draft)| row.extend(draft));
     }
-    rows
-}
-
-/// Moves a conversation to new memory by way of the shared layout, as saving and loading it does.
-fn reload(backend: &mut dyn Backend, sequence: &mut Sequence) {
-    let (state, fresh) = (backend.read_state(sequence.state).unwrap(), backend.new_state().unwrap());
-    backend.write_state(fresh, &state).unwrap();
-    backend.free_state(std::mem::replace(&mut sequence.state, fresh));
-    for page in &mut sequence.pages {
-        let (numbers, fresh) = (backend.read_page(*page).unwrap(), backend.new_page().unwrap());
-        backend.write_page(fresh, &numbers).unwrap();
-        backend.free_page(std::mem::replace(page, fresh));
-    }
+    assert!(rows.iter().flatten().all(|logit| logit.is_finite()));
+    rows.into_iter().map(|row| row.into_iter().map(f32::to_bits).collect()).collect()
 }
 
 /// Decodes `len` tokens alone on one thread. Then feeds them in random ways, and demands the same bits.
@@ -65,17 +33,17 @@ fn check(spec: &Spec, isa: Isa, kv: KvType, len: usize) {
     let tokens = random.tokens(len, vocab);
 
     let mut backend = load(isa, &model, &Options { threads: 1, ..options });
-    let (mut sequence, mut truth) = (Sequence::new(&mut *backend, len), Vec::new());
+    let (mut conversation, mut truth) = (Conversation::new(&mut *backend, len).unwrap(), Vec::new());
     for token in tokens.chunks(1) {
-        truth.extend(run(&mut *backend, &model, &[sequence.span(token, &[])], None));
-        sequence.position += 1;
+        truth.extend(run(&mut *backend, &model, &[conversation.span(token)], None));
+        conversation.position += 1;
     }
 
     // With more than four threads no matrix is packed, and with more than two the experts' results are added apart.
     let backend = &mut *load(isa, &model, &Options { threads: [2, 2, 3, 5][random.below(4)], ..options });
-    let mut sequence = Sequence::new(backend, len + MOST_WRONG);
-    while sequence.position < len {
-        let (start, most) = (sequence.position, [2, 6, 20, 70, 70, 300][random.below(6)]);
+    let mut conversation = Conversation::new(backend, len + MOST_WRONG).unwrap();
+    while conversation.position < len {
+        let (start, most) = (conversation.position, [2, 6, 20, 70, 70, 300][random.below(6)]);
         let right = (1 + random.below(most)).min(len - start);
         // A draft ends in tokens that are then taken back.
         let wrong = if random.below(3) == 0 { 1 + random.below(MOST_WRONG) } else { 0 };
@@ -85,39 +53,42 @@ fn check(spec: &Spec, isa: Isa, kv: KvType, len: usize) {
 
         let others = [0; 2].map(|_| {
             let len = [1, 1, 4, 40][random.below(4)];
-            (Sequence::new(backend, len), random.tokens(len, vocab))
+            (Conversation::new(backend, len).unwrap(), random.tokens(len, vocab))
         });
         let others = others.iter().take(random.below(3));
-        let mut spans: Vec<_> = others.map(|(other, tokens)| Span { outputs: 1, ..other.span(tokens, &[]) }).collect();
+        let mut spans: Vec<_> = others.map(|(other, tokens)| Span { outputs: 1, ..other.span(tokens) }).collect();
         let place = random.below(spans.len() + 1);
-        spans.insert(place, Span { outputs: outputs + wrong, ..sequence.span(&fed, &snapshot) });
+        spans.insert(place, Span { outputs: outputs + wrong, snapshots: &snapshot, ..conversation.span(&fed) });
 
-        let found = run(backend, &model, &spans, Some(random.below(2 * model.depth())));
+        let found = run(backend, &model, &spans, Some(random.below(2 * model.layers())));
         let end = start + right;
         assert!(found[place..][..outputs] == truth[end - outputs..end], "{what}: tokens {start} to {end}");
-        backend.free_state(std::mem::replace(&mut sequence.state, snapshot[0].into));
-        sequence.position = end;
+        backend.free_state(std::mem::replace(&mut conversation.state, snapshot[0].into));
+        conversation.position = end;
         if random.below(3) == 0 {
-            reload(backend, &mut sequence);
+            conversation.reload(backend).unwrap();
         }
     }
 }
 
-/// On every instruction set and type of page, with the architectures in turn.
-fn check_everywhere(size: Size, mixes: &[Mix], types: &[(&'static str, BlockType)]) {
-    let mut seed = 0;
+/// On every instruction set and type of page, with the architectures that are dense, or the others, in turn.
+fn check_everywhere(base: &Spec, mixes: &[Mix]) {
+    let kin = Architecture::ALL.into_iter().filter(|other| other.is_dense() == base.architecture.is_dense());
+    let (architectures, mut seed): (Vec<_>, usize) = (kin.collect(), 0);
     for isa in Isa::available() {
         for (i, kv) in [KvType::F16, KvType::Q8, KvType::F16, KvType::F32].into_iter().enumerate() {
             // The default is tried on every mix, and the rest on one.
             for &mix in if i == 0 { mixes } else { &mixes[seed % mixes.len()..][..1] } {
                 seed += 1;
-                let (architecture, types) = (Architecture::ALL[seed % Architecture::ALL.len()], types.to_vec());
-                let mut spec = Spec { architecture, size, mix, types, seed: seed as u64, ..Spec::qwen3next() };
-                if matches!(architecture, Architecture::Qwen3Next | Architecture::Qwen35Moe) && seed % 3 > 0 {
+                let architecture = architectures[seed % architectures.len()];
+                let mut spec = Spec { architecture, mix, seed: seed as u64, ..base.clone() };
+                if matches!(architecture, Architecture::Qwen3Next | Architecture::Qwen35Moe | Architecture::Qwen35)
+                    && seed % 3 > 0
+                {
                     spec.layout.mtp = Mtp::Stored;
                 }
                 // The portable kernels are slow, so they get two pages, and the others enough for two splits.
-                check(&spec, isa, kv, if isa.name() == "portable" && size.hidden > 64 { 70 } else { 300 });
+                check(&spec, isa, kv, if isa.name() == "portable" && spec.size.hidden > 64 { 70 } else { 300 });
             }
         }
     }
@@ -126,20 +97,30 @@ fn check_everywhere(size: Size, mixes: &[Mix], types: &[(&'static str, BlockType
 #[test]
 fn with_quantized_weights() {
     let size = Size { hidden: 256, head_dim: 64, experts: 4, ..Size::MICRO };
-    check_everywhere(size, &[Mix::Target, Mix::Every], &[]);
+    check_everywhere(&Spec { size, ..Spec::qwen3next() }, &[Mix::Target, Mix::Every]);
 }
 
 #[test]
 fn with_float_weights() {
     // A row is a run of 256 and a part of one.
     let size = Size { hidden: 288, experts: 4, ..Size::MICRO };
-    check_everywhere(size, &[BlockType::F16, BlockType::BF16, BlockType::F32].map(Mix::All), &[]);
+    let mixes = [BlockType::F16, BlockType::BF16, BlockType::F32].map(Mix::All);
+    check_everywhere(&Spec { size, ..Spec::qwen3next() }, &mixes);
 }
 
 #[test]
 fn with_a_router_that_makes_a_short_list() {
     let size = Size { experts: 70, heads: 6, kv_heads: 2, ..Size::MICRO };
-    check_everywhere(size, &[Mix::All(BlockType::Q8_0)], &[("ffn_gate_inp.", BlockType::BF16)]);
+    let types = vec![("ffn_gate_inp.", BlockType::BF16)];
+    check_everywhere(&Spec { size, types, ..Spec::qwen3next() }, &[Mix::All(BlockType::Q8_0)]);
+}
+
+#[test]
+fn with_dense_networks_yarn_and_a_shape_for_each_block() {
+    // The first network is a slice and a part of one.
+    let per_layer = PerLayer { heads: vec![2, 6], kv_heads: vec![1, 2], ffn_width: vec![2304, 256] };
+    let (size, yarn) = (Size { hidden: 256, ..Size::MICRO }, Some(Yarn { factor: 4.0, original_context: 2048 }));
+    check_everywhere(&Spec { size, per_layer, yarn, ..Spec::qwen3() }, &[Mix::Every, Mix::All(BlockType::F16)]);
 }
 
 #[test]

@@ -5,8 +5,8 @@
 use redlite_backend::{Held, Result};
 
 use super::Cuda;
+use crate::experts::ExpertSizes;
 use crate::image::{Loader, Meter};
-use crate::plan::ExpertSizes;
 use crate::step::Loaded;
 
 /// A cache is replaced only to change its size by one part in so many, since it loses what it holds.
@@ -75,6 +75,6 @@ impl Cuda {
 
     pub(super) fn empty_slots(&self) -> Result<()> {
         let Loaded { model, scratch, .. } = &self.loaded;
-        self.gpu.clear(scratch.slots, model.layers.len() * model.shape.experts)
+        self.gpu.clear(scratch.slots, model.routed_experts())
     }
 }

@@ -34,14 +34,14 @@ impl<A> Kernel<A> {
 
 /// The size of a launch.
 #[derive(Clone, Copy, Debug)]
-pub struct Shape {
+pub struct LaunchConfig {
     pub grid: [usize; 3],
     pub threads: usize,
     /// Bytes of dynamic shared memory.
     pub shared: usize,
 }
 
-impl Shape {
+impl LaunchConfig {
     pub fn new(grid: [usize; 3], threads: usize) -> Self {
         Self { grid, threads, shared: 0 }
     }
@@ -124,7 +124,7 @@ impl Launcher {
     pub fn launch<A>(
         &mut self,
         kernel: Kernel<A>,
-        shape: Shape,
+        config: LaunchConfig,
         arguments: &A,
         chain: Chain,
         overlap: bool,
@@ -143,13 +143,13 @@ impl Launcher {
         };
         attribute.value.programmaticStreamSerializationAllowed = 1;
         let config = sys::CUlaunchConfig {
-            gridDimX: shape.grid[0] as u32,
-            gridDimY: shape.grid[1] as u32,
-            gridDimZ: shape.grid[2] as u32,
-            blockDimX: shape.threads as u32,
+            gridDimX: config.grid[0] as u32,
+            gridDimY: config.grid[1] as u32,
+            gridDimZ: config.grid[2] as u32,
+            blockDimX: config.threads as u32,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: shape.shared as u32,
+            sharedMemBytes: config.shared as u32,
             hStream: self.gpu.stream,
             attrs: &mut attribute,
             numAttrs: (overlap && function.waits && self.gpu.may_overlap).into(),

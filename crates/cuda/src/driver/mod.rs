@@ -12,12 +12,13 @@ use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use redlite_backend::{Error, Result};
 
-pub use launch::{Graph, Kernel, Launcher, Pace, Shape};
+pub use launch::{Graph, Kernel, LaunchConfig, Launcher, Pace};
 pub use memory::{DeviceMemory, GRANULE, Pinned};
 
-use crate::geometry::SHARED_LIMIT;
 use crate::{NAME, Restrictions, unavailable};
 
+/// The most shared memory that a block may have on every supported GPU.
+pub const SHARED_LIMIT: usize = 99 << 10;
 /// CUDA 12.0, which came with driver 525.
 const OLDEST_DRIVER: i32 = 12_000;
 /// From CUDA 12.3 on, a graph keeps dependent launches.
@@ -42,6 +43,8 @@ pub struct Info {
     pub multiprocessors: usize,
     /// The most shared memory that a block may have.
     pub block_shared: usize,
+    /// Bytes of its L2 cache.
+    pub cache_bytes: usize,
     /// Bytes that were free once this process had its context. An integrated GPU counts the page cache as used.
     pub free: u64,
 }
@@ -134,6 +137,7 @@ impl Gpu {
             let block_shared = if restrictions.older { SHARED_LIMIT } else { block_shared };
             let multiprocessors = restrictions.multiprocessors.unwrap_or(multiprocessors);
             let is_integrated = restrictions.integrated || attribute(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+            let cache_bytes = attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?;
             let driver = format!("driver {} for CUDA {found}", driver_release().unwrap_or_else(|| "unknown".into()));
 
             let mut context = null_mut();
@@ -146,6 +150,7 @@ impl Gpu {
                     is_integrated,
                     multiprocessors,
                     block_shared,
+                    cache_bytes,
                     free: 0,
                 },
                 device,

@@ -1,59 +1,50 @@
 //! Turns the operations of a step into launches.
 
+mod ffn;
 mod mixers;
 mod moe;
-mod queue;
+mod products;
 
-use redlite_backend::{Branches, Result};
+use redlite_backend::Result;
 use redlite_model::Model;
 
-pub use queue::{Label, Queue, Release};
+pub use products::{Dense, Operand};
 
 use crate::abi::{
-    BOOK_BYTES, Batch, CANDIDATES, COMBINE_THREADS, Candidate, Choose, Embed, Evict, Join, NARROW_TOKENS, Norm,
-    Product, Ptr, SEARCHERS, Search, Steer, Sweep,
+    BOOK_BYTES, Batch, CANDIDATES, COMBINE_THREADS, Candidate, Embed, Evict, Join, Norm, Ptr, SEARCHERS, Search, Steer,
 };
 use crate::batch::Outline;
 use crate::conversations::Chunking;
-use crate::driver::{Gpu, Kernel, Shape};
+use crate::driver::{Gpu, Kernel, LaunchConfig};
 use crate::experts::RoutedMemory;
 use crate::geometry::Geometry;
 use crate::image::ALIGN;
+use crate::queue::{Queue, Release};
 use crate::room::describe;
 use crate::scratch::Scratch;
-use crate::weights::{DenseWeights, Stored, columns, joined};
+use crate::stored::columns;
+use crate::weights::{BlockWeights, DenseWeights, OpWeights};
 
 const EMBED: Kernel<Embed> = Kernel::new("embed");
-const RMS_NORM: Kernel<Norm> = Kernel::paired("rms_norm");
 const JOIN: Kernel<Join> = Kernel::paired("join");
 const STEER: Kernel<Steer> = Kernel::new("steer");
-const LONE: Kernel<Product> = Kernel::paired("lone");
-/// For up to 8, 16 and 32 tokens in a block.
-const PROJECT: [Kernel<Product>; 3] = [Kernel::new("project_8"), Kernel::new("project_16"), Kernel::new("project_32")];
-const SWEEP: Kernel<Sweep> = Kernel::new("sweep");
 const SEARCH: Kernel<Search> = Kernel::new("search");
-const WIDE: Kernel<Product> = Kernel::new("wide");
 pub const EVICT: Kernel<Evict> = Kernel::new("evict");
 
 /// Threads of the kernels that take a row of the residual stream in each block.
 const ROW_THREADS: usize = 256;
 /// In a longer step an early start saves nothing, and spreads blocks unevenly.
 const MOST_OVERLAPPED_TOKENS: usize = 64;
-const WIDTHS_CHECKED: &str = "the plan has checked the widths";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Operation {
     Embed,
     /// Starts a step of the MTP head. The hidden states that it takes are in [`Scratch::projected`].
     Join,
-    Mixer(usize),
-    Route(usize),
-    Experts(usize, Branches),
-    Steer(usize),
+    /// One of the model's blocks.
+    Block(usize),
     /// The logits of the model, or of its MTP head.
-    Head {
-        joined: bool,
-    },
+    Head,
     /// A kernel that does nothing, from whose start a trace learns when the step ended.
     Mark,
 }
@@ -71,95 +62,70 @@ pub struct Loaded {
     pub leaders: Ptr<Candidate>,
 }
 
-/// The input of a dense product.
-#[derive(Clone, Copy)]
-pub enum Input {
-    Activations(Ptr<u8>),
-    /// The residual stream, or the listed rows of it, normed with these weights into [`Scratch::normed`].
-    Normed {
-        weights: Ptr<f32>,
-        rows: Ptr<i32>,
-    },
-}
-
-/// The half of a layer that a product of the residual stream begins.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Opens {
-    Mixer,
-    Experts,
-}
-
-/// Matrices with one input, whose outputs go side by side.
-pub struct Dense<'a> {
-    pub matrices: &'a [Stored],
-    pub tokens: usize,
-    pub input: Input,
-    pub output: Ptr<f32>,
-    pub scale: f32,
-    pub add: bool,
-    pub release: Release,
-    /// Whether to keep its blocks on different multiprocessors.
-    pub alone: bool,
-    /// Whether later kernels read the normed input too.
-    pub keeps_input: bool,
-}
-
 pub struct Encoder<'a> {
     gpu: &'a Gpu,
     loaded: &'a Loaded,
     queue: &'a mut Queue,
     batch: Batch,
-    outline: Outline,
+    outline: &'a Outline,
     /// Whether the last launch has left the next product's input in [`Scratch::normed`].
     normed: bool,
 }
 
 impl<'a> Encoder<'a> {
-    pub fn new(gpu: &'a Gpu, loaded: &'a Loaded, queue: &'a mut Queue, batch: Batch, outline: Outline) -> Self {
+    /// Its first kernel waits for all that is before it.
+    pub fn new(gpu: &'a Gpu, loaded: &'a Loaded, queue: &'a mut Queue, batch: Batch, outline: &'a Outline) -> Self {
+        queue.unlink();
+        queue.overlap = outline.tokens <= MOST_OVERLAPPED_TOKENS;
         Self { gpu, loaded, queue, batch, outline, normed: false }
     }
 
     pub fn encode(&mut self, operations: &[Operation]) -> Result<()> {
-        self.queue.unlink();
-        self.queue.overlap = self.outline.tokens <= MOST_OVERLAPPED_TOKENS;
-        let mut rest = operations;
-        while let Some(&operation) = rest.split_off_first() {
+        for (index, &operation) in operations.iter().enumerate() {
             match operation {
                 Operation::Embed => self.embed(),
                 Operation::Join => self.join(),
-                Operation::Mixer(layer) => self.mixer(layer),
-                // A lone token's choice is made by the first kernel that needs it, which saves a launch.
-                Operation::Route(layer) if self.chooses_late(layer, rest.first()) => {
-                    rest.split_off_first();
-                    self.score(layer).and_then(|choose| self.experts(layer, Branches::Both, choose, rest.first()))
+                Operation::Block(number) => self.block(number, operations.get(index + 1)),
+                Operation::Head => self.head(),
+                Operation::Mark => {
+                    self.queue.launch(EVICT, LaunchConfig::new([1; 3], 32), Release::Late, &Evict::default())
                 }
-                Operation::Route(layer) => self.route(layer),
-                Operation::Experts(layer, branches) => self.experts(layer, branches, Choose::default(), rest.first()),
-                Operation::Steer(layer) => self.steer(layer),
-                Operation::Head { joined } => self.head(joined),
-                Operation::Mark => self.queue.launch(EVICT, Shape::new([1; 3], 32), Release::Late, &Evict::default()),
             }?;
         }
         Ok(())
+    }
+
+    fn block(&mut self, number: usize, next: Option<&Operation>) -> Result<()> {
+        let blocks = &self.loaded.dense.blocks;
+        // A block's last kernel may norm for the one that follows.
+        let next_norm = if let Some(&Operation::Block(next)) = next { blocks[next].norm } else { Ptr::NULL };
+        let block = &blocks[number];
+        match &block.op {
+            OpWeights::Attention(attention) => self.attention(number, block, attention),
+            OpWeights::DeltaNet(net) => self.delta_net(number, block, net),
+            OpWeights::Ffn(ffn) => self.ffn(block, ffn, next_norm),
+            OpWeights::Moe(moe) => self.moe(block, moe, next_norm),
+            OpWeights::Steer(direction) => self.steer(block, *direction),
+        }
     }
 
     fn embed(&mut self) -> Result<()> {
         let Loaded { model, dense, scratch, .. } = self.loaded;
         let (table, scale) = (dense.embedding, model.shape.scales.embedding);
         let embed = Embed { batch: self.batch, table: describe(&table), output: scratch.residual, scale };
-        let shared = BOOK_BYTES + table.kind.bytes_for(table.cols) + 3 * ALIGN;
+        let shared = BOOK_BYTES + table.row_bytes() + 3 * ALIGN;
         self.queue.part = "embedding";
         self.queue.launch(EMBED, self.by_row().sharing(shared), Release::Early, &embed)
     }
 
     /// The launch of a kernel that takes a token's row in each block.
-    fn by_row(&self) -> Shape {
-        Shape::new([self.outline.tokens, 1, 1], ROW_THREADS)
+    fn by_row(&self) -> LaunchConfig {
+        LaunchConfig::new([self.outline.tokens, 1, 1], ROW_THREADS)
     }
 
-    /// The same for both kernels that norm a row, so that a step that is taken up again keeps its bits.
+    /// The same for all kernels that norm a row, so that a step that is taken up again keeps its bits.
     fn norm_threads(&self) -> usize {
-        (self.loaded.model.shape.hidden / 4).next_multiple_of(32).min(COMBINE_THREADS)
+        threads_for(self.loaded.model.shape.hidden)
     }
 
     fn norm(&self, weights: Ptr<f32>, rows: Ptr<i32>, output: Ptr<u8>) -> Norm {
@@ -168,118 +134,46 @@ impl<'a> Encoder<'a> {
         Norm { source: scratch.residual, rows, weights, output, width, epsilon }
     }
 
+    /// The norm with which a block's last kernel ends, unless `weights` is null. The next block takes its result.
+    fn norm_for_next(&mut self, weights: Ptr<f32>) -> Norm {
+        self.normed = weights.0 != 0;
+        self.norm(weights, Ptr::NULL, self.loaded.scratch.normed)
+    }
+
     fn join(&mut self) -> Result<()> {
         let Loaded { dense, scratch, .. } = self.loaded;
         let mtp = dense.mtp.expect("only a model with an MTP head is joined");
         let join = Join { norm: self.norm(mtp.embedding_norm, Ptr::NULL, scratch.inner), previous: scratch.projected };
         self.queue.part = "MTP input";
         self.queue.launch(JOIN, self.by_row(), Release::Early, &join)?;
-        self.dense(Dense {
-            matrices: &[mtp.join],
-            tokens: self.outline.tokens,
-            input: Input::Activations(scratch.inner),
-            output: scratch.residual,
-            scale: 1.0,
-            add: false,
-            release: Release::Early,
-            alone: false,
-            keeps_input: false,
-        })
+        self.dense(Dense::new(&[mtp.join], self.outline.tokens, Operand::Activations(scratch.inner), scratch.residual))
     }
 
-    fn steer(&mut self, layer: usize) -> Result<()> {
-        let Loaded { model, dense, scratch, .. } = self.loaded;
-        let direction = dense.layers[layer].steering;
-        let steer = Steer { direction, residual: scratch.residual, width: model.shape.hidden as i32 };
+    fn steer(&mut self, block: &BlockWeights, direction: Ptr<f32>) -> Result<()> {
+        let Loaded { model, scratch, .. } = self.loaded;
+        let steer =
+            Steer { direction, residual: scratch.residual, width: model.shape.hidden as i32, scale: block.scale };
         self.queue.part = "steering";
         self.queue.launch(STEER, self.by_row(), Release::Early, &steer)
     }
 
-    fn head(&mut self, joined: bool) -> Result<()> {
-        let Loaded { model, dense, scratch, .. } = self.loaded;
-        if self.outline.outputs == 0 {
+    fn head(&mut self) -> Result<()> {
+        let (Loaded { model, dense, scratch, .. }, outputs) = (self.loaded, self.outline.outputs);
+        if outputs == 0 {
             return Ok(());
         }
         self.queue.part = "head";
-        let weights = dense.mtp.filter(|_| joined).map_or(dense.output_norm, |mtp| mtp.output_norm);
-        self.dense(Dense {
-            matrices: &[dense.head],
-            tokens: self.outline.outputs,
-            input: Input::Normed { weights, rows: self.batch.outputs },
-            output: scratch.logits,
-            scale: model.shape.scales.logits,
-            add: false,
-            release: Release::Late,
-            alone: false,
-            keeps_input: false,
-        })?;
-        let [vocab, stride] = [model.shape.vocab, columns(&[dense.head])[1]].map(|n| n as i32);
+        let weights = dense.mtp.filter(|_| self.outline.is_mtp).map_or(dense.output_norm, |mtp| mtp.output_norm);
+        let (head, input) = ([dense.head], Operand::Normed { weights, rows: self.batch.outputs });
+        let product = Dense::new(&head, outputs, input, scratch.logits);
+        self.dense(Dense { scale: model.shape.scales.logits, release: Release::Late, ..product })?;
+        let [vocab, stride] = [model.shape.vocab, columns(&head)[1]].map(|n| n as i32);
         let search = Search { logits: scratch.logits, leaders: self.loaded.leaders, vocab, stride };
-        self.queue.launch(SEARCH, Shape::new([SEARCHERS, self.outline.outputs, 1], CANDIDATES), Release::Late, &search)
+        self.queue.launch(SEARCH, LaunchConfig::new([SEARCHERS, outputs, 1], CANDIDATES), Release::Late, &search)
     }
+}
 
-    /// Norms the residual stream and multiplies it, into [`Scratch::projected`].
-    fn project(&mut self, weights: Ptr<f32>, matrices: &[Stored], opens: Opens) -> Result<()> {
-        let Scratch { normed, projected: output, .. } = self.loaded.scratch;
-        let input = match std::mem::take(&mut self.normed) {
-            true => Input::Activations(normed),
-            false => Input::Normed { weights, rows: Ptr::NULL },
-        };
-        self.dense(Dense {
-            matrices,
-            tokens: self.outline.tokens,
-            input,
-            output,
-            scale: 1.0,
-            add: false,
-            release: if opens == Opens::Mixer { Release::Late } else { Release::Early },
-            alone: opens == Opens::Mixer,
-            keeps_input: opens == Opens::Experts,
-        })
-    }
-
-    /// The activations that a product reads, normed first if they are not yet.
-    fn activations(&mut self, input: Input, tokens: usize) -> Result<Ptr<u8>> {
-        match input {
-            Input::Activations(input) => Ok(input),
-            Input::Normed { weights, rows } => {
-                let norm = self.norm(weights, rows, self.loaded.scratch.normed);
-                self.queue.launch(RMS_NORM, Shape::new([tokens, 1, 1], self.norm_threads()), Release::Early, &norm)?;
-                Ok(norm.output)
-            }
-        }
-    }
-
-    pub fn dense(&mut self, dense: Dense) -> Result<()> {
-        let Dense { tokens, scale, release, .. } = dense;
-        let matrices = &joined(dense.matrices)[..];
-        let Loaded { geometry, scratch, .. } = self.loaded;
-        let (input_stride, output_stride) = (matrices[0].cols as i32, columns(matrices)[matrices.len()] as i32);
-        let (output, add) = (dense.output.cast(), dense.add.into());
-        let packed = geometry.packed(matrices, tokens);
-        if let Some(cut) = geometry.sweep_dense(matrices, tokens).filter(|_| packed.is_none()) {
-            let (input, output_bytes) = (self.activations(dense.input, tokens)?, 4 * output_stride);
-            let sweep = Sweep { input, input_stride, output, output_bytes, scale, add, ..cut.sweep };
-            return self.queue.launch(SWEEP, cut.shape, release, &sweep);
-        }
-        let (kernel, cut) = match geometry.wide_dense(matrices, tokens).filter(|_| packed.is_none()) {
-            Some(cut) => (WIDE, cut),
-            None => {
-                let cut = packed.or_else(|| geometry.narrow(matrices, tokens, dense.alone)).expect(WIDTHS_CHECKED);
-                match cut.product.block_tokens as usize {
-                    1 => (LONE, cut),
-                    tokens => (PROJECT[tokens.div_ceil(NARROW_TOKENS).next_power_of_two().ilog2() as usize], cut),
-                }
-            }
-        };
-        let (partial, arrivals) = (scratch.partial, scratch.arrivals);
-        let mut product = Product { input_stride, output, output_stride, partial, arrivals, scale, add, ..cut.product };
-        match dense.input {
-            Input::Normed { weights, rows } if cut.can_norm() => {
-                product.norm = self.norm(weights, rows, if dense.keeps_input { scratch.normed } else { Ptr::NULL })
-            }
-            input => product.input = self.activations(input, tokens)?,
-        }
-        self.queue.launch(kernel, cut.shape, release, &product)
-    }
+/// Of a block that takes a row of this width, four columns to a thread.
+fn threads_for(width: usize) -> usize {
+    (width / 4).next_multiple_of(32).min(COMBINE_THREADS)
 }

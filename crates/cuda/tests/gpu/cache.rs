@@ -3,8 +3,9 @@
 use redlite_backend::{Error, Options};
 use redlite_model::Model;
 use redlite_synth::{Random, Size, Spec, TempModel};
+use redlite_verify::harness::{Conversation, logits, step};
 
-use crate::{Conversation, WHOLE_GPU, load, logits, no_gpu, options, run};
+use crate::{WHOLE_GPU, load, no_gpu, options};
 
 const EXPERTS: usize = 48;
 const TOP_K: usize = 3;
@@ -40,17 +41,20 @@ fn the_size_of_the_cache_changes_no_bit() {
     let tokens = Random::new(1).tokens(60, model.shape.vocab);
     let answers = |options: &Options| {
         let mut backend = load(WHOLE_GPU, &model, options);
-        let mut conversation = Conversation::new(&mut *backend, tokens.len());
+        let mut conversation = Conversation::new(&mut *backend, tokens.len()).unwrap();
         let steps = [(0..5, 1), (5..45, 40), (45..54, 3), (54..60, 1)];
-        let logits = steps.map(|(range, chunk)| conversation.feed(&mut *backend, &model, &tokens[range], chunk));
-        (logits, backend.expert_stats(), backend.plan().vram.unwrap().expert_slots / model.layers.len())
+        let logits =
+            steps.map(|(range, chunk)| conversation.feed(&mut *backend, &model, &tokens[range], chunk).unwrap());
+        (logits, backend.expert_stats(), backend.plan().vram.unwrap().expert_slots / model.moes().count())
     };
     let (expected, resident, _) = answers(&options(false));
     assert!(resident.hits > 0 && resident.misses == 0);
 
     // The least device memory lends all of its slots, and a little more keeps some.
-    let vram = least(&model, Options { vram: Some(1), ..options(false) });
-    let by_vram = [vram, vram + (4 << 20)].map(|vram| Options { vram: Some(vram), ..options(false) });
+    // The streams are there for their rows of logits.
+    let within = |vram| Options { vram: Some(vram), streams: 40, ..options(false) };
+    let vram = least(&model, within(1));
+    let by_vram = [vram, vram + (4 << 20)].map(within);
     for options in [0, 2, 20].map(|slots| with_slots(&model, slots)).into_iter().chain(by_vram) {
         for (options, from_file) in [(options.clone(), false), (streamed(&model, options), true)] {
             let (found, stats, slots) = answers(&options);
@@ -69,11 +73,11 @@ fn decoding_evicts_the_least_recently_used() {
     const SLOTS: usize = 3 * TOP_K;
     let (_file, model) = model(Size::MICRO);
     let mut backend = load(WHOLE_GPU, &model, &with_slots(&model, SLOTS));
-    let mut conversation = Conversation::new(&mut *backend, 30);
-    let (mut cached, mut last_use) = (backend.cached_experts().unwrap(), vec![0; model.layers.len() * EXPERTS]);
+    let mut conversation = Conversation::new(&mut *backend, 30).unwrap();
+    let (mut cached, mut last_use) = (backend.cached_experts().unwrap(), vec![0; model.moes().count() * EXPERTS]);
     let (mut misses, mut evictions) = (0, 0);
     for (token, time) in Random::new(2).tokens(30, model.shape.vocab).into_iter().zip(1..) {
-        conversation.feed(&mut *backend, &model, &[token], 1);
+        conversation.feed(&mut *backend, &model, &[token], 1).unwrap();
         let before = std::mem::replace(&mut cached, backend.cached_experts().unwrap());
         for (index, expert) in backend.last_experts().unwrap().into_iter().enumerate() {
             let key = index / TOP_K * EXPERTS + expert as usize;
@@ -98,12 +102,12 @@ fn a_failed_read_is_an_error_and_leaves_no_wrong_slot() {
     }
     let (file, model) = model(Size::MICRO);
     let tokens = [1, 2, 3, 4];
-    let expected = logits(&mut *load(WHOLE_GPU, &model, &options(false)), &model, &tokens, 4);
+    let expected = logits(&mut *load(WHOLE_GPU, &model, &options(false)), &model, &tokens, 4).unwrap();
     let mut backend = load(WHOLE_GPU, &model, &streamed(&model, with_slots(&model, 20)));
     let bytes = std::fs::read(file.path()).unwrap();
     std::fs::write(file.path(), &bytes[..64]).unwrap();
-    let conversation = Conversation::new(&mut *backend, 4);
-    assert!(matches!(run(&mut *backend, &model, &[conversation.span(&tokens, 1, &[])]), Err(Error::File(_))));
+    let conversation = Conversation::new(&mut *backend, 4).unwrap();
+    assert!(matches!(step(&mut *backend, &model, &[conversation.span(&tokens)]), Err(Error::File(_))));
     std::fs::write(file.path(), &bytes).unwrap();
-    assert_eq!(logits(&mut *backend, &model, &tokens, 4), expected);
+    assert_eq!(logits(&mut *backend, &model, &tokens, 4).unwrap(), expected);
 }

@@ -4,11 +4,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, thread};
 
-use redlite_backend::{Backend, Draw, Error, Options, Result};
+use redlite_backend::{Backend, Draw, Error, Options, Result, Span};
 use redlite_model::Model;
 use redlite_synth::{Size, Spec};
+use redlite_verify::harness::{self, Conversation};
 
-use crate::{Conversation, WHOLE_GPU, load, options, run};
+use crate::{WHOLE_GPU, load, options};
 
 const SETTINGS: &str = "STUB_SETTINGS";
 /// What the driver gives once a kernel has crashed.
@@ -78,8 +79,8 @@ fn a_failed_kernel_or_copy_is_an_error_and_no_token() {
     let Some(stub) = Stub::enter() else { return };
     let model = model();
     let mut backend = load(WHOLE_GPU, &model, &options(false));
-    let conversation = Conversation::new(&mut *backend, 1);
-    let step = |backend: &mut dyn Backend| run(backend, &model, &[conversation.span(&[7], 1, &[])]).map(drop);
+    let conversation = Conversation::new(&mut *backend, 1).unwrap();
+    let step = |backend: &mut dyn Backend| harness::step(backend, &model, &[conversation.span(&[7])]).map(drop);
     let draw = |backend: &mut dyn Backend| backend.sample(&[Draw { temperature: 1.0, ..Draw::GREEDY }]).map(drop);
     let copy = |backend: &mut dyn Backend| backend.copy_state(conversation.state, conversation.state);
     let mut fails = |call: &str, action: &dyn Fn(&mut dyn Backend) -> Result<()>, doing: &str| {
@@ -99,8 +100,9 @@ fn a_failed_kernel_or_copy_is_an_error_and_no_token() {
     fails("cuStreamSynchronize", &draw, "running a step");
 
     // A kernel that crashes is heard of only when the host next waits.
-    backend.begin(&[conversation.span(&[7], 1, &[])]).and_then(|()| backend.head()).unwrap();
-    assert!(matches!(stub.with("cuStreamSynchronize", LAUNCH_FAILED, || backend.finish()), Err(Error::Device { .. })));
+    harness::begin(&mut *backend, &[conversation.span(&[7])]).and_then(|()| backend.run(model.trunk())).unwrap();
+    let outcomes = stub.with("cuStreamSynchronize", LAUNCH_FAILED, || [backend.submit(), backend.wait()]);
+    assert!(matches!(outcomes, [Ok(()), Err(Error::Device { .. })]), "{outcomes:?}");
 }
 
 /// 38 MiB of experts.
@@ -125,8 +127,8 @@ fn a_refusal_to_pin_the_experts_costs_only_speed() {
     assert!(load(WHOLE_GPU, &model, &options).held().experts >= model.routed_expert_bytes());
     stub.with("most_pinned", 20 << 20, || {
         let mut backend = load(WHOLE_GPU, &model, &options);
-        let conversation = Conversation::new(&mut *backend, 1);
-        run(&mut *backend, &model, &[conversation.span(&[7], 1, &[])]).unwrap();
+        let conversation = Conversation::new(&mut *backend, 1).unwrap();
+        harness::step(&mut *backend, &model, &[conversation.span(&[7])]).unwrap();
         assert_eq!(backend.held().experts, 0);
     });
 }
@@ -139,10 +141,9 @@ fn an_integrated_gpu_holds_experts_once_and_gives_memory_back() {
         stub.with("integrated", 1, || stub.with("free", 1 << 20, || load(WHOLE_GPU, &model, &options(false))));
     let (full, all) = (backend.held(), model.routed_expert_bytes());
     assert!(backend.plan().vram.is_none() && (all..all + (4 << 20)).contains(&full.experts), "{full:?}");
-    let conversation = Conversation::new(&mut *backend, 5000);
+    let conversation = Conversation::new(&mut *backend, 5000).unwrap();
     assert!(backend.held().states > 0);
-    backend.free_state(conversation.state);
-    conversation.pages.into_iter().for_each(|page| backend.free_page(page));
+    conversation.free(&mut *backend);
     backend.limit_memory(full.total() - all / 2).unwrap();
     assert!(backend.held().states == 0 && backend.held().experts <= all / 2);
     backend.limit_memory(u64::MAX).unwrap();
@@ -154,7 +155,10 @@ fn only_a_long_step_waits_between_layers() {
     let Some(stub) = Stub::enter() else { return };
     let model = model();
     let mut backend = load(WHOLE_GPU, &model, &options(false));
-    let conversation = Conversation::new(&mut *backend, 128);
-    let mut waits = |tokens| run(&mut *backend, &model, &[conversation.span(&[7; 128][..tokens], 1, &[])]).is_err();
+    let conversation = Conversation::new(&mut *backend, 128).unwrap();
+    let mut waits = |tokens| {
+        let span = Span { outputs: 1, ..conversation.span(&[7; 128][..tokens]) };
+        harness::step(&mut *backend, &model, &[span]).is_err()
+    };
     assert_eq!(stub.with("cuEventSynchronize", LAUNCH_FAILED, || [waits(127), waits(128)]), [false, true]);
 }

@@ -5,8 +5,9 @@ use redlite_gguf::BlockType::{self, *};
 use redlite_model::Model;
 use redlite_oracle::{Oracle, widen};
 use redlite_synth::{Mix, Random, Size, Spec, TempModel, random_blocks};
+use redlite_verify::harness::{error, logits};
 
-use crate::{SMALL_GPU, WHOLE_GPU, error, load, logits, no_gpu, options};
+use crate::{SMALL_GPU, WHOLE_GPU, load, no_gpu, options};
 
 /// One layer of `kind`, in which a tensor's weights have a standard deviation of `spread`. Every token takes both
 /// experts, so that rounding cannot change the choice.
@@ -41,7 +42,7 @@ fn large_iq_weights_give_the_right_answer_or_an_error() {
             let mut backend = load(gpu, &model, &options(exact));
             for &count in counts {
                 let case = format!("{name} in {kind} of spread {spread}, {count} tokens on {gpu:?}, exact {exact}");
-                for (row, found) in logits(&mut *backend, &model, &tokens[..count], count).iter().enumerate() {
+                for (row, found) in logits(&mut *backend, &model, &tokens[..count], count).unwrap().iter().enumerate() {
                     match backend.sample(&[Draw { row, ..Draw::GREEDY }]) {
                         Ok(_) => assert!(error(found, &truth[row]) < 3e-3, "{case}: {}", error(found, &truth[row])),
                         Err(refusal) => {

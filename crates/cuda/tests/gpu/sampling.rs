@@ -4,8 +4,9 @@ use redlite_backend::sampling::{self, Adjustment};
 use redlite_backend::{Draw, Error};
 use redlite_model::Model;
 use redlite_synth::{Random, Size, Spec};
+use redlite_verify::harness::logits;
 
-use crate::{WHOLE_GPU, load, logits, no_gpu, options};
+use crate::{WHOLE_GPU, load, no_gpu, options};
 
 #[test]
 fn draws_equal_the_hosts() {
@@ -16,7 +17,7 @@ fn draws_equal_the_hosts() {
     let file = Spec { size: Size { vocab, ..Size::MICRO }, ..Spec::qwen3next() }.temp();
     let model = Model::open(file.path()).unwrap();
     let mut backend = load(WHOLE_GPU, &model, &options(false));
-    let rows = logits(&mut *backend, &model, &[7, 8, 9], 3);
+    let rows = logits(&mut *backend, &model, &[7, 8, 9], 3).unwrap();
 
     let mut random = Random::new(4);
     let mask: Vec<_> = (0..200).map(|_| random.bits() as u32).collect();
@@ -57,11 +58,12 @@ fn damaged_weights_give_an_error_and_no_token() {
     let file = Spec { size: Size { head_dim: 64, ..Size::MICRO }, ..Spec::qwen3next() }.temp();
     let model = Model::open(file.path()).unwrap();
     let mut bytes = std::fs::read(file.path()).unwrap();
-    bytes[model.layers[0].moe_norm.extent.offset as usize..][..4].copy_from_slice(&f32::NAN.to_le_bytes());
+    bytes[model.blocks[1].norm.as_ref().unwrap().extent.offset as usize..][..4]
+        .copy_from_slice(&f32::NAN.to_le_bytes());
     std::fs::write(file.path(), bytes).unwrap();
     let mut backend = load(WHOLE_GPU, &model, &options(false));
     for count in [1, 20] {
-        logits(&mut *backend, &model, &vec![7; count], count);
+        logits(&mut *backend, &model, &vec![7; count], count).unwrap();
         for temperature in [0.0, 1.0] {
             assert!(matches!(backend.sample(&[Draw { temperature, ..Draw::GREEDY }]), Err(Error::NotANumber)));
         }

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::sequence::Unfinished;
 use crate::mtp::Backlog;
-use crate::state::{Store, Timeline};
+use crate::state::{StateStore, Timeline};
 
 /// A step is dropped once this many other requests have started.
 const PATIENCE: usize = 8;
@@ -47,7 +47,7 @@ impl Abandoned {
     }
 
     /// Of states and pages.
-    pub fn bytes(&self, store: &Store) -> u64 {
+    pub fn bytes(&self, store: &StateStore) -> u64 {
         self.0.iter().map(|(work, _)| store.bytes_of(&work.timeline, 0) + work.step.snapshot_bytes(store)).sum()
     }
 

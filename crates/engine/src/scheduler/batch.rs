@@ -2,14 +2,14 @@
 
 use super::Scheduler;
 use super::sequence::{Part, Sequence};
-use super::turns::{Room, Turn};
+use super::turns::{Limits, Turn};
 
 impl Scheduler {
     /// Whose turn it is, if anyone can run.
     pub(super) fn next_turn(&mut self) -> Option<Turn> {
         let steps = self.running.iter().filter_map(|sequence| sequence.unfinished.as_ref());
         let aside = self.most_aside - steps.map(|step| step.tokens).sum::<usize>();
-        let room = Room { tokens: self.store.step_tokens(), resumed: self.store.pool.capacity.step_tokens, aside };
+        let room = Limits { tokens: self.store.step_tokens(), resumed: self.store.pool.capacity.step_tokens, aside };
         let turn = self.turns.next(&mut self.running, room)?;
         if turn.can_yield {
             let fresh = turn.shares.iter().filter(|&&(index, _)| self.running[index].unfinished.is_none());

@@ -1,4 +1,4 @@
-//! Adding guessed tokens to a step, and keeping the MTP head abreast of each conversation.
+//! Adding drafted tokens to a step, and keeping the MTP head abreast of each conversation.
 
 use std::time::Instant;
 
@@ -9,13 +9,13 @@ use super::sequence::{Part, Sequence};
 use crate::Speculation;
 use crate::mtp::Track;
 use crate::speculation::HEAD_DRAFT;
-use crate::state::Store;
+use crate::state::StateStore;
 
 /// What `Speculation::Lookup` drafts, which weighs no costs.
 const FIXED_DRAFT: usize = 7;
 
 impl Scheduler {
-    /// Adds guessed tokens, where there is room for them and for undoing them.
+    /// Adds drafted tokens, where there is room for them and for undoing them.
     pub(super) fn draft(&mut self, parts: &mut [Part]) {
         let capacity = self.store.pool.capacity;
         let tokens: usize = parts.iter().map(|part| part.input.len()).sum();
@@ -35,7 +35,7 @@ impl Scheduler {
             }
             (room, free_bytes) = (room - count, free_bytes - bytes);
             match self.head.as_ref().filter(|_| part.from_head) {
-                None => part.input.extend(&part.guess.tokens[..count]),
+                None => part.input.extend(&part.proposal.tokens[..count]),
                 Some(head) => {
                     let grown = self.store.grow(&mut sequence.timeline, sequence.task.tokens.len() + count);
                     let start = Instant::now();
@@ -50,7 +50,7 @@ impl Scheduler {
         }
     }
 
-    /// How many tokens to guess, up to `room`. It notes in the part where they are to come from.
+    /// How many tokens to draft, up to `room`. It notes in the part where they are to come from.
     fn choose_draft(&mut self, part: &mut Part, room: usize) -> usize {
         // Streams that run together already share the weights that a draft would share.
         let alone = self.running.len() == 1;
@@ -66,12 +66,12 @@ impl Scheduler {
                 most_from_head
             }
             Speculation::Lookup if decoding => {
-                part.guess = task.lookup.guess(&task.tokens);
-                most.min(part.guess.tokens.len()).min(FIXED_DRAFT)
+                part.proposal = task.lookup.propose(&task.tokens);
+                most.min(part.proposal.tokens.len()).min(FIXED_DRAFT)
             }
             Speculation::Auto if decoding && alone => {
-                part.guess = task.lookup.guess(&task.tokens);
-                let lookup = self.costs.best_lookup(&task.lookup, &part.guess, most);
+                part.proposal = task.lookup.propose(&task.tokens);
+                let lookup = self.costs.best_lookup(&task.lookup, &part.proposal, most);
                 let head = self.costs.best_head(most_from_head);
                 part.from_head = head.gain > lookup.gain;
                 if part.from_head { head.count } else { lookup.count }
@@ -81,7 +81,7 @@ impl Scheduler {
     }
 
     /// Gives the MTP head, if there is one, the hidden states of a step's tokens that proved right. Each part comes
-    /// with the position of its first token, and its accepted guesses.
+    /// with the position of its first token, and its accepted drafts.
     pub(super) fn follow<'a>(&mut self, parts: impl Iterator<Item = (&'a Part, usize, usize)>) {
         let Some(head) = &self.head else { return };
         let (hidden, mut row) = (self.store.pool.backend.read_hidden().map_err(crate::Error::from), 0);
@@ -111,7 +111,7 @@ impl Scheduler {
 
 impl Sequence {
     /// Has the MTP head work on it. After a failure, nothing is kept that shares the pages which it was writing.
-    fn on_track<T>(&mut self, store: &mut Store, work: impl FnOnce(&mut Track) -> Result<T>) -> Result<T> {
+    fn on_track<T>(&mut self, store: &mut StateStore, work: impl FnOnce(&mut Track) -> Result<T>) -> Result<T> {
         let Self { task, timeline, backlog, .. } = self;
         let (backend, pages) = (store.pool.backend.as_mut(), timeline.all_pages());
         let outcome = work(&mut Track { backend, backlog, tokens: &task.tokens, state: timeline.state.id, pages });

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use redlite_backend::Span;
+use redlite_backend::{Input, Span, Step};
 
 use super::Scheduler;
 use super::sequence::{Part, Unfinished};
@@ -14,7 +14,6 @@ use crate::{Error, Result};
 const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 
 /// Where a step stands between two layers.
-#[derive(Default)]
 pub struct Midway {
     /// Those that are done.
     pub layers: usize,
@@ -23,26 +22,22 @@ pub struct Midway {
 }
 
 impl Scheduler {
-    /// Gives parts what they had when their step was set aside. A fresh step has nothing.
-    pub(super) fn take_up(&mut self, parts: &mut [Part]) -> Midway {
-        let mut midway = Midway::default();
+    /// Gives parts their snapshots back if their step was set aside, and then gives its layers that are done and each
+    /// part's residual stream.
+    pub(super) fn take_up(&mut self, parts: &mut [Part]) -> (usize, Vec<Vec<f32>>) {
+        let (mut layers, mut hidden) = (0, Vec::new());
         for part in parts {
-            if let Some(Unfinished { layers, mut hidden, snapshots, .. }) =
-                self.running[part.sequence].unfinished.take()
-            {
-                if !midway.hidden.is_empty() {
-                    midway.hidden.append(&mut hidden);
-                    hidden = midway.hidden;
-                }
-                (midway, part.snapshots) = (Midway { layers, hidden }, snapshots);
+            if let Some(step) = self.running[part.sequence].unfinished.take() {
+                (layers, part.snapshots) = (step.layers, step.snapshots);
+                hidden.push(step.hidden);
             }
         }
-        midway
+        (layers, hidden)
     }
 
     /// Leaves each sequence its share of a step that is to go on later.
     pub(super) fn set_aside(&mut self, parts: Vec<Part>, Midway { layers, mut hidden }: Midway) {
-        let width = hidden.len() / parts.iter().map(|part| part.input.len()).sum::<usize>();
+        let width = self.store.pool.backend.plan().shape.hidden;
         for Part { sequence, input, snapshots, .. } in parts.into_iter().rev() {
             let own = match hidden.len() - input.len() * width {
                 0 => std::mem::take(&mut hidden),
@@ -54,14 +49,18 @@ impl Scheduler {
         }
     }
 
-    /// Enqueues the rest of a step. If it has to make way first, this gives where it stands.
-    pub(super) fn enqueue(&mut self, turn: &Turn, parts: &[Part], from: Midway) -> Result<Option<Midway>> {
-        let (began, layers) = (Instant::now(), self.layout.layers());
-        let first = from.layers;
-        self.begin(parts, from)?;
+    /// Submits the rest of a step. If it has to make way first, this gives where it stands.
+    pub(super) fn submit(
+        &mut self,
+        turn: &Turn,
+        parts: &[Part],
+        (first, hidden): (usize, Vec<Vec<f32>>),
+    ) -> Result<Option<Midway>> {
+        let (began, layers) = (Instant::now(), self.trunk.layers.len());
+        self.begin(parts, hidden)?;
         let mut told = began;
         for layer in first..layers {
-            self.layout.run_layer(self.store.pool.backend.as_mut(), layer)?;
+            self.store.pool.backend.run(self.trunk.layers[layer].clone())?;
             if self.shared.stopping.load(Ordering::Relaxed) {
                 return Err(Error::Stopped);
             }
@@ -81,20 +80,21 @@ impl Scheduler {
         if parts.iter().any(|part| part.outputs > 0) {
             self.store.pool.backend.head()?;
         }
+        self.store.pool.backend.submit()?;
         Ok(None)
     }
 
-    fn begin(&mut self, parts: &[Part], from: Midway) -> Result<()> {
+    fn begin(&mut self, parts: &[Part], hidden: Vec<Vec<f32>>) -> Result<()> {
         let snapshots: Vec<_> = parts.iter().map(|part| self.running[part.sequence].snapshots(part)).collect();
-        let spans = parts.iter().zip(&snapshots).map(|(part, snapshots)| {
+        let spans = parts.iter().zip(&snapshots).enumerate().map(|(index, (part, snapshots))| {
             let timeline = &self.running[part.sequence].timeline;
-            let (position, pages) = (timeline.position, timeline.pages(timeline.position + part.input.len()));
-            Span { tokens: &part.input, position, state: timeline.state.id, pages, snapshots, outputs: part.outputs }
+            let input = hidden.get(index).map_or(Input::Ids(&part.input), |hidden| Input::Embeddings(hidden));
+            let (position, state, pages) = (timeline.position, timeline.state.id, timeline.all_pages());
+            Span { input, position, state, pages, snapshots, outputs: part.outputs }
         });
         let (backend, start) = (self.store.pool.backend.as_mut(), Instant::now());
-        backend.begin(&spans.collect::<Vec<_>>())?;
-        if from.layers > 0 {
-            backend.write_hidden(&from.hidden)?;
+        backend.begin(&Step::new(backend.plan(), &spans.collect::<Vec<_>>())?.keeping_hidden(self.head.is_some()))?;
+        if !hidden.is_empty() {
             self.turns.switch[1] = start.elapsed();
         }
         Ok(())

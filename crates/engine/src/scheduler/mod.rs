@@ -14,12 +14,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::engine::{Command, Shared};
+use crate::forward::Trunk;
+use crate::inbox::{Command, Shared};
 use crate::mtp::Head;
 use crate::settings::tokens_aside;
 use crate::speculation::Costs;
-use crate::state::Store;
-use crate::{ExpertMap, Layout, Result, Scheduling, Stats};
+use crate::state::StateStore;
+use crate::{ExpertMap, Result, Scheduling, Stats};
 use abandoned::Abandoned;
 use sequence::Sequence;
 use task::{End, Task};
@@ -37,9 +38,9 @@ const SAVING_SHARE: u32 = 20;
 const COUNTERS_EVERY: Duration = Duration::from_millis(250);
 
 pub struct Scheduler {
-    layout: Layout,
+    trunk: Trunk,
     head: Option<Head>,
-    store: Store,
+    store: StateStore,
     shared: Arc<Shared>,
     inbox: flume::Receiver<Command>,
     /// Commands that came during a step, and need the backend between steps.
@@ -65,16 +66,16 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(
-        layout: Layout,
+        trunk: Trunk,
         head: Option<Head>,
-        store: Store,
+        store: StateStore,
         scheduling: &Scheduling,
         (shared, inbox): (Arc<Shared>, flume::Receiver<Command>),
     ) -> Self {
         let capacity = store.pool.capacity;
         Self {
-            turns: Turns::new(layout.layers()),
-            layout,
+            turns: Turns::new(trunk.layers.len()),
+            trunk,
             head,
             shared,
             inbox,
@@ -258,8 +259,7 @@ impl Scheduler {
         let backend = &mut self.store.pool.backend;
         let last_used = if self.stats.steps > 0 { backend.last_experts() } else { Ok(Vec::new()) };
         if let (Ok(cached), Ok(last_used)) = (backend.cached_experts(), last_used) {
-            let layers = self.layout.layers() + usize::from(self.head.is_some());
-            *self.shared.map() = ExpertMap { layers, cached, last_used };
+            *self.shared.map() = ExpertMap { layers: self.trunk.moes, cached, last_used };
         }
     }
 

@@ -5,8 +5,8 @@ use redlite_backend::Snapshot;
 use super::task::Task;
 use crate::Event;
 use crate::mtp::Backlog;
-use crate::speculation::{Guess, MAX_DRAFT};
-use crate::state::{Mark, State, Store, Timeline};
+use crate::speculation::{MAX_DRAFT, Proposal};
+use crate::state::{Mark, State, StateStore, Timeline};
 
 /// A task that has state and pages.
 pub struct Sequence {
@@ -45,7 +45,7 @@ pub struct Part {
     /// Whether those came from the MTP head.
     pub from_head: bool,
     /// What prompt lookup expects next, drafted or not.
-    pub guess: Guess,
+    pub proposal: Proposal,
     pub outputs: usize,
     pub snapshots: Vec<(Mark, State)>,
 }
@@ -72,7 +72,7 @@ impl Sequence {
     }
 
     /// Bytes of state and pages that it holds once it has room for so many tokens.
-    pub fn bytes(&self, store: &Store, tokens: usize) -> u64 {
+    pub fn bytes(&self, store: &StateStore, tokens: usize) -> u64 {
         store.bytes_of(&self.timeline, tokens) + self.unfinished.as_ref().map_or(0, |step| step.snapshot_bytes(store))
     }
 
@@ -83,7 +83,7 @@ impl Sequence {
             input: self.task.tokens[self.timeline.position..][..count].to_vec(),
             drafted: 0,
             from_head: false,
-            guess: Guess::default(),
+            proposal: Proposal::default(),
             outputs: usize::from(count == self.pending() && self.task.remaining() > 0),
             snapshots: Vec::new(),
         }
@@ -110,8 +110,8 @@ impl Sequence {
         kept.chain(before_draft.map(|spare| Snapshot { after: part.known(), into: spare.id })).collect()
     }
 
-    /// Keys and values past the position are simply overwritten. Recurrent state that has taken in a wrong guess
-    /// goes back to before the draft, and the right guesses are run again with the next step.
+    /// Keys and values past the position are simply overwritten. Recurrent state that has taken in a wrong token
+    /// goes back to before the draft, and the right tokens are run again with the next step.
     pub fn advance(&mut self, part: &Part, accepted: usize) {
         let timeline = &mut self.timeline;
         timeline.position += part.known();
@@ -125,7 +125,7 @@ impl Sequence {
 }
 
 impl Unfinished {
-    pub fn snapshot_bytes(&self, store: &Store) -> u64 {
+    pub fn snapshot_bytes(&self, store: &StateStore) -> u64 {
         self.snapshots.len() as u64 * store.bytes_for(0)
     }
 }

@@ -17,20 +17,21 @@ impl Scheduler {
         let mut parts: Vec<_> =
             turn.shares.iter().map(|&(index, count)| self.running[index].part(index, count)).collect();
         let from = self.take_up(&mut parts);
-        if from.layers == 0 {
+        if from.0 == 0 {
             self.compose(&mut parts);
         }
         if parts.is_empty() {
             return;
         }
-        let (start, first_layer) = (Instant::now(), from.layers);
-        let outcome = self.enqueue(turn, &parts, from);
+        let (start, first_layer) = (Instant::now(), from.0);
+        let outcome = self.submit(turn, &parts, from);
+        // Masks and penalties are worked out while a device computes.
         if let Ok(None) = outcome {
             parts.iter().filter(|part| part.outputs > 0).for_each(|part| self.running[part.sequence].prepare_draw());
         }
         let outcome = match outcome {
             Err(Error::Backend(_)) => outcome,
-            _ => self.store.pool.backend.finish().map_err(Error::from).and(outcome),
+            _ => self.store.pool.backend.wait().map_err(Error::from).and(outcome),
         };
         if let Err(error) = self.store.check_file() {
             self.running.iter_mut().for_each(|sequence| sequence.task.end = Some(End::Failed(error.clone())));
@@ -39,7 +40,7 @@ impl Scheduler {
         }
         match outcome {
             Ok(midway) => {
-                let layers = midway.as_ref().map_or(self.layout.layers(), |midway| midway.layers) - first_layer;
+                let layers = midway.as_ref().map_or(self.trunk.layers.len(), |midway| midway.layers) - first_layer;
                 self.turns.record(turn, &mut self.running, layers, start.elapsed());
                 match midway {
                     Some(midway) => self.set_aside(parts, midway),
@@ -135,12 +136,14 @@ impl Scheduler {
                     self.store.cache.forget(sequence.timeline.all_pages()[first_written]);
                 }
                 let Some(drawn) = drawn.and_then(|drawn| sequence.task.check(drawn)) else { return false };
-                // Lookup's guess is judged for as long as it has been right, whatever was drafted.
-                if let Some(&guessed) = part.guess.tokens.strip_prefix(&part.draft()[..*done]).and_then(<[_]>::first) {
-                    sequence.task.lookup.record(part.guess.matched + *done, guessed == drawn.token);
+                // Lookup's proposal is judged for as long as it has been right, whatever was drafted.
+                if let Some(&proposed) =
+                    part.proposal.tokens.strip_prefix(&part.draft()[..*done]).and_then(<[_]>::first)
+                {
+                    sequence.task.lookup.record(part.proposal.matched + *done, proposed == drawn.token);
                 }
                 let right = part.draft().get(*done).map(|&drafted| drafted == drawn.token);
-                right.filter(|_| part.from_head).inspect(|&right| self.costs.record_head_guess(*done, right));
+                right.filter(|_| part.from_head).inspect(|&right| self.costs.record_head_draft(*done, right));
                 sequence.task.push(drawn);
                 self.stats.generated_tokens += 1;
                 let goes_on = right == Some(true) && sequence.task.end.is_none();

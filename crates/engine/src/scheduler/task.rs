@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use redlite_backend::ExpertStats;
 
-use crate::engine::Job;
+use crate::inbox::Job;
 use crate::sampler::Sampler;
 use crate::speculation::Lookup;
 use crate::{Drawn, Error, Event, Finish, Request, Result, Speculation, Summary};

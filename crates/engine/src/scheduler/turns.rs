@@ -31,7 +31,7 @@ pub struct Turn {
 
 /// The limits of the next step.
 #[derive(Clone, Copy)]
-pub struct Room {
+pub struct Limits {
     pub tokens: usize,
     /// The same for a step that goes on, which cannot be cut to suit a shortage of memory.
     pub resumed: usize,
@@ -76,7 +76,7 @@ impl Turns {
     }
 
     /// `None` if no sequence can run.
-    pub fn next(&mut self, running: &mut [Sequence], room: Room) -> Option<Turn> {
+    pub fn next(&mut self, running: &mut [Sequence], room: Limits) -> Option<Turn> {
         if !has_work(running, false) || !has_work(running, true) {
             self.owed = MOST_OWED;
         }
@@ -112,7 +112,7 @@ impl Turns {
         }
     }
 
-    fn fresh(&self, answers: Vec<Numbered>, mut prompts: Vec<Numbered>, room: Room, is_long: bool) -> Turn {
+    fn fresh(&self, answers: Vec<Numbered>, mut prompts: Vec<Numbered>, room: Limits, is_long: bool) -> Turn {
         prompts.retain(|(_, sequence)| sequence.unfinished.is_none());
         let can_yield = answers.is_empty() && room.aside >= self.piece.min(room.tokens);
         let for_prompts = match prompts.first() {

@@ -9,7 +9,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use redlite_backend::{Backend, PAGE_TOKENS};
+use redlite_backend::{Backend, KvType, PAGE_TOKENS, StateLayout};
 use redlite_model::Model;
 
 use super::Key;
@@ -76,9 +76,8 @@ impl Disk {
 
     /// Host memory for the one file that is on its way in or out.
     pub fn buffer_bytes(model: &Model) -> u64 {
-        let state = model.recurrent_layers() * model.shape.delta_net.state_len();
-        let page = model.attention_layers() * 2 * PAGE_TOKENS * model.shape.attention.kv_width();
-        (size_of::<f32>() * (state + 2 * page)) as u64
+        let layout = StateLayout::new(model, KvType::F32);
+        (layout.state_bytes() + 2 * layout.page_bytes()) as u64
     }
 
     /// From now on, shares no state with any other run: the model may no longer be the one that its key names.

@@ -4,7 +4,7 @@ use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use redlite_backend::KvType;
-use redlite_model::Model;
+use redlite_model::{Model, Op};
 use sha2::{Digest, Sha256};
 
 /// Bytes read from the middle of each tensor. With the files' times, they tell apart models that share a header.
@@ -37,10 +37,11 @@ pub fn model_key(model: &Model, kv: KvType) -> io::Result<Key> {
     };
     // With an MTP head a page has one more layer.
     let mut hash = Sha256::new().chain_update([arithmetic | u8::from(model.mtp.is_some()) << 4]);
-    for (number, direction) in (0u64..).zip(&model.layers).filter_map(|(n, layer)| Some((n, layer.steering.as_ref()?)))
-    {
-        hash.update(number.to_le_bytes());
-        hash.update(bytemuck::cast_slice::<f32, u8>(direction));
+    for block in &model.blocks {
+        if let Op::Steer(direction) = &block.op {
+            hash.update((block.layer as u64).to_le_bytes());
+            hash.update(bytemuck::cast_slice::<f32, u8>(direction));
+        }
     }
     for (index, shard) in model.file.shards().iter().enumerate() {
         let status = shard.file.metadata()?;

@@ -21,7 +21,7 @@ pub use disk::Disk;
 pub use key::{Key, model_key};
 pub use marks::{Mark, Outline};
 pub use pool::State;
-use pool::{Held, Page, Pool, Unit};
+use pool::{Owned, Page, StatePool, Unit};
 use prefix::{Hit, Point, PrefixCache};
 pub use prefix::{Kind, common_prefix};
 pub use share::Share;
@@ -58,8 +58,8 @@ impl Timeline {
 }
 
 /// The caller keeps what running sequences need within the budget; kept state gives way to them.
-pub struct Store {
-    pub pool: Pool,
+pub struct StateStore {
+    pub pool: StatePool,
     pub cache: PrefixCache,
     disk: Option<Disk>,
     share: Option<Share>,
@@ -68,10 +68,10 @@ pub struct Store {
     pub version: Version,
 }
 
-impl Store {
+impl StateStore {
     pub fn new(backend: Box<dyn Backend>, disk: Option<Disk>) -> Self {
         Self {
-            pool: Pool::new(backend),
+            pool: StatePool::new(backend),
             cache: PrefixCache::default(),
             disk,
             share: None,
@@ -130,7 +130,7 @@ impl Store {
     }
 
     /// A state or a page for a running sequence, at the cost of whatever is kept.
-    pub fn allocate<U: Unit>(&mut self) -> Result<Held<U>> {
+    pub fn allocate<U: Unit>(&mut self) -> Result<Owned<U>> {
         while !self.has_room::<U>() && self.cache.evict_below(f32::INFINITY) {}
         self.check_host::<U>()?;
         self.pool.allocate()
@@ -146,7 +146,7 @@ impl Store {
     }
 
     /// A copy to write to; or the thing itself, if making room for a copy leaves it no other holder.
-    fn own<U: Unit>(&mut self, shared: Rc<Held<U>>) -> Result<Held<U>> {
+    fn own<U: Unit>(&mut self, shared: Rc<Owned<U>>) -> Result<Owned<U>> {
         while Rc::strong_count(&shared) > 1 && !self.has_room::<U>() && self.cache.evict_below(f32::INFINITY) {}
         Rc::try_unwrap(shared).or_else(|shared| {
             let copy = self.allocate()?;
@@ -213,7 +213,7 @@ impl Store {
     /// Reads the longest sound prefix that the folder has beyond `hit`. Without one, it gives what memory has.
     fn restore(&mut self, tokens: &[u32], hit: Hit) -> Result<Hit> {
         let Hit { len: in_memory, mut pages, common, state } = hit;
-        // Held through the allocations below, these could push a long conversation over the budget.
+        // Owned through the allocations below, these could push a long conversation over the budget.
         drop(state);
         pages.truncate(in_memory / PAGE_TOKENS);
         let Some(mut disk) = self.disk.take() else { return Ok(self.cache.find(tokens)) };

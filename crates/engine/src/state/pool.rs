@@ -5,9 +5,9 @@ use std::rc::Rc;
 
 use redlite_backend::{Backend, Capacity, PageId, Result, StateId};
 
-pub type State = Held<StateId>;
+pub type State = Owned<StateId>;
 /// Sequences and cache entries share the pages of a common prefix.
-pub type Page = Rc<Held<PageId>>;
+pub type Page = Rc<Owned<PageId>>;
 
 /// A state or a page.
 pub trait Unit: Copy {
@@ -61,26 +61,26 @@ pub struct Ledger {
     dropped_pages: RefCell<Vec<PageId>>,
 }
 
-pub struct Held<U: Unit> {
+pub struct Owned<U: Unit> {
     pub id: U,
     bytes: u64,
     ledger: Rc<Ledger>,
 }
 
-impl<U: Unit> Drop for Held<U> {
+impl<U: Unit> Drop for Owned<U> {
     fn drop(&mut self) {
         self.ledger.held_bytes.update(|held| held - self.bytes);
         self.id.dropped(&self.ledger);
     }
 }
 
-pub struct Pool {
+pub struct StatePool {
     pub backend: Box<dyn Backend>,
     pub capacity: Capacity,
     ledger: Rc<Ledger>,
 }
 
-impl Pool {
+impl StatePool {
     pub fn new(backend: Box<dyn Backend>) -> Self {
         Self { capacity: backend.plan().capacity, backend, ledger: Rc::default() }
     }
@@ -93,11 +93,11 @@ impl Pool {
         self.held_bytes() + U::bytes(&self.capacity) <= self.capacity.state_budget
     }
 
-    pub fn allocate<U: Unit>(&mut self) -> Result<Held<U>> {
+    pub fn allocate<U: Unit>(&mut self) -> Result<Owned<U>> {
         self.sweep();
         let (id, bytes) = (U::allocate(self.backend.as_mut())?, U::bytes(&self.capacity));
         self.ledger.held_bytes.update(|held| held + bytes);
-        Ok(Held { id, bytes, ledger: self.ledger.clone() })
+        Ok(Owned { id, bytes, ledger: self.ledger.clone() })
     }
 
     /// Gives the backend what has been dropped.

@@ -1,12 +1,12 @@
 //! How the store answers what happens around it: other programs' need of memory, and writes to the model's files.
 
-use super::{Disk, Share, Store};
+use super::{Disk, Share, StateStore};
 use crate::Result;
 use crate::integrity::Version;
 use crate::pressure::LEAST_MOVE;
 
-impl Store {
-    /// Whether other programs need memory that only [`Store::heed_memory`] can give them.
+impl StateStore {
+    /// Whether other programs need memory that only [`StateStore::heed_memory`] can give them.
     pub fn is_pressed(&mut self) -> bool {
         self.share.as_ref().is_some_and(Share::is_pressed)
     }
@@ -29,7 +29,7 @@ impl Store {
     }
 
     /// Fails if a neighbour is growing, and only the end of a running sequence can keep some process from being killed.
-    /// `running` is the bytes that they hold. Call it before [`Store::heed_memory`].
+    /// `running` is the bytes that they hold. Call it before [`StateStore::heed_memory`].
     pub fn check_running(&mut self, running: u64) -> Result<()> {
         /// What a neighbour may take before the next layer ends.
         const REACTION: u64 = 128 << 20;

@@ -24,8 +24,8 @@ fn a_stream_keeps_moving_beside_a_prompt() {
     let steps = Steps::default();
     let noted = steps.clone();
     // Prompts are as slow as on a CPU, so pieces stay at their smallest.
-    let model = model().on_step(move |spans| {
-        let lengths: Vec<_> = spans.iter().map(|span| span.tokens.len()).collect();
+    let model = model().on_step(move |step| {
+        let lengths: Vec<_> = step.layout().spans.iter().map(|span| span.rows.len()).collect();
         std::thread::sleep(Duration::from_millis(lengths.iter().sum::<usize>() as u64));
         noted.lock().unwrap().push(lengths);
         Ok(())

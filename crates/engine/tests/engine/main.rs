@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
-use redlite_backend::Span;
+use redlite_backend::Step;
 use redlite_engine::scripted::Scripted;
 use redlite_engine::{Engine, Request, Scheduling, Stats, Summary};
 
@@ -103,8 +103,8 @@ type Steps = Arc<Mutex<Vec<Vec<usize>>>>;
 fn gated(model: Scripted) -> (Scripted, Steps, flume::Sender<()>) {
     let (steps, (permits, gate)) = (Steps::default(), flume::unbounded());
     let noted = steps.clone();
-    let hook = move |spans: &[Span]| {
-        noted.lock().unwrap().push(spans.iter().map(|span| span.tokens.len()).collect());
+    let hook = move |step: &Step| {
+        noted.lock().unwrap().push(step.layout().spans.iter().map(|span| span.rows.len()).collect());
         gate.recv_timeout(Duration::from_secs(30)).ok();
         Ok(())
     };

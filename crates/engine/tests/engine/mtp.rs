@@ -55,7 +55,7 @@ fn the_heads_logits_match_the_oracle_in_any_chunks() {
     }
 }
 
-/// Which guesses are right depends on every hidden state, key and value that the head has been given.
+/// Which drafts are right depends on every hidden state, key and value that the head has been given.
 #[test]
 fn the_head_is_right_exactly_when_the_oracles_is() {
     for architecture in [Architecture::Qwen3Next, Architecture::Qwen3Moe] {
@@ -66,17 +66,17 @@ fn the_head_is_right_exactly_when_the_oracles_is() {
         assert_eq!(drafted, plain);
         wait_until(|| engine.expert_map().layers > 0);
         let map = engine.expert_map();
-        assert_eq!((map.layers, map.cached.len()), (3, 3 * model.shape.experts));
+        assert_eq!((map.layers, map.cached.len()), (3, model.routed_experts()));
 
         let all = [&prompt[..], &plain].concat();
         let (mut known, mut expected, mut longest) = (prompt.len() + 1, (0, 0), 0);
         while known < all.len() {
-            let guesses = (all.len() - known - 1).min(3);
-            let logits = Oracle::new(&model).mtp_logits(&all[..known + guesses], known - 1).unwrap();
-            let guess = |at: usize| redlite_backend::sampling::best(&narrow(&logits[at - 1]), 1)[0].0;
-            let right = (known..known + guesses).take_while(|&at| guess(at) == all[at]).count();
+            let drafts = (all.len() - known - 1).min(3);
+            let logits = Oracle::new(&model).mtp_logits(&all[..known + drafts], known - 1).unwrap();
+            let draft = |at: usize| redlite_backend::sampling::best(&narrow(&logits[at - 1]), 1)[0].0;
+            let right = (known..known + drafts).take_while(|&at| draft(at) == all[at]).count();
             (known, expected, longest) =
-                (known + right + 1, (expected.0 + guesses, expected.1 + right), longest.max(right));
+                (known + right + 1, (expected.0 + drafts, expected.1 + right), longest.max(right));
         }
         assert_eq!((summary.drafted, summary.accepted), expected);
         assert!(summary.accepted > 5 && longest > 1, "{summary:?}");

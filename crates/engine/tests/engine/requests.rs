@@ -122,3 +122,29 @@ fn a_constraint_guides_and_fails_only_its_own_request() {
     assert!(matches!(&outcomes[2], Err(Error::Constraint(reason)) if reason == "no grammar"));
     assert_eq!(outcomes[3].as_ref().unwrap().0, cold(&[5], 10));
 }
+
+/// Allows every token, and notes when it is asked.
+struct Noting(Arc<Mutex<Vec<&'static str>>>);
+
+impl Constraint for Noting {
+    fn allowed(&mut self) -> Result<Option<&[u32]>, ConstraintError> {
+        self.0.lock().unwrap().push("mask");
+        Ok(None)
+    }
+
+    fn accept(&mut self, _: u32) -> Result<bool, ConstraintError> {
+        Ok(false)
+    }
+}
+
+#[test]
+fn masks_are_computed_while_the_device_works() {
+    let calls = Arc::<Mutex<Vec<_>>>::default();
+    let note = |what| {
+        let calls = calls.clone();
+        move || calls.lock().unwrap().push(what)
+    };
+    let engine = start(&model().on_device(note("submit"), note("wait")), 1);
+    ask(&engine, Request { constraint: Some(Box::new(Noting(calls.clone()))), ..request(&[5], 3) });
+    assert_eq!(*calls.lock().unwrap(), ["submit", "mask", "wait"].repeat(3));
+}

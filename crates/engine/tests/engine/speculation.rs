@@ -17,21 +17,21 @@ fn a_copied_passage_takes_few_steps_and_is_the_same() {
         let mut model = Scripted::new(VOCAB as usize, copy_with_edits);
         model.capacity.state_bytes = state_bytes;
         let (engine, prompt) = (start(&model, 1), text(0, PASSAGE));
-        let guessing = |prompt| Request { speculation: Speculation::Lookup, ..request(prompt, 290) };
-        let (tokens, summary) = engine.submit(guessing(&prompt)).unwrap().wait().unwrap();
+        let drafting = |prompt| Request { speculation: Speculation::Lookup, ..request(prompt, 290) };
+        let (tokens, summary) = engine.submit(drafting(&prompt)).unwrap().wait().unwrap();
         assert_eq!(tokens, continued(&prompt, 290, copy_with_edits));
         assert!(summary.accepted > 200 && summary.drafted > summary.accepted, "{summary:?}");
         assert_eq!(engine.stats().steps as usize, 290 - summary.accepted);
 
         // The state that it leaves is sound.
         let longer = [prompt.clone(), tokens].concat();
-        let (tokens, summary) = engine.submit(guessing(&longer)).unwrap().wait().unwrap();
+        let (tokens, summary) = engine.submit(drafting(&longer)).unwrap().wait().unwrap();
         assert_eq!((tokens, summary.cached_tokens), (continued(&longer, 290, copy_with_edits), longer.len() - 1));
     }
 }
 
 #[test]
-fn a_seed_draws_the_same_answer_with_guesses_as_without() {
+fn a_seed_draws_the_same_answer_with_drafts_as_without() {
     let model = Scripted::with_logits(6, |history| {
         let mut logits = vec![0.0; 6];
         logits[history[history.len() - 4] as usize] = 4.0;
@@ -47,12 +47,12 @@ fn a_seed_draws_the_same_answer_with_guesses_as_without() {
             seed: Some(seed),
             ..Sampling::GREEDY
         };
-        let [plain, guessed, auto] = [Speculation::Off, Speculation::Lookup, Speculation::Auto].map(|speculation| {
+        let [plain, drafted, auto] = [Speculation::Off, Speculation::Lookup, Speculation::Auto].map(|speculation| {
             let request = Request { sampling: sampling.clone(), speculation, ..request(&[0, 1, 2, 3], 300) };
             engine.submit(request).unwrap().wait().unwrap()
         });
-        assert!(plain.0 == guessed.0 && plain.0 == auto.0);
-        assert!(plain.1.drafted == 0 && guessed.1.accepted > 30 && guessed.1.drafted > guessed.1.accepted);
+        assert!(plain.0 == drafted.0 && plain.0 == auto.0);
+        assert!(plain.1.drafted == 0 && drafted.1.accepted > 30 && drafted.1.drafted > drafted.1.accepted);
     }
 }
 

@@ -127,8 +127,8 @@ fn a_stream_and_a_long_prompt_take_turns() {
 #[test]
 fn waiting_earns_priority() {
     // As slow as on a CPU, so that pieces stay at their smallest.
-    let model = model().on_step(|spans| {
-        std::thread::sleep(Duration::from_millis(spans.iter().map(|span| span.tokens.len() as u64).sum()));
+    let model = model().on_step(|step| {
+        std::thread::sleep(Duration::from_millis(step.layout().tokens() as u64));
         Ok(())
     });
     let engine = model.start(&Scheduling { parallel: 5, queue: 100, ..Scheduling::default() }).unwrap();

@@ -1,15 +1,20 @@
-//! What Qwen3-Next and Qwen3.5 share: gated DeltaNet and gated attention, with a shared expert.
+//! What Qwen3-Next and Qwen3.5 share: gated DeltaNet and gated attention.
 
-use super::blocks::{self, Block, MAX_HEAD_DIM, MAX_HEADS};
+use super::layer::Layer;
+use super::sizes::{FeedForward, MAX_HEAD_DIM, MAX_HEADS, Sizes};
 use crate::directory::Directory;
-use crate::{Attention, DeltaNet, DeltaNetShape, HeadOrder, Matrix, Mixer, RopePairs, Shape};
+use crate::{Attention, AttentionShape, DeltaNet, DeltaNetShape, HeadOrder, Matrix, RopePairs};
 
-pub(super) const MOE_NORM: &[&str] = &["post_attention_norm.weight", "attn_post_norm.weight"];
+pub(super) const FFN_NORM: &[&str] = &["post_attention_norm.weight", "attn_post_norm.weight"];
 
-pub(super) fn shape(directory: &Directory, order: HeadOrder) -> Option<Shape> {
-    let shape = blocks::transformer_shape(directory, "expert_feed_forward_length", RopePairs::Halves);
-    let (shared_width, delta_net) = (blocks::shared_width(directory), delta_net_shape(directory, order));
-    Some(Shape { shared_width: shared_width?, delta_net: delta_net?, ..shape? })
+/// Routed experts, with a shared one.
+pub(super) fn moe(directory: &Directory) -> Option<FeedForward> {
+    FeedForward::moe(directory, "expert_feed_forward_length", true)
+}
+
+pub(super) fn sizes(directory: &Directory, feed_forward: Option<FeedForward>, order: HeadOrder) -> Option<Sizes> {
+    let sizes = Sizes::transformer(directory, feed_forward, RopePairs::Halves);
+    Some(Sizes { delta_net: delta_net_shape(directory, order)?, ..sizes? })
 }
 
 fn delta_net_shape(directory: &Directory, order: HeadOrder) -> Option<DeltaNetShape> {
@@ -23,36 +28,37 @@ fn delta_net_shape(directory: &Directory, order: HeadOrder) -> Option<DeltaNetSh
     Some(DeltaNetShape { key_heads, value_heads, dim, order })
 }
 
-pub(super) fn attention(block: &Block) -> Option<Mixer> {
-    let shape = block.shape.attention;
+pub(super) fn attention(layer: &Layer, shape: AttentionShape) -> Option<Attention> {
     let dim = shape.head_dim;
     // Each head has its query rows, then its gate rows.
-    let stored = block.normed_attention(2 * shape.query_width())?;
-    Some(Mixer::Attention(Box::new(Attention {
+    let stored = layer.normed_attention(shape, 2 * shape.query_width())?;
+    Some(Attention {
         query: stored.query.gather(shape.heads, &[(0, dim)]),
         gate: Some(stored.query.gather(shape.heads, &[(dim, dim)])),
         ..stored
-    })))
+    })
 }
 
-/// The qkv and gate matrices, as tensors of their own.
-pub(super) fn qkv_and_gate(block: &Block) -> Option<(Matrix, Matrix)> {
-    let shape = block.shape.delta_net;
-    block.input("attn_qkv.weight", shape.channels()).zip(block.input("attn_gate.weight", shape.value_width()))
+/// The qkv and gate matrices, with no rows interleaved.
+pub(super) fn qkv_and_gate(layer: &Layer) -> Option<(Matrix, Matrix)> {
+    let shape = layer.sizes.delta_net;
+    let parts = [("attn_qkv.weight", shape.channels()), ("attn_gate.weight", shape.value_width())];
+    let [qkv, gate] = layer.inputs("attn_qkv_gate.weight", parts);
+    qkv.zip(gate)
 }
 
 /// A DeltaNet mixer, given the two pairs of matrices that architectures store differently.
 pub(super) fn delta_net(
-    block: &Block,
+    layer: &Layer,
     qkv_and_gate: Option<(Matrix, Matrix)>,
     beta_and_alpha: Option<(Matrix, Matrix)>,
-) -> Option<Mixer> {
-    let shape = block.shape.delta_net;
-    let conv = block.floats("ssm_conv1d.weight", &[DeltaNetShape::TAPS, shape.channels()]);
-    let [decay_bias, decay_rate] = ["ssm_dt.bias", "ssm_a"].map(|role| block.floats(role, &[shape.value_heads]));
-    let norm = block.floats("ssm_norm.weight", &[shape.dim]);
-    let output = block.output("ssm_out.weight", shape.value_width())?;
+) -> Option<DeltaNet> {
+    let shape = layer.sizes.delta_net;
+    let conv = layer.floats("ssm_conv1d.weight", &[DeltaNetShape::TAPS, shape.channels()]);
+    let [decay_bias, decay_rate] = ["ssm_dt.bias", "ssm_a"].map(|role| layer.floats(role, &[shape.value_heads]));
+    let norm = layer.floats("ssm_norm.weight", &[shape.dim]);
+    let output = layer.output("ssm_out.weight", shape.value_width())?;
     let ((qkv, gate), (beta, alpha)) = (qkv_and_gate?, beta_and_alpha?);
     let (conv, decay_bias, decay_rate, norm) = (conv?, decay_bias?, decay_rate?, norm?);
-    Some(Mixer::DeltaNet(Box::new(DeltaNet { qkv, gate, beta, alpha, conv, decay_bias, decay_rate, norm, output })))
+    Some(DeltaNet { shape, qkv, gate, beta, alpha, conv, decay_bias, decay_rate, norm, output })
 }

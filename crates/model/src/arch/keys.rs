@@ -20,6 +20,11 @@ pub(super) fn refuse_unknown_arithmetic(directory: &Directory) {
                 ("routing by groups of experts".into(), value.as_u64().is_some_and(|groups| groups <= used.max(1)))
             }
             Some("rope.scale_linear") if own("rope.scaling.factor").is_some() => continue,
+            Some("rope.scaling.factor")
+                if scaling == "yarn" && value.as_f32().is_some_and(|f| f > 1.0 && f.is_finite()) =>
+            {
+                continue;
+            }
             Some("rope.scaling.factor" | "rope.scale_linear") => {
                 (format!("RoPE scaling {scaling:?}"), scaling == "none" || matches!(value.as_f32(), Some(0.0 | 1.0)))
             }

@@ -63,6 +63,14 @@ fn summary(audit: &Audit) -> Vec<String> {
         format!("  non-FFN       {} tensors, {}", audit.non_ffn_tensors, exactly(audit.non_ffn_bytes)),
     ];
     lines.extend((audit.trailing_blocks > 0).then(|| format!("  MTP blocks    {}", audit.trailing_blocks)));
+    if audit.dense_ffn_bytes > 0 {
+        let widths: Vec<_> = audit.dense_ffn_widths.iter().map(usize::to_string).collect();
+        lines.push(format!("dense FFNs      {} wide, {}", widths.join(" or "), exactly(audit.dense_ffn_bytes)));
+    }
+    if *experts == 0 {
+        lines.push("experts         none".into());
+        return lines;
+    }
     let total = exactly(audit.routed_expert_bytes);
     lines.push(format!("routed experts  {top_k} of {experts} a layer, {expert_width} wide, {total}"));
     lines.extend(audit.routed_experts.iter().map(group));

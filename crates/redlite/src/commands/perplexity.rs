@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use redlite_chat::Tokenizer;
-use redlite_engine::{Resources, Speculation};
-use redlite_verify::perplexity::Text;
+use redlite_engine::{Feed, Resources, Speculation, for_each_logits};
+use redlite_verify::perplexity::{Text, Visit};
 use serde_json::json;
 
 use crate::options::{MODEL_HELP, ModelOptions};
@@ -50,7 +50,10 @@ pub fn run(args: Args) -> Result<()> {
     let mut backend = load::backend(&model, &Resources { context: Some(window), ..args.options.resources() })?;
     let bar = terminal::token_bar("Scoring");
     bar.set_length((windows * window) as u64);
-    let score = text.score(&model, backend.as_mut(), |score| {
+    let run = |tokens: &[u32], first_output, visit: Visit<anyhow::Error>| {
+        for_each_logits(&model, backend.as_mut(), Feed { tokens, chunk: None, first_output, mtp: false }, visit)
+    };
+    let score = text.score(run, |score| {
         bar.set_message(format!("Perplexity {:.4}", score.perplexity()));
         bar.inc(window as u64);
     })?;

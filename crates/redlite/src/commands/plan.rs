@@ -46,7 +46,7 @@ pub fn run(args: Args) -> Result<()> {
             "device": plan.device,
             "memory": describe(plan.host),
             "vram": plan.vram.map(describe),
-            "experts": model.layers.len() * model.shape.experts,
+            "experts": model.routed_experts(),
             "context": capacity.context,
             "state_bytes": capacity.state_bytes,
             "kv_bytes_per_token": token_bytes,

@@ -62,7 +62,7 @@ fn an_answer_ends_at_a_stop_string_or_a_full_context() {
 }
 
 #[test]
-fn guesses_leave_an_answer_as_it_is() {
+fn drafts_leave_an_answer_as_it_is() {
     for model in both_architectures() {
         // Sampling from two tokens falls into loops, and the penalty breaks them.
         let run = |how| {
@@ -75,9 +75,9 @@ fn guesses_leave_an_answer_as_it_is() {
             )
             .json()
         };
-        let (plain, guessed, auto) = (run("off"), run("lookup"), run("auto"));
-        assert!(plain["tokens"] == guessed["tokens"] && plain["tokens"] == auto["tokens"]);
-        let [drafted, accepted] = ["drafted", "accepted"].map(|key| guessed[key].as_u64().unwrap());
+        let (plain, lookup, auto) = (run("off"), run("lookup"), run("auto"));
+        assert!(plain["tokens"] == lookup["tokens"] && plain["tokens"] == auto["tokens"]);
+        let [drafted, accepted] = ["drafted", "accepted"].map(|key| lookup[key].as_u64().unwrap());
         assert!(plain["drafted"] == 0 && 0 < accepted && accepted < drafted, "{accepted} of {drafted}");
     }
 }

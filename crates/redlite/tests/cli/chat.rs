@@ -36,6 +36,15 @@ fn a_saved_conversation_carries_on_as_if_unbroken() {
 }
 
 #[test]
+fn a_conversation_of_format_1_opens_whole() {
+    let (model, stored) = (micro().temp(), include_str!("../stored/conversation-1.json"));
+    fs::write(model.folder().join("my chat.json"), stored).unwrap();
+    chat(&model, &[], "/load FILE\nMore\n/save FILE\n").ok();
+    let (before, after) = (serde_json::from_str::<Value>(stored).unwrap(), saved(&model));
+    assert_eq!((&after[..3], after.len()), (&before["messages"].as_array().unwrap()[..], 5));
+}
+
+#[test]
 fn saving_onto_a_link_writes_its_target() {
     let model = micro().temp();
     let [link, target] = ["my chat.json", "kept/chat.json"].map(|name| model.folder().join(name));

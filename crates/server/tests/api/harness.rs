@@ -133,10 +133,12 @@ impl Running {
     pub fn recording(text: &str) -> (Self, impl Fn() -> String + use<>) {
         let seen = Arc::new(Mutex::new(Vec::new()));
         let (reader, log) = (language(""), seen.clone());
-        let model = saying(reader.tokenizer(), text, Pieces::Bytes).on_step(move |spans| {
+        let model = saying(reader.tokenizer(), text, Pieces::Bytes).on_step(move |step| {
             let mut seen = log.lock().unwrap();
-            seen.resize(spans[0].position, 0);
-            seen.extend(spans[0].tokens);
+            seen.resize(step.layout().spans[0].position, 0);
+            if let Some((_, redlite_backend::Input::Ids(ids))) = step.inputs().next() {
+                seen.extend(ids);
+            }
             Ok(())
         });
         (Self::new(&model), move || reader.tokenizer().decode(&seen.lock().unwrap()))

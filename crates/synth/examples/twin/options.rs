@@ -121,7 +121,7 @@ fn pair(text: &str) -> Result<(String, String)> {
 }
 
 fn family(name: &str) -> Result<Architecture> {
-    Architecture::ALL.into_iter().chain(Architecture::DENSE).find(|a| a.name() == name).context("no such family")
+    Architecture::ALL.into_iter().find(|a| a.name() == name).context("no such family")
 }
 
 fn block_type(name: &str) -> Result<BlockType> {

@@ -1,141 +1,76 @@
-//! Steps of several conversations that are interrupted, or of which one goes wrong.
+//! Steps of several conversations, against what the oracle gives for each alone.
 
-use redlite_backend::{Backend, Branches, Draw, KvType, PAGE_TOKENS, PageId, Snapshot, Span, StateId};
-use redlite_model::{ControlVector, Model};
-use redlite_oracle::widen;
-use redlite_synth::{Random, Size};
+use redlite_backend::{Input, Span};
+use redlite_oracle::Oracle;
+use redlite_synth::{Random, Size, Spec};
 
-use super::{Load, Tally, open, small, written};
+use super::fixtures::{self, MICRO, SMALL, dense, hybrid, steady};
+use super::suite::{Suite, USUAL_KV};
 use crate::Result;
+use crate::harness::{self, Conversation, open};
 
-/// Tokens of each conversation: decoding, a few, and more than a GPU runs ahead of.
-const LENGTHS: [[usize; 3]; 3] = [[1, 1, 1], [3, 2, 3], [20, 9, 131]];
-
-struct Conversation {
-    tokens: Vec<u32>,
-    state: StateId,
-    snapshot: [Snapshot; 1],
-    pages: Vec<PageId>,
-}
-
-/// The first step of some conversations.
-struct Batch(Vec<Conversation>);
-
-impl Batch {
-    fn new(model: &Model, backend: &mut dyn Backend, lengths: &[usize]) -> Result<Self> {
-        let start = |&len: &usize| {
-            Ok(Conversation {
-                tokens: Random::new(len as u64).tokens(len, model.shape.vocab),
-                state: backend.new_state()?,
-                snapshot: [Snapshot { after: len.div_ceil(2), into: backend.new_state()? }],
-                pages: (0..len.div_ceil(PAGE_TOKENS))
-                    .map(|_| backend.new_page())
-                    .collect::<redlite_backend::Result<_>>()?,
-            })
-        };
-        lengths.iter().map(start).collect::<Result<_>>().map(Self)
+pub fn ragged(suite: &mut Suite) -> Result<()> {
+    // A device may replay a step from its second or third coming.
+    let steps: [&[usize]; 8] =
+        [&[1, 66, 2, 7], &[9, 1, 1, 30, 1], &[1; 12], &[1; 12], &[1; 12], &[1; 3], &[1; 3], &[2, 1]];
+    for spec in [hybrid(SMALL), hybrid(steady(SMALL)), dense(SMALL)] {
+        conversations(suite, &spec, &steps, |_, _| false)?;
     }
-
-    fn begin(&self, backend: &mut dyn Backend) -> Result<()> {
-        let spans = self.0.iter().map(|Conversation { tokens, state, snapshot, pages }| Span {
-            tokens,
-            position: 0,
-            state: *state,
-            pages,
-            snapshots: snapshot,
-            outputs: 1,
-        });
-        Ok(backend.begin(&spans.collect::<Vec<_>>())?)
-    }
-
-    /// Ends the step and the conversations, and gives the logits, state and snapshot of each.
-    fn end(self, backend: &mut dyn Backend) -> Result<Vec<Vec<f32>>> {
-        backend.head()?;
-        backend.finish()?;
-        let logits = (0..self.0.len()).map(|row| Ok(backend.logits(row)?.to_vec()));
-        let mut results = logits.collect::<Result<Vec<_>>>()?;
-        for (conversation, result) in self.0.into_iter().zip(&mut results) {
-            for state in [conversation.state, conversation.snapshot[0].into] {
-                result.extend(backend.read_state(state)?);
-                backend.free_state(state);
-            }
-            conversation.pages.into_iter().for_each(|page| backend.free_page(page));
+    let model = open(&hybrid(MICRO).draft())?;
+    let tokens = Random::new(1).tokens(70, model.shape.vocab);
+    let truth = Oracle::new(&model).logits(&tokens)?;
+    suite.each(&model, &USUAL_KV, |suite, backend| {
+        for chunk in [1, 2, 9, 17, 27] {
+            suite.outputs(&format!("chunks of {chunk}"), &harness::logits(backend, &model, &tokens, chunk)?, &truth);
         }
-        Ok(results)
-    }
+        Ok(())
+    })
 }
 
-fn layer(model: &Model, backend: &mut dyn Backend, layer: usize) -> Result<()> {
-    if model.layers[layer].is_recurrent() { backend.delta_net(layer) } else { backend.attention(layer) }?;
-    backend.route(layer)?;
-    backend.experts(layer, Branches::Both)?;
-    Ok(model.layers[layer].steering.iter().try_for_each(|direction| backend.steer(layer, direction))?)
-}
-
-/// A whole step, whose residual stream `edit` may change first.
-fn whole(
-    model: &Model,
-    backend: &mut dyn Backend,
-    lengths: &[usize],
-    edit: impl Fn(&mut [f32]),
-) -> Result<Vec<Vec<f32>>> {
-    let batch = Batch::new(model, backend, lengths)?;
-    batch.begin(backend)?;
-    let mut hidden = backend.read_hidden()?;
-    edit(&mut hidden);
-    backend.write_hidden(&hidden)?;
-    (0..model.depth()).try_for_each(|number| layer(model, backend, number))?;
-    batch.end(backend)
-}
-
-pub fn set_aside(load: Load, tally: &mut Tally) -> Result<()> {
-    let spec = small(Size { layers: 4, ..Size::MICRO });
-    let mut model = open(&spec)?.steered(&ControlVector::new(written(&spec.control_vector())?.path()))?;
-    // Without steering, a layer's last kernel may do part of the next one's work.
-    model.layers[1].steering = None;
-    for kv in [KvType::F32, KvType::F16] {
-        let backend = &mut *load(&model, kv)?;
-        for lengths in LENGTHS {
-            let (truth, batch) = (whole(&model, backend, &lengths, |_| ())?, Batch::new(&model, backend, &lengths)?);
-            batch.begin(backend)?;
-            for number in 0..model.depth() {
-                layer(&model, backend, number)?;
-                let hidden = backend.read_hidden()?;
-                backend.finish()?;
-                whole(&model, backend, &[[1, 12][number % 2]], |_| ())?;
-                batch.begin(backend)?;
-                backend.write_hidden(&hidden)?;
-            }
-            let what = format!("a step of {lengths:?} that was set aside");
-            tally.compare(&what, &batch.end(backend)?.concat(), &widen(&truth.concat()), 0.0);
-        }
+pub fn embeddings(suite: &mut Suite) -> Result<()> {
+    // Steps of one shape follow each other with their spans' kinds changed.
+    let steps: Vec<&[usize]> = [&[&[20, 9, 40][..], &[3, 2, 3]][..], &[&[1, 1, 1][..]; 6], &[&[1][..]; 6]].concat();
+    // Granite scales its own embeddings, but not those that it is given.
+    for spec in [hybrid(steady(MICRO)), Spec { size: steady(Size { layers: 1, ..MICRO }), ..Spec::granitemoe() }] {
+        conversations(suite, &spec, &steps, |step, span| (step + span) % 3 != 1)?;
     }
     Ok(())
 }
 
-pub fn isolation(load: Load, tally: &mut Tally) -> Result<()> {
-    // Rows that end inside a tile, and heads that flash attention takes.
-    let model = open(&small(Size { layers: 4, hidden: 96, head_dim: 64, ..Size::MICRO }))?;
-    for kv in [KvType::F32, KvType::F16, KvType::Q8] {
-        let backend = &mut *load(&model, kv)?;
-        let shortest = whole(&model, backend, &LENGTHS[0], |_| ())?;
-        for lengths in LENGTHS {
-            let truth = whole(&model, backend, &lengths, |_| ())?;
-            let [start, len] = [lengths[0], lengths[1]].map(|tokens| tokens * model.shape.hidden);
-            let found = whole(&model, backend, &lengths, |hidden| hidden[start..][..len].fill(f32::NAN))?;
-            for row in [0, 2] {
-                tally.compare(&format!("{lengths:?} beside a NaN"), &found[row], &widen(&truth[row]), 0.0);
-            }
-            let drawn = [0, 1, 2].map(|row| backend.sample(&[Draw { row, ..Draw::GREEDY }]));
-            if !matches!(drawn, [Ok(_), Err(redlite_backend::Error::NotANumber), Ok(_)]) {
-                tally.failure.get_or_insert(format!("{lengths:?} with a NaN in the second gave {drawn:?}"));
-            }
-            // Later conversations get the spoiled pages.
-            for (lengths, truth) in [(LENGTHS[0], &shortest), (lengths, &truth)] {
-                let later = whole(&model, backend, &lengths, |_| ())?.concat();
-                tally.compare(&format!("{lengths:?} after a NaN"), &later, &widen(&truth.concat()), 0.0);
-            }
-        }
+/// Each step lists how many tokens its conversations get. `is_embedded` is asked of a step and a span.
+fn conversations(
+    suite: &mut Suite,
+    spec: &Spec,
+    steps: &[&[usize]],
+    is_embedded: fn(usize, usize) -> bool,
+) -> Result<()> {
+    let (model, mut prompts) = (open(&spec.draft())?, Vec::new());
+    for index in 0..steps.iter().map(|lengths| lengths.len()).max().unwrap_or(0) {
+        let len = steps.iter().filter_map(|lengths| lengths.get(index)).sum();
+        let tokens = Random::new(index as u64).tokens(len, model.shape.vocab);
+        prompts.push((fixtures::embeddings(&model, &tokens)?, Oracle::new(&model).logits(&tokens)?, tokens));
     }
-    Ok(())
+    suite.each(&model, &USUAL_KV, |suite, backend| {
+        let conversations = prompts.iter().map(|(.., tokens)| Conversation::new(backend, tokens.len()));
+        let mut conversations: Vec<_> = conversations.collect::<redlite_backend::Result<_>>()?;
+        let (mut found, mut truth, width) = (Vec::new(), Vec::new(), model.shape.hidden);
+        for (number, lengths) in steps.iter().enumerate() {
+            let mut spans = Vec::new();
+            for (index, (conversation, &len)) in conversations.iter().zip(*lengths).enumerate() {
+                let ((embeddings, logits, tokens), start) = (&prompts[index], conversation.position);
+                // Some spans want no logits.
+                let mut span =
+                    Span { outputs: ((index + 3) % 4).min(len), ..conversation.span(&tokens[start..][..len]) };
+                if is_embedded(number, index) {
+                    span.input = Input::Embeddings(&embeddings[start * width..][..len * width]);
+                }
+                truth.extend_from_slice(&logits[start + len - span.outputs..start + len]);
+                spans.push(span);
+            }
+            found.extend(harness::step(backend, &model, &spans)?);
+            conversations.iter_mut().zip(*lengths).for_each(|(conversation, len)| conversation.position += len);
+        }
+        suite.outputs("ragged steps", &found, &truth);
+        Ok(())
+    })
 }

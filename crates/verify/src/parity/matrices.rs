@@ -2,11 +2,12 @@
 
 use std::collections::HashSet;
 
-use redlite_backend::Backend;
+use redlite_backend::Inspect;
 use redlite_gguf::Tensor;
 use redlite_model::{Matrix, Model};
 use redlite_oracle::{Oracle, widen};
 use redlite_synth::Random;
+use redlite_trial::rows;
 
 use super::{Check, Report};
 use crate::audit::split_name;
@@ -14,7 +15,7 @@ use crate::{Error, Result};
 
 /// The matrices that a check names: of those that match, the first of each role and type.
 pub(super) fn chosen(model: &Model, check: &Check) -> Result<Vec<Matrix>> {
-    let experts = model.layers.iter().flat_map(|layer| layer.moe.routed.tensors().map(|tensor| &tensor.name));
+    let experts = model.moes().flat_map(|moe| moe.routed.tensors().map(|tensor| &tensor.name));
     let names = model.dense_matrices().map(|matrix| &matrix.name).chain(experts);
     let mut seen = HashSet::new();
     let is_chosen = |tensor: &&Tensor| {
@@ -44,11 +45,11 @@ fn last_matrix(tensor: &Tensor) -> Matrix {
     }
 }
 
-pub(super) fn compare(model: &Model, backend: &mut dyn Backend, check: &Check) -> Result<Report> {
+pub(super) fn compare(model: &Model, backend: &mut dyn Inspect, check: &Check) -> Result<Report> {
     let (oracle, mut report) = (Oracle::new(model), Report::default());
     for matrix in chosen(model, check)? {
         let input = Random::named(0, &matrix.name).floats(check.tokens * matrix.cols, 1.0);
-        let products: Vec<_> = backend.multiply(&matrix, &input)?.chunks(matrix.rows).map(widen).collect();
+        let products = rows(&backend.multiply(&matrix, &input)?, matrix.rows);
         let expected = input.chunks(matrix.cols).map(|x| oracle.multiply(&matrix, &widen(x)));
         let expected = expected.collect::<redlite_oracle::Result<Vec<_>>>()?;
         let (layer, suffix) = split_name(&matrix.name);

@@ -1,93 +1,24 @@
 //! Runs the oracle against a backend's production kernels.
 //!
 //! The backend runs first, and what it computed is recorded (`trace`); the oracle then computes the same from the
-//! same start (`start`), and judges each result (`judge`).
+//! same seeded start, and judges each result (`judge`).
 
 mod judge;
 mod matrices;
 mod report;
-mod start;
+mod stage;
 mod trace;
 
 use std::ops::Range;
 
-use redlite_backend::Backend;
-use redlite_model::Model;
+use redlite_backend::Inspect;
+use redlite_model::{Model, Op, Router};
 
 pub use redlite_trial::{Difference, Limit};
 pub use report::{Report, Row, SharedDetail, Verdict};
+pub use stage::Stage;
 
 use crate::{Error, Result, within};
-
-/// What is compared. All but the last two give both sides the same input, and compare what is added to it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Stage {
-    /// One matrix times a vector.
-    Matrix,
-    /// The choice of experts, and their weights.
-    Router,
-    /// The branch of the routed experts.
-    Routed,
-    /// The branch of the shared expert, and its scalar gate.
-    Shared,
-    /// Both branches.
-    Ffn,
-    /// DeltaNet or attention, and the state that it leaves.
-    Mixer,
-    /// A whole layer.
-    Block,
-    /// From the embedding to the logits, each side with its own residual stream.
-    #[default]
-    Stack,
-    /// The MTP head, from the embedding and a given hidden state to its logits.
-    Mtp,
-}
-
-impl Stage {
-    /// Every stage, the smallest first.
-    pub const ALL: [Self; 9] = [
-        Self::Matrix,
-        Self::Router,
-        Self::Routed,
-        Self::Shared,
-        Self::Ffn,
-        Self::Mixer,
-        Self::Block,
-        Self::Stack,
-        Self::Mtp,
-    ];
-
-    /// Its name on the command line.
-    pub fn name(self) -> &'static str {
-        ["matrix", "router", "routed", "shared", "ffn", "mixer", "block", "stack", "mtp"][self as usize]
-    }
-
-    /// The stages that a model has the parts for.
-    pub fn of(model: &Model) -> impl Iterator<Item = Self> {
-        Self::ALL.into_iter().filter(|&stage| match stage {
-            Self::Shared => model.shape.shared_width > 0,
-            Self::Mtp => model.mtp.is_some(),
-            _ => true,
-        })
-    }
-
-    fn mixes(self) -> bool {
-        matches!(self, Self::Mixer | Self::Block | Self::Stack | Self::Mtp)
-    }
-
-    fn steers(self) -> bool {
-        matches!(self, Self::Block | Self::Stack)
-    }
-
-    /// Whether each side keeps its own residual stream, from the embedding on.
-    fn accumulates(self) -> bool {
-        matches!(self, Self::Stack | Self::Mtp)
-    }
-
-    fn routes(self) -> bool {
-        !matches!(self, Self::Matrix | Self::Mixer)
-    }
-}
 
 /// What to check.
 #[derive(Clone, Debug, PartialEq)]
@@ -115,21 +46,15 @@ impl Default for Check {
 impl Check {
     /// Refuses what the model rules out, so that no weights are loaded for nothing.
     pub fn validate(&self, model: &Model) -> Result<()> {
-        within("--layer", self.layer.unwrap_or(0), 0..=model.layers.len() - 1)?;
+        within("--layer", self.layer.unwrap_or(0), 0..=last_layer(model))?;
         within("--tokens", self.tokens, 1..=model.shape.context)?;
         within("--position", self.position, 0..=model.shape.context - self.tokens)?;
-        match self.stage {
-            Stage::Shared if model.shape.shared_width == 0 => Err(Error::NoSharedExpert),
-            Stage::Mtp if model.mtp.is_none() => {
-                Err(redlite_model::Error::NoMtp { path: model.file.path().into() }.into())
-            }
-            Stage::Matrix => matrices::chosen(model, self).map(drop),
-            _ => Ok(()),
-        }
+        self.stage.require(model)?;
+        if self.stage == Stage::Matrix { matrices::chosen(model, self).map(drop) } else { Ok(()) }
     }
 
     /// Checks a backend that was loaded from `model`.
-    pub fn run(&self, model: &Model, backend: &mut dyn Backend) -> Result<Report> {
+    pub fn run(&self, model: &Model, backend: &mut dyn Inspect) -> Result<Report> {
         self.validate(model)?;
         let capacity = backend.plan().capacity;
         within("--tokens", self.tokens, 1..=capacity.step_tokens.min(capacity.context))?;
@@ -137,8 +62,7 @@ impl Check {
         if self.stage == Stage::Matrix {
             return matrices::compare(model, backend, self);
         }
-        let start = start::Start::new(model, self);
-        judge::judge(&start, &trace::record(&start, backend)?)
+        judge::judge(model, self, &trace::record(model, self, backend)?)
     }
 
     /// The limit on the errors of this check.
@@ -148,16 +72,34 @@ impl Check {
 
     fn layers(&self, model: &Model) -> Range<usize> {
         match (self.stage, self.layer) {
-            (Stage::Mtp, _) => model.depth()..model.layers.len(),
-            (Stage::Stack, last) => 0..last.map_or(usize::MAX, |last| last + 1).min(model.depth()),
+            (Stage::Mtp, _) => model.layers()..last_layer(model) + 1,
+            (Stage::Stack, last) => 0..last.map_or(usize::MAX, |last| last + 1).min(model.layers()),
             (_, Some(only)) => only..only + 1,
-            (_, None) => 0..model.layers.len(),
+            (_, None) => 0..last_layer(model) + 1,
         }
     }
+
+    /// The blocks of a layer that it runs.
+    fn blocks(&self, model: &Model, layer: usize) -> Vec<usize> {
+        model.blocks_of(layer).filter(|&block| self.stage.covers(&model.blocks[block].op)).collect()
+    }
+}
+
+/// That of the MTP head, if there is one.
+fn last_layer(model: &Model) -> usize {
+    model.blocks.last().map_or(0, |block| block.layer)
 }
 
 /// The same model with another number of routed experts for each token.
 pub fn with_top_k(mut model: Model, top_k: usize) -> Result<Model> {
-    model.shape.top_k = within("--top-k", top_k, 1..=model.shape.experts.min(redlite_model::Shape::MAX_TOP_K))?;
+    match model.experts_per_moe() {
+        0 => return Err(Error::NoExperts("leave out --top-k")),
+        experts => within("--top-k", top_k, 1..=experts.min(Router::MAX_TOP_K))?,
+    };
+    for block in &mut model.blocks {
+        if let Op::Moe(moe) = &mut block.op {
+            moe.router.top_k = top_k;
+        }
+    }
     Ok(model)
 }

@@ -36,7 +36,7 @@ pub struct SharedDetail {
     pub gate: [f64; 2],
     /// Some of the branch's outputs, each with its row.
     pub samples: Vec<(usize, [f64; 2])>,
-    /// While the backend computed it.
+    /// While the backend computed it a second time.
     pub file_reads: u64,
 }
 

@@ -1,10 +1,11 @@
 //! Drives a backend through one step, and records what it computes.
 
-use redlite_backend::{Backend, Branches, PAGE_TOKENS, PageId, Result, Routing, Span, StateId};
+use redlite_backend::{Inspect, PAGE_TOKENS, Result, Routing, Span, Step};
+use redlite_model::{Model, Op};
 use redlite_trial::seeded;
 
-use super::Stage;
-use super::start::Start;
+use super::{Check, Stage};
+use crate::harness::{self, Conversation};
 
 /// What a backend computed. Parts that the stage does not reach are empty.
 #[derive(Default)]
@@ -14,7 +15,7 @@ pub(super) struct Trace {
     /// Of the last token.
     pub logits: Vec<f32>,
     /// After the step.
-    pub recurrent_state: Vec<f32>,
+    pub state: Vec<f32>,
     /// After the step, from the first that it wrote.
     pub pages: Vec<Vec<f32>>,
 }
@@ -22,91 +23,90 @@ pub(super) struct Trace {
 #[derive(Default)]
 pub(super) struct LayerTrace {
     /// The residual stream that the router saw.
-    pub mixed: Vec<f32>,
+    pub router_input: Vec<f32>,
     pub routing: Routing,
     pub output: Vec<f32>,
-    /// During the experts.
+    /// During the shared expert.
     pub file_reads: u64,
+    /// Whether the cache of routed experts accounts for those.
+    pub fetched_experts: bool,
 }
 
-pub(super) fn record(start: &Start, backend: &mut dyn Backend) -> Result<Trace> {
-    let (state, mut pages) = (backend.new_state()?, Vec::new());
-    let trace = restore(start, backend, state, &mut pages).and_then(|()| step(start, backend, state, &pages));
-    backend.free_state(state);
-    pages.into_iter().for_each(|page| backend.free_page(page));
+pub(super) fn record(model: &Model, check: &Check, backend: &mut dyn Inspect) -> Result<Trace> {
+    let mut conversation = Conversation::new(backend, check.position + check.tokens)?;
+    conversation.position = check.position;
+    let trace = seed(model, check, backend, &conversation).and_then(|()| step(model, check, backend, &conversation));
+    conversation.free(backend);
     trace
 }
 
-fn restore(start: &Start, backend: &mut dyn Backend, state: StateId, pages: &mut Vec<PageId>) -> Result<()> {
-    let mixes = start.check.stage.mixes();
-    for number in 0..start.positions().end.div_ceil(PAGE_TOKENS) {
-        pages.push(backend.new_page()?);
-        if mixes {
-            backend.write_page(pages[number], &seeded::page(start.model, number))?;
-        }
+fn seed(model: &Model, check: &Check, backend: &mut dyn Inspect, conversation: &Conversation) -> Result<()> {
+    let blocks: Vec<_> = check.layers(model).flat_map(|layer| check.blocks(model, layer)).collect();
+    if !blocks.iter().any(|&block| model.blocks[block].op.is_mixer()) {
+        return Ok(());
     }
-    if mixes { backend.write_state(state, &start.recurrent_state()) } else { Ok(()) }
+    for (number, &page) in conversation.pages.iter().enumerate() {
+        backend.write_page(page, &seeded::page(model, &blocks, number))?;
+    }
+    backend.write_state(conversation.state, &seeded::state(model, check.position))
 }
 
-fn step(start: &Start, backend: &mut dyn Backend, state: StateId, pages: &[PageId]) -> Result<Trace> {
-    let (check, position) = (start.check, start.check.position);
-    let layers = check.layers(start.model);
-    let has_head = check.stage.accumulates() && layers.end >= start.model.depth();
-    backend.begin(&[Span {
-        tokens: &start.tokens,
-        position,
-        state,
-        pages,
-        snapshots: &[],
-        outputs: has_head.into(),
-    }])?;
+fn step(model: &Model, check: &Check, backend: &mut dyn Inspect, conversation: &Conversation) -> Result<Trace> {
+    let (layers, tokens) = (check.layers(model), seeded::tokens(model, check.tokens));
+    let outputs = usize::from(check.stage.accumulates() && layers.end >= model.layers());
+    let spans = [Span { outputs, ..conversation.span(&tokens) }];
     if check.stage == Stage::Mtp {
-        backend.join(&start.previous())?;
+        let previous = seeded::previous(model, check.tokens);
+        backend.begin(&Step::of_mtp(backend.plan(), &spans, &previous)?)?;
+    } else {
+        harness::begin(backend, &spans)?;
     }
     let mut trace = Trace { embedded: backend.read_hidden()?, ..Trace::default() };
-    trace.layers = layers.map(|number| layer(start, backend, number)).collect::<Result<_>>()?;
-    if has_head {
-        backend.head()?;
-    }
-    backend.finish()?;
-    if has_head {
-        trace.logits = backend.logits(0)?.to_vec();
-    }
+    trace.layers = layers.map(|number| layer(model, check, backend, number)).collect::<Result<_>>()?;
+    trace.logits = harness::finish(backend, outputs)?.concat();
     if check.stage == Stage::Mixer {
-        trace.recurrent_state = backend.read_state(state)?;
-        trace.pages =
-            pages[position / PAGE_TOKENS..].iter().map(|&page| backend.read_page(page)).collect::<Result<_>>()?;
+        trace.state = backend.read_state(conversation.state)?;
+        let written = &conversation.pages[check.position / PAGE_TOKENS..];
+        trace.pages = written.iter().map(|&page| backend.read_page(page)).collect::<Result<_>>()?;
     }
     Ok(trace)
 }
 
-fn layer(start: &Start, backend: &mut dyn Backend, layer: usize) -> Result<LayerTrace> {
-    let (stage, file) = (start.check.stage, &start.model.file);
+fn layer(model: &Model, check: &Check, backend: &mut dyn Inspect, layer: usize) -> Result<LayerTrace> {
     let mut trace = LayerTrace::default();
-    if !stage.accumulates() {
-        backend.write_hidden(&start.input(layer))?;
+    if !check.stage.accumulates() {
+        backend.write_hidden(&seeded::input(model, layer, check.tokens))?;
     }
-    match start.model.layers[layer].is_recurrent() {
-        _ if !stage.mixes() => {}
-        true => backend.delta_net(layer)?,
-        false => backend.attention(layer)?,
-    }
-    trace.mixed = backend.read_hidden()?;
-    let reads_before = file.reads();
-    if stage.routes() {
-        backend.route(layer)?;
-        match stage {
-            Stage::Router => {}
-            Stage::Routed => backend.experts(layer, Branches::Routed)?,
-            Stage::Shared => backend.experts(layer, Branches::Shared)?,
-            _ => backend.experts(layer, Branches::Both)?,
+    for block in check.blocks(model, layer) {
+        if matches!(model.blocks[block].op, Op::Moe(_)) {
+            trace.router_input = backend.read_hidden()?;
+            trace.routing = backend.route(block)?;
         }
-        trace.routing = backend.read_routing()?;
-    }
-    if let Some(direction) = start.model.layers[layer].steering.as_ref().filter(|_| stage.steers()) {
-        backend.steer(layer, direction)?;
+        let routing = &trace.routing;
+        match check.stage {
+            Stage::Router => {}
+            Stage::Routed => {
+                backend
+                    .mix(block, &Routing { shared_gates: vec![0.0; routing.shared_gates.len()], ..routing.clone() })?;
+            }
+            Stage::Shared => shared(model, backend, block, &mut trace)?,
+            _ => backend.run(block..block + 1)?,
+        }
     }
     trace.output = backend.read_hidden()?;
-    trace.file_reads = file.reads() - reads_before;
     Ok(trace)
+}
+
+/// A backend may fetch routed experts whose weights are 0, so reads are counted in a second run, which finds them cached.
+fn shared(model: &Model, backend: &mut dyn Inspect, block: usize, trace: &mut LayerTrace) -> Result<()> {
+    let routing = Routing { weights: vec![0.0; trace.routing.weights.len()], ..trace.routing.clone() };
+    backend.mix(block, &routing)?;
+    backend.write_hidden(&trace.router_input)?;
+    let (expert_bytes, reads) = (backend.expert_stats().bytes_read, model.file.reads());
+    backend.route(block)?;
+    backend.mix(block, &routing)?;
+    backend.read_hidden()?;
+    trace.file_reads = model.file.reads() - reads;
+    trace.fetched_experts = backend.expert_stats().bytes_read > expert_bytes;
+    Ok(())
 }

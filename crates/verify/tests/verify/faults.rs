@@ -2,14 +2,13 @@
 //!
 //! A backend that is loaded from an altered file computes what a faulty kernel would from the true one.
 
-use redlite_backend::{Backend, KvType};
+use redlite_backend::Inspect;
 use redlite_model::Model;
 use redlite_synth::{Draft, Size, Spec};
-use redlite_verify::conformance::Feature;
 use redlite_verify::parity::{Check, Report, Stage, Verdict};
 
-use crate::load;
-use crate::nosy::Nosy;
+use crate::nosy::{Fault, Nosy};
+use crate::{load, options};
 
 fn sound() -> Draft {
     Spec { size: Size { layers: 3, attention_every: 3, ..Size::TINY }, ..Spec::qwen3next() }.draft()
@@ -19,16 +18,16 @@ fn open(draft: &Draft) -> Model {
     Model::open(draft.temp().path()).unwrap()
 }
 
-fn run(model: &Model, backend: &mut dyn Backend, stage: Stage, fast: bool) -> Report {
+fn run(model: &Model, backend: &mut dyn Inspect, stage: Stage, fast: bool) -> Report {
     Check { stage, tokens: 4, fast, ..Check::default() }.run(model, backend).unwrap()
 }
 
 /// The stages that fail, each with its first failing row. The matrix stage takes only the first matrix of each role
 /// and type.
-fn failures(model: &Model, backend: &mut dyn Backend, fast: bool) -> Vec<String> {
+fn failures(model: &Model, backend: &mut dyn Inspect, fast: bool) -> Vec<String> {
     let failure =
         |stage: Stage| Some(format!("{}: {}", stage.name(), run(model, backend, stage, fast).failure()?.title()));
-    Stage::ALL.into_iter().filter(|&stage| stage != Stage::Mtp).filter_map(failure).collect()
+    Stage::of(model).filter_map(failure).collect()
 }
 
 fn planted(fast: bool, fault: impl Fn(&mut Draft)) -> Vec<String> {
@@ -89,7 +88,7 @@ fn a_swapped_expert_fails_the_routed_branch_and_not_the_router() {
 #[test]
 fn a_stray_read_fails_the_shared_stage() {
     let model = open(&sound());
-    let mut backend = Nosy::new(&model, true);
+    let mut backend = Nosy::new(&model, &options(true), Fault::ReadsTheFile);
     assert_eq!(failures(&model, &mut backend, false), ["shared: layer 0 shared"]);
     let report = run(&model, &mut backend, Stage::Shared, false);
     assert_eq!((report.shared[0].file_reads, report.shared[0].samples.len()), (1, 8));
@@ -98,7 +97,7 @@ fn a_stray_read_fails_the_shared_stage() {
 #[test]
 fn one_product_that_is_not_a_number_fails_the_matrix_stage() {
     let model = open(&sound());
-    let mut backend = Nosy { spoils_products: true, ..Nosy::new(&model, true) };
+    let mut backend = Nosy::new(&model, &options(true), Fault::SpoilsProducts);
     assert!(run(&model, &mut backend, Stage::Matrix, true).rows.iter().all(|row| row.verdict == Verdict::Fail));
 }
 
@@ -125,25 +124,9 @@ fn other_experts_are_a_tie_only_when_the_oracle_s_scores_tie() {
 }
 
 #[test]
-fn conformance_finds_a_feature_that_is_ignored_or_misplaced() {
-    let finding = |feature: Feature, alter: fn(&mut Model)| {
-        let load = |model: &Model, kv| {
-            let mut model = model.clone();
-            alter(&mut model);
-            Ok(load(&model, kv == KvType::F32))
-        };
-        feature.check(&load).unwrap().unwrap_err()
-    };
-    // That backend is never asked for 8 bits.
-    assert!(finding(Feature::Kv8, |_| ()).contains("a page in 8 bits"));
-    let wrong_norm = |model: &mut Model| model.mtp.as_mut().unwrap().output_norm = model.output_norm.clone();
-    assert!(finding(Feature::Mtp, wrong_norm).contains("mtp, logits"));
-}
-
-#[test]
-fn a_backend_with_no_kernel_for_steering_steers_through_the_host() {
-    let load = |model: &Model, kv| -> redlite_verify::Result<Box<dyn Backend>> {
-        Ok(Box::new(Nosy::new(model, kv == KvType::F32)))
-    };
-    Feature::Steering.check(&load).unwrap().unwrap();
+fn a_dense_ffn_with_swapped_rows_fails_its_stage() {
+    let mut faulty = Spec::qwen3().draft();
+    swap(&mut faulty, "blk.1.ffn_up.weight", 2, [0, 1]);
+    let found = failures(&open(&Spec::qwen3().draft()), load(&open(&faulty), true).as_mut(), false);
+    assert_eq!(found, ["ffn: layer 1 ffn", "block: layer 1 attention", "stack: layer 1 attention"]);
 }

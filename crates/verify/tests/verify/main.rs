@@ -1,31 +1,35 @@
 //! Audit, parity, selftest and perplexity, with the CPU backend.
 
+mod conformance;
 mod faults;
 mod nosy;
 mod trial;
 
-use redlite_backend::{Backend, KvType};
-use redlite_engine::Resources;
+use redlite_backend::{Inspect, KvType, Options};
 use redlite_gguf::BlockType;
 use redlite_model::Model;
 use redlite_oracle::Oracle;
-use redlite_synth::{Head, Layout, Mix, Mtp, Random, Size, Spec};
+use redlite_synth::{Head, Layout, Mix, Mtp, PerLayer, Random, Size, Spec};
 use redlite_verify::audit::{self, Audit};
-use redlite_verify::conformance::Feature;
 use redlite_verify::parity::{self, Check, Stage};
-use redlite_verify::perplexity::Text;
+use redlite_verify::perplexity::{Text, Visit};
 use redlite_verify::selftest::{self, Status};
+use redlite_verify::{Error, harness};
 
-fn resources(exact: bool) -> Resources {
-    Resources { backend: Some("cpu".into()), threads: Some(1), exact, ..Resources::default() }
+fn options(exact: bool) -> Options {
+    Options { exact, ..Options::new(1, 1 << 30) }
 }
 
-fn load(model: &Model, exact: bool) -> Box<dyn Backend> {
-    redlite_engine::load_backend(model, &resources(exact), 1, &|_, _| ()).unwrap()
+fn load_with(model: &Model, options: &Options) -> Box<dyn Inspect> {
+    redlite_cpu::load(model, options, &|_, _| ()).unwrap()
+}
+
+fn load(model: &Model, exact: bool) -> Box<dyn Inspect> {
+    load_with(model, &options(exact))
 }
 
 fn open(spec: &Spec) -> Model {
-    Model::open(spec.temp().path()).unwrap()
+    harness::open(&spec.draft()).unwrap()
 }
 
 fn micro() -> Spec {
@@ -54,18 +58,29 @@ fn audit_counts_from_the_header_alone() {
 }
 
 #[test]
+fn audit_finds_no_experts_in_a_dense_model() {
+    let per_layer = PerLayer { ffn_width: vec![512, 256], ..PerLayer::default() };
+    let found = Audit::from(&open(&Spec { per_layer, ..Spec::qwen3() }));
+    assert_eq!((found.attention_layers, found.dense_ffn_widths), (vec![0, 1], [256, 512].into()));
+    // A row of 256 is 8 blocks.
+    assert_eq!(found.dense_ffn_bytes, 3 * (512 + 256) * 8 * 34);
+    assert_eq!((found.experts, found.top_k, found.routed_expert_bytes, found.routed_experts.len()), (0, 0, 0, 0));
+}
+
+#[test]
 fn every_stage_passes_on_every_layout() {
     let folded =
         Layout { fused_gate_up: true, fused_ssm_in: true, alignment: 1, head: Head::Tied, shards: 3, mtp: Mtp::Stored };
-    for spec in [Spec { mix: Mix::Every, layout: folded, ..Spec::qwen3next() }, Spec::granitemoe()] {
-        let model = parity::with_top_k(open(&spec), 3).unwrap();
+    let with_experts = [Spec { mix: Mix::Every, layout: folded, ..Spec::qwen3next() }, Spec::granitemoe()];
+    let with_experts = with_experts.map(|spec| parity::with_top_k(open(&spec), 3).unwrap());
+    for model in with_experts.into_iter().chain([Spec::qwen3(), Spec::qwen35()].iter().map(open)) {
         for fast in [false, true] {
             let mut backend = load(&model, !fast);
             let stages = Stage::of(&model);
             for (stage, (position, tokens)) in stages.flat_map(|stage| [(stage, (0, 1)), (stage, (62, 5))]) {
                 let check = Check { stage, position, tokens, fast, ..Check::default() };
                 let report = check.run(&model, backend.as_mut()).unwrap();
-                assert!(report.rows.len() >= model.layers.len());
+                assert!(report.rows.len() >= model.layers());
                 assert_eq!(report.failure(), None, "{check:?}");
             }
         }
@@ -101,23 +116,23 @@ fn what_the_model_rules_out_is_refused() {
 }
 
 #[test]
-fn selftest_passes() {
-    let outcomes = selftest::run(&resources(false));
-    assert!(outcomes.len() == 8 && outcomes.iter().all(|outcome| outcome.status == Status::Pass), "{outcomes:#?}");
+fn a_dense_model_refuses_what_is_about_experts() {
+    let model = open(&Spec::qwen3());
+    assert_eq!(Vec::from_iter(Stage::of(&model).map(Stage::name)), ["matrix", "ffn", "mixer", "block", "stack"]);
+    let message = Check { stage: Stage::Router, ..Check::default() }.validate(&model).unwrap_err().to_string();
+    assert!(message.contains("dense") && message.contains("--stage ffn"), "{message}");
+    assert!(parity::with_top_k(model, 1).unwrap_err().to_string().contains("leave out --top-k"));
 }
 
 #[test]
-fn the_longest_context_matches_the_oracle_at_its_end() {
-    let load = |model: &Model, kv| {
-        let resources = Resources { kv8: kv == KvType::Q8, memory: Some(1 << 30), ..resources(kv == KvType::F32) };
-        Ok(redlite_engine::load_backend(model, &resources, 1, &|_, _| ())?)
-    };
-    Feature::FarPosition.check(&load).unwrap().unwrap();
-}
-
-#[test]
-fn a_step_that_is_set_aside_keeps_its_bits() {
-    Feature::SetAside.check(&|model, kv| Ok(load(model, kv == KvType::F32))).unwrap().unwrap();
+fn selftest_passes_skips_and_fails() {
+    let outcomes = selftest::run(&["cpu", "absent", "broken"], KvType::F16, &|backend, model, kv| match backend {
+        "cpu" => Ok(load_with(model, &Options { kv8: kv == KvType::Q8, ..options(kv == KvType::F32) })),
+        "absent" => Err(Error::Absent("no device".into())),
+        _ => Err(Error::Load("no memory".into())),
+    });
+    let expected = [&[Status::Pass; 8][..], &[Status::Skip], &[Status::Fail; 5]].concat();
+    assert!(outcomes.iter().map(|outcome| outcome.status).eq(expected), "{outcomes:#?}");
 }
 
 #[test]
@@ -130,7 +145,11 @@ fn perplexity_scores_the_second_half_of_each_whole_window() {
         loss += (4..8).map(|i| log_total(&logits[i]) - logits[i][window[i + 1] as usize]).sum::<f64>();
     }
     let text = Text { tokens: &tokens, window: 9, start_token: Some(5) };
-    let score = text.score(&model, load(&model, true).as_mut(), |_| ()).unwrap();
+    let run = |tokens: &[u32], first, visit: Visit<Error>| {
+        let rows = harness::logits(load(&model, true).as_mut(), &model, tokens, 8)?;
+        rows.iter().enumerate().skip(first).try_for_each(|(position, row)| visit(position, row))
+    };
+    let score = text.score(run, |_| ()).unwrap();
     assert_eq!((score.windows, score.tokens), (2, 8));
     assert!((score.perplexity().ln() - loss / 8.0).abs() < 1e-4, "{score:?}, not {loss}");
     assert!(Text { window: 26, ..text }.windows().is_err() && Text { window: 2, ..text }.windows().is_err());

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use redlite_backend::{Backend, Device, Error, Kernels, Options, Progress, Result};
+use redlite_backend::{Device, Error, Inspect, Kernels, Options, Progress, Result};
 use redlite_gguf::BlockType;
 use redlite_model::Model;
-use redlite_synth::{Draft, Layout, Mix, Mtp, Size, Spec, TempModel};
+use redlite_synth::{Draft, Layout, Mix, Mtp, PerLayer, Size, Spec, TempModel};
 use redlite_trial::Finding;
 
-use crate::nosy::{Nosy, Trouble};
+use crate::nosy::{Fault, Nosy, Trouble};
 
 fn spec() -> Spec {
     let (size, layout) = (Size { layers: 4, ..Size::MICRO }, Layout { mtp: Mtp::Stored, ..Layout::default() });
@@ -32,7 +32,7 @@ fn open(draft: &Draft) -> (TempModel, Model) {
 }
 
 fn options() -> Options {
-    Options { exact: true, ..Options::new(1, 1 << 30) }
+    crate::options(true)
 }
 
 /// Its blocks are moved along by one.
@@ -69,12 +69,12 @@ impl Device for Imitation {
         ["fast kernels", "plain kernels"].map(|name| Kernels { name, byte_inputs: false })[..self.sets.len()].into()
     }
 
-    fn load(&mut self, kernels: usize, model: &Model, _: &Options, _: Progress) -> Result<Box<dyn Backend>> {
+    fn load(&mut self, kernels: usize, model: &Model, _: &Options, _: Progress) -> Result<Box<dyn Inspect>> {
         self.loaded.push(kernels);
         Ok(match self.sets[kernels] {
             Set::Sound => crate::load(model, true),
             Set::Wrong => crate::load(&spoiled("output.weight"), true),
-            Set::Troubled(trouble) => Box::new(Nosy { trouble: Some(trouble), ..Nosy::new(model, true) }),
+            Set::Troubled(trouble) => Box::new(Nosy::new(model, &options(), Fault::Fails(trouble))),
         })
     }
 }
@@ -115,6 +115,28 @@ fn a_fault_in_any_kind_of_kernel_is_found_and_named() {
         let found = finding(&spoiled(tensor));
         assert!(matches!(&found, Finding::Differs(reason) if reason.contains(named)), "{tensor}: {found:?}");
     }
+}
+
+#[test]
+fn a_dense_model_is_tried_in_each_of_its_shapes() {
+    let per_layer = PerLayer { heads: vec![2, 2, 4], ffn_width: vec![96, 64, 96], ..PerLayer::default() };
+    let spec = Spec { size: Size { layers: 4, ..Size::MICRO }, per_layer, ..Spec::qwen3() };
+    let model = crate::open(&spec);
+    let finding = |tensor: &str| {
+        let mut draft = spec.draft();
+        let tensor = draft.tensor(tensor);
+        tensor.data.rotate_left(tensor.kind.block_bytes());
+        let mut backend = crate::load(&Model::open(draft.temp().path()).unwrap(), true);
+        redlite_trial::compare(&model, backend.as_mut(), options().kv_type(), false).unwrap()
+    };
+    for (tensor, named) in
+        [("blk.0.ffn_gate.weight", "FFN"), ("blk.1.ffn_down.weight", "FFN"), ("blk.2.attn_q.weight", "attention")]
+    {
+        let found = finding(tensor);
+        assert!(matches!(&found, Finding::Differs(reason) if reason.starts_with(named)), "{tensor}: {found:?}");
+    }
+    // Layer 0 stands for it.
+    assert!(matches!(finding("blk.3.ffn_up.weight"), Finding::Agrees { worst } if worst < 1e-4));
 }
 
 #[test]

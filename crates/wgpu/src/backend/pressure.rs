@@ -13,11 +13,11 @@ const LEAST_CHANGE: u64 = 8;
 impl Wgpu {
     pub(super) fn host_memory(&self) -> Held {
         let (plan, experts) = (self.plan.host, &self.runner.experts);
-        let (experts, states) = match self.runner.gpu.hardware.unified {
-            true => (experts.filled_bytes(), self.conversations.bytes()),
-            false => (experts.supply.host_bytes(), 0),
+        let (experts, scratch, states) = match self.runner.gpu.hardware.unified {
+            true => (experts.filled_bytes(), self.scratch.bytes(), self.conversations.bytes()),
+            false => (experts.supply.host_bytes(), plan.scratch, 0),
         };
-        Held { dense: plan.dense, scratch: plan.scratch, experts, states }
+        Held { dense: plan.dense, scratch, experts, states }
     }
 
     /// What the limit leaves for experts.
@@ -76,6 +76,7 @@ impl Wgpu {
 
     /// Leaves no command that names a buffer, so that dropping one frees it.
     pub(super) fn let_go(&mut self) -> Result<()> {
+        self.runner.finish()?;
         self.runner.forget();
         self.program = Default::default();
         self.runner.gpu.wait()
@@ -108,8 +109,8 @@ impl Wgpu {
 
     fn lay_out(&mut self, pools: Pools) -> Result<()> {
         self.runner.experts.lay_out(&self.runner.gpu, &self.bindings, pools)?;
-        for layer in 0..self.model.layers.len() {
-            self.groups[layer] = self.bindings.weights(&self.buffers[layer], Some(self.runner.experts.buffer(layer)));
+        for ((image, buffer), group) in self.weights.images.iter().zip(&self.buffers).zip(&mut self.groups) {
+            *group = self.bindings.weights(buffer, image.moe.map(|moe| self.runner.experts.buffer(moe)));
         }
         Ok(())
     }

@@ -1,12 +1,10 @@
 //! Faulty compilers, and work that the GPU drops.
 
-use redlite_backend::{Device, Error, Kernels, Progress, Result};
+use redlite_backend::{Device, Inspect, Kernels, Progress, Result};
 use redlite_trial::Finding;
 use redlite_wgpu::Adapter;
 
 use crate::*;
-
-type Edit = fn(&str, String) -> String;
 
 /// The GPU behind a compiler that changes kernels.
 struct Miscompiling(Adapter, Edit, Vec<usize>);
@@ -30,7 +28,7 @@ impl Device for Miscompiling {
         model: &Model,
         options: &Options,
         progress: Progress,
-    ) -> Result<Box<dyn Backend>> {
+    ) -> Result<Box<dyn Inspect>> {
         self.2.push(kernels);
         let mut backend = self.0.put(kernels, model, options, progress)?;
         backend.edit_kernels(self.1);
@@ -44,7 +42,7 @@ fn kernels_that_do_not_compile_or_are_wrong_give_way_to_plainer_ones() {
     if skipped() || !has_matrices() {
         return;
     }
-    let (_file, model) = open(&micro());
+    let model = open(&micro());
     let start = |edit: Edit| {
         let mut device = Miscompiling(Adapter::find().unwrap(), edit, Vec::new());
         device.0.hardware.integer_dots = true;
@@ -53,8 +51,8 @@ fn kernels_that_do_not_compile_or_are_wrong_give_way_to_plainer_ones() {
     };
     // Cooperative matrices do not compile, and the products of bytes for prompts are off by a fifth.
     let two_faults: Edit = |name, source| match name.split(',').next() {
-        Some("Wide(Halves)") => source + "not WGSL",
-        Some("Wide(Bytes)") => source.replace("OUTPUT_SCALE = 1e0f", "OUTPUT_SCALE = 1.2f"),
+        Some("Gemm(Halves)") => source + "not WGSL",
+        Some("Gemm(Bytes)") => source.replace("OUTPUT_SCALE = 1e0f", "OUTPUT_SCALE = 1.2f"),
         _ => source,
     };
     assert_eq!(start(two_faults), (vec![0, 1, 2], Ok(())));
@@ -71,15 +69,16 @@ fn the_first_run_check_reaches_every_kernel_that_steps_use() {
     if skipped() {
         return;
     }
-    let (_file, model) = open(&Spec { size: Size { layers: 4, experts: 40, ..Size::MICRO }, ..micro() });
+    let model = open(&Spec { size: Size { layers: 4, experts: 40, ..Size::MICRO }, ..micro() });
     let options = Options { cache: Some(200 << 10), ..options(false) };
-    let mut backend = load_as(|found| Hardware { unified: false, host_memory: 1 << 30, ..found }, &model, &options);
+    let mut backend = load_as(pinning, &model, &options);
     let finding = redlite_trial::compare(&model, &mut backend, options.kv_type(), false).unwrap();
     assert!(matches!(finding, Finding::Agrees { .. }), "{finding:?}");
     let checked = backend.shaders().len();
     for chunk in [1, 2, 7, 9, 31, 300] {
-        let feed = Feed { tokens: &[7; 300][..chunk], chunk: None, first_output: chunk.saturating_sub(20), mtp: false };
-        for_each_logits(&model, &mut backend, feed, |_, _| redlite_engine::Result::Ok(())).unwrap();
+        let conversation = Conversation::new(&mut backend, chunk).unwrap();
+        let span = Span { outputs: chunk.min(20), ..conversation.span(&[7; 300][..chunk]) };
+        harness::step(&mut backend, &model, &[span]).unwrap();
     }
     assert_eq!(backend.shaders().len(), checked);
 }
@@ -89,7 +88,7 @@ fn a_command_buffer_that_is_dropped_is_an_error_and_never_a_stale_result() {
     if skipped() {
         return;
     }
-    let (_file, model) = open(&micro());
+    let model = open(&micro());
     for cache in [None, Some(50 << 10)] {
         let fresh = || load(&model, &Options { cache, ..options(true) });
         let (mut backend, tokens) = (fresh(), [3, 4, 5]);
@@ -97,7 +96,7 @@ fn a_command_buffer_that_is_dropped_is_an_error_and_never_a_stale_result() {
         for count in 0..6 {
             backend.drop_commands_after(count);
             let error = logits(&mut backend, &model, &tokens, 1).unwrap_err();
-            assert!(matches!(&error, redlite_engine::Error::Backend(cause) if matches!(**cause, Error::Device { .. })));
+            assert!(matches!(error, Error::Device { .. }));
             let was_transfer = error.to_string().contains("dropped a transfer");
             dropped[usize::from(was_transfer)] += 1;
             if was_transfer {
@@ -116,15 +115,14 @@ fn a_long_step_is_submitted_layer_by_layer_and_each_part_is_proved() {
     if skipped() {
         return;
     }
-    let (_file, model) = open(&Spec { size: Size { layers: 6, ..Size::MICRO }, ..micro() });
+    let model = open(&Spec { size: Size { layers: 6, ..Size::MICRO }, ..micro() });
     let mut backend = load(&model, &options(true));
-    let pages = [(); 2].map(|()| redlite_backend::Memory::new_page(&mut backend).unwrap());
     for (tokens, submitted, drops) in [(127, 0, false), (128, 6, false), (128, 6, true)] {
-        let (span, before) = (conversations::fresh(&mut backend, &[1; 128][..tokens], &pages), backend.submissions());
+        let (conversation, before) = (Conversation::new(&mut backend, tokens).unwrap(), backend.submissions());
         if drops {
             backend.drop_commands_after(3);
         }
-        conversations::record(&mut backend, &model, &[span]);
-        assert_eq!((backend.submissions() - before, backend.finish().is_err()), (submitted, drops));
+        record_span(&mut backend, &model, Span { outputs: 1, ..conversation.span(&[1; 128][..tokens]) });
+        assert_eq!((backend.submissions() - before, harness::finish(&mut backend, 0).is_err()), (submitted, drops));
     }
 }

@@ -2,27 +2,35 @@
 //!
 //! A software GPU takes minutes to compile the kernels of every format, so those tests are ignored by default.
 
+mod bounds;
+mod conformance;
 mod conversations;
 mod faults;
-mod features;
 mod formats;
 mod metal;
 mod models;
 mod plans;
+mod sampling;
 mod streaming;
 
 use std::io::Write;
+use std::sync::OnceLock;
 
-use redlite_backend::{Backend, Options};
-use redlite_engine::{Feed, for_each_logits};
+use redlite_backend::{Backend, Error, Options, Span};
 use redlite_gguf::BlockType;
 use redlite_model::Model;
-use redlite_synth::{Mix, Size, Spec, TempModel};
+use redlite_synth::{Mix, Size, Spec};
+use redlite_verify::harness::{self, Conversation, error, logits};
 use redlite_verify::parity::Check;
 use redlite_wgpu::{Hardware, Wgpu};
 
+type Edit = fn(&str, String) -> String;
+
 /// Whether there is no device, which is said past the harness's capture. With `REDLITE_REQUIRE_GPU` it is a failure.
 fn skipped() -> bool {
+    // NVIDIA's driver can be loaded only so many times in one process, so an instance keeps it loaded.
+    static DRIVER: OnceLock<wgpu::Instance> = OnceLock::new();
+    DRIVER.get_or_init(wgpu::Instance::default);
     let Err(error) = redlite_wgpu::hardware() else { return false };
     assert!(std::env::var_os("REDLITE_REQUIRE_GPU").is_none(), "{error}");
     let notice = format!("SKIPPED {}: {error}\n", std::thread::current().name().unwrap_or_default());
@@ -41,10 +49,8 @@ fn options(exact: bool) -> Options {
     Options { exact, context: Some(512), ..Options::new(2, 2 << 30) }
 }
 
-fn open(spec: &Spec) -> (TempModel, Model) {
-    let file = spec.temp();
-    let model = Model::open(file.path()).unwrap();
-    (file, model)
+fn open(spec: &Spec) -> Model {
+    harness::open(&spec.draft()).unwrap()
 }
 
 /// A layer of each kind, with the fewest kernels to compile.
@@ -57,7 +63,20 @@ fn load(model: &Model, options: &Options) -> Wgpu {
 }
 
 fn load_as(adjust: impl FnOnce(Hardware) -> Hardware, model: &Model, options: &Options) -> Wgpu {
-    Wgpu::load(adjust, model, options, &|_, _| ()).unwrap()
+    try_load(adjust, model, options).unwrap()
+}
+
+fn try_load(adjust: impl FnOnce(Hardware) -> Hardware, model: &Model, options: &Options) -> Result<Wgpu, Error> {
+    let mut backend = Wgpu::load(adjust, model, options, &|_, _| ())?;
+    if std::env::var_os("REDLITE_CHECK_BOUNDS").is_some() {
+        bounds::check(&mut backend);
+    }
+    Ok(backend)
+}
+
+/// A card that reads experts from the host's memory itself.
+fn pinning(found: Hardware) -> Hardware {
+    Hardware { unified: false, host_memory: 1 << 30, ..found }
 }
 
 /// A GPU with packed integer dot products, whose prompts take those.
@@ -71,19 +90,14 @@ fn passes(check: Check, model: &Model, backend: &mut Wgpu) {
     assert!(!report.rows.is_empty() && report.failure().is_none(), "{check:?}: {:?}", report.failure());
 }
 
-/// Every token's logits from a fresh conversation, `chunk` tokens to a step.
-fn logits(backend: &mut dyn Backend, model: &Model, tokens: &[u32], chunk: usize) -> redlite_engine::Result<Vec<f32>> {
-    let (feed, mut all) = (Feed { tokens, chunk: Some(chunk), first_output: 0, mtp: false }, Vec::new());
-    let keep = |_, row: &[f32]| {
-        all.extend(row);
-        Ok(())
-    };
-    for_each_logits(model, backend, feed, keep).map(|()| all)
+/// Records the first step of a conversation, with logits for its last token, and does not submit it.
+fn record(backend: &mut Wgpu, model: &Model, tokens: &[u32]) {
+    let conversation = Conversation::new(backend, tokens.len()).unwrap();
+    record_span(backend, model, Span { outputs: 1, ..conversation.span(tokens) });
 }
 
-/// ‖found − truth‖ / ‖truth‖.
-fn error<T: Copy + Into<f64>>(found: &[f32], truth: &[T]) -> f64 {
-    assert_eq!(found.len(), truth.len());
-    let wrong: f64 = found.iter().zip(truth).map(|(&a, &b)| (f64::from(a) - b.into()).powi(2)).sum();
-    (wrong / truth.iter().map(|&b| b.into().powi(2)).sum::<f64>()).sqrt()
+fn record_span(backend: &mut Wgpu, model: &Model, span: Span) {
+    harness::begin(backend, &[span]).unwrap();
+    backend.run(model.trunk()).unwrap();
+    backend.head().unwrap();
 }

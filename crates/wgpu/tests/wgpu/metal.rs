@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use naga::back::msl;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
-use redlite_backend::{Memory, Snapshot, Span};
+use redlite_backend::{Memory, Snapshot, Step};
+use redlite_model::{Block, Op};
 use redlite_wgpu::{Class, Matrices};
 
-use crate::conversations::{fresh, record};
 use crate::*;
 
 /// The least that Apple's GPUs give a workgroup.
@@ -40,34 +40,41 @@ fn every_kernel_translates() {
     }
     let wide = Spec { size: Size { experts: 10, ..Size::WIDE }, ..Spec::qwen3next() };
     let mut shaders = BTreeSet::new();
-    let (layers, granite) = (formats::by_layer(), Spec::granitemoe());
+    let size = Size { layers: BlockType::ALL.len(), experts: 3, ..Size::TINY };
+    let (layers, granite) = (Spec { size, mix: Mix::ByLayer, ..Spec::qwen3next() }, Spec::granitemoe());
+    let dense = Spec { size: Size { layers: 1, ffn_width: 25_600, ..Size::TINY }, ..Spec::qwen3() };
     let apple = Some(Matrices { side: 8, subgroup: 32, from_vectors: false });
-    for (spec, exact, matrices) in
-        [(&layers, true, apple), (&layers, false, apple), (&wide, false, apple), (&granite, false, None)]
-    {
-        let (_file, model) = open(spec);
+    for (spec, exact, matrices) in [
+        (&layers, true, apple),
+        (&layers, false, apple),
+        (&wide, false, apple),
+        (&dense, false, apple),
+        (&granite, false, None),
+    ] {
+        let mut model = open(spec);
+        let op = Op::Steer(vec![0.0; model.shape.hidden]);
+        model.blocks.push(Block { layer: model.layers() - 1, norm: None, op, scale: 1.0 });
         let mac = |found| Hardware { class: Class::AppleSilicon, integer_dots: false, matrices, ..found };
         let mut backend = load_as(mac, &model, &Options { kv8: matrices.is_none(), ..options(exact) });
-        let (pages, snapshots) =
-            ([backend.new_page().unwrap()], [Snapshot { after: 1, into: backend.new_state().unwrap() }]);
+        let conversation = Conversation::new(&mut backend, 40).unwrap();
+        let snapshots = &[Snapshot { after: 1, into: backend.new_state().unwrap() }];
         for tokens in [&[1][..], &[1; 40]] {
-            let span = Span { snapshots: &snapshots, ..fresh(&mut backend, tokens, &pages) };
-            record(&mut backend, &model, &[span]);
+            record_span(&mut backend, &model, Span { snapshots, outputs: 1, ..conversation.span(tokens) });
         }
         shaders.extend(backend.shaders());
     }
     let head = micro().mtp_file().temp();
-    let model = open(&micro()).1.with_mtp(Some(head.path())).unwrap();
-    let card = |found| Hardware { unified: false, host_memory: 1 << 30, ..without_matrices(found) };
+    let model = open(&micro()).with_mtp(Some(head.path())).unwrap();
+    let card = |found| pinning(without_matrices(found));
     let mut backend = load_as(card, &model, &Options { cache: Some(100 << 10), ..options(false) });
-    let pages = [backend.new_page().unwrap()];
-    let span = fresh(&mut backend, &[1], &pages);
-    record(&mut backend, &model, &[span]);
-    backend.join(&vec![0.0; model.shape.hidden]).unwrap();
+    record(&mut backend, &model, &[1]);
+    let (conversation, previous) = (Conversation::new(&mut backend, 1).unwrap(), vec![0.0; model.shape.hidden]);
+    backend.begin(&Step::of_mtp(backend.plan(), &[conversation.span(&[1])], &previous).unwrap()).unwrap();
     shaders.extend(backend.shaders());
 
     let entries: BTreeSet<_> = shaders.iter().map(|shader| shader.1).collect();
-    let all = "attend choose combine convolve fetch flash gate join main pair peaks prepare recur snapshot sort tick";
+    let all =
+        "attend choose combine convolve fetch flash gate join main pair peaks prepare recur snapshot sort steer tick";
     assert_eq!(entries, all.split(' ').collect());
     shaders.iter().for_each(|(source, entry)| translate(source, entry));
 }

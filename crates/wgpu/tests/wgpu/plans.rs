@@ -1,32 +1,42 @@
-//! Plans for the 80B on machines that are not here.
+//! Plans for large models on machines that are not here.
 
-use redlite_backend::{Error, Plan};
+use redlite_backend::Plan;
 use redlite_gguf::Extent;
-use redlite_model::{Matrix, Mixer};
+use redlite_model::{Block, Matrix, Op};
 use redlite_wgpu::{Class, plan_for, recommend_for};
 
 use crate::*;
 
 const GIB: u64 = 1 << 30;
 
+fn grow(matrix: &mut Matrix, rows: usize, cols: usize) {
+    (matrix.rows, matrix.cols) = (rows, cols);
+    matrix.extents = vec![Extent { len: matrix.bytes(), ..matrix.extents[0] }];
+}
+
+/// Repeats a model's layers, each of two blocks.
+fn deepen(model: &mut Model, layers: usize) {
+    let blocks = model.blocks.iter().cycle().take(2 * layers).enumerate();
+    model.blocks = blocks.map(|(number, block)| Block { layer: number / 2, ..block.clone() }).collect();
+}
+
 /// The sizes of Qwen3-Next-80B in IQ2_XXS, from a file with four of its layers. No plan reads a weight.
-fn target() -> (TempModel, Model) {
+fn target() -> Model {
     let size = Size { layers: 4, attention_every: 4, experts: 1, top_k: 1, ..Size::WIDE };
-    let (file, mut model) = open(&Spec { size, ..Spec::qwen3next() });
-    let grow = |matrix: &mut Matrix, rows: usize| {
-        matrix.rows = rows;
-        matrix.extents = vec![Extent { len: matrix.bytes(), ..matrix.extents[0] }];
-    };
-    model.layers = model.layers.iter().cycle().take(48).cloned().collect();
-    let (large, small) = (model.layers[0].moe.routed.clone(), model.layers[1].moe.routed.clone());
-    for (number, layer) in model.layers.iter_mut().enumerate() {
-        grow(&mut layer.moe.router, 512);
-        layer.moe.routed = if (6..43).contains(&number) { small.clone() } else { large.clone() };
+    let mut model = open(&Spec { size, ..Spec::qwen3next() });
+    deepen(&mut model, 48);
+    let [large, small] = [0, 1].map(|number| model.moes().nth(number).unwrap().routed.clone());
+    for Block { layer, op, .. } in &mut model.blocks {
+        if let Op::Moe(moe) = op {
+            grow(&mut moe.router.matrix, 512, size.hidden);
+            moe.router.top_k = 10;
+            moe.routed = if (6..43).contains(layer) { small.clone() } else { large.clone() };
+        }
     }
-    grow(&mut model.head, 151_936);
-    (model.shape.experts, model.shape.top_k, model.shape.vocab, model.shape.context) = (512, 10, 151_936, 262_144);
-    assert!(model.routed_expert_bytes() == 18_157_142_016 && matches!(model.layers[3].mixer, Mixer::Attention(_)));
-    (file, model)
+    grow(&mut model.head, 151_936, size.hidden);
+    (model.shape.vocab, model.shape.context) = (151_936, 262_144);
+    assert!(model.routed_expert_bytes() == 18_157_142_016 && matches!(model.blocks[6].op, Op::Attention(_)));
+    model
 }
 
 /// Metal's working set is two thirds of a small Mac's memory, and three quarters of a large one's.
@@ -57,7 +67,7 @@ fn device_bytes(plan: &Plan) -> u64 {
 
 #[test]
 fn the_target_is_planned_within_each_machine() {
-    let (_file, model) = target();
+    let model = target();
     for (gib, least_slots) in [(16, 10_000), (24, 17_000), (48, 24_576)] {
         let (hardware, options) = mac(gib);
         let plan = plan_for(&hardware, &model, &options).unwrap();
@@ -94,4 +104,24 @@ fn the_target_is_planned_within_each_machine() {
     for class in [Class::Software, Class::Modest] {
         assert!(recommend_for(&Hardware { class, ..hardware.clone() }, &model, &options).is_err());
     }
+}
+
+#[test]
+fn ffns_as_wide_as_qwen3_32b_s_are_planned_within_the_least_buffers_that_vulkan_allows() {
+    let (hidden, width) = (5120, 25_600);
+    let mut model = open(&Spec { size: Size { layers: 1, hidden, ..Size::MICRO }, ..Spec::qwen3() });
+    if let Op::Ffn(ffn) = &mut model.blocks[1].op {
+        [&mut ffn.gate, &mut ffn.up].into_iter().for_each(|matrix| grow(matrix, width, hidden));
+        grow(&mut ffn.down, hidden, width);
+        assert!(ffn.down.bytes() > 128 << 20);
+    }
+    deepen(&mut model, 64);
+    let (hardware, options) = (Hardware { buffer_bytes: 128 << 20, ..card(48) }, mac(24).1);
+    for cache in [None, Some(0)] {
+        let plan = plan_for(&hardware, &model, &Options { cache, ..options.clone() }).unwrap();
+        assert!(plan.capacity.step_tokens >= 512 && plan.host.experts == 0, "{plan:?}");
+        assert!((24 * GIB..48 * GIB).contains(&device_bytes(&plan)), "{plan:?}");
+    }
+    recommend_for(&hardware, &model, &options).unwrap();
+    assert!(matches!(plan_for(&card(16), &model, &options), Err(Error::Unavailable { .. })));
 }

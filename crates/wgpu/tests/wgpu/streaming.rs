@@ -1,9 +1,7 @@
 //! Experts that pass through the cache.
 
-use redlite_backend::Memory;
 use redlite_synth::Random;
 
-use crate::conversations::{fresh, record};
 use crate::*;
 
 #[test]
@@ -12,7 +10,8 @@ fn streamed_logits_are_the_resident_ones_and_only_misses_wait() {
     if skipped() {
         return;
     }
-    let (file, model) = open(&Spec { size: Size { layers: 6, experts: 12, ..Size::MICRO }, ..micro() });
+    let file = Spec { size: Size { layers: 6, experts: 12, ..Size::MICRO }, ..micro() }.temp();
+    let model = Model::open(file.path()).unwrap();
     let (tokens, bytes) = (Random::new(4).tokens(40, model.shape.vocab), std::fs::read(file.path()).unwrap());
     let mut resident = load(&model, &options(true));
     let truth = [1, 3, 20].map(|chunk| (chunk, logits(&mut resident, &model, &tokens, chunk).unwrap()));
@@ -24,14 +23,10 @@ fn streamed_logits_are_the_resident_ones_and_only_misses_wait() {
         let mut backend = load_as(adjust, &model, &Options { cache: Some(cache), ..options(true) });
 
         // A failed read must leave no slot that the kernels can still find.
-        let pages = [backend.new_page().unwrap()];
-        let span = fresh(&mut backend, &tokens[..1], &pages);
-        record(&mut backend, &model, &[span]);
+        record(&mut backend, &model, &tokens[..1]);
         std::fs::write(file.path(), []).unwrap();
-        assert_eq!(matches!(backend.finish(), Err(redlite_backend::Error::File(_))), host_memory == 0);
+        assert_eq!(matches!(harness::finish(&mut backend, 0), Err(Error::File(_))), host_memory == 0);
         std::fs::write(file.path(), &bytes).unwrap();
-        // The engine would refuse a file that has been written to since it was opened.
-        let model = Model::open(file.path()).unwrap();
 
         for (chunk, truth) in &truth {
             let before = backend.expert_stats();

@@ -3,7 +3,7 @@
 use redlite_backend::PAGE_TOKENS;
 
 use crate::matmul::multiply_floats;
-use crate::ops::pages::{BLOCK, Half, PageRow, scaled_together};
+use crate::pages::{BLOCK, Half, PageRow, scaled_together};
 use crate::simd::{Element, F, Simd};
 
 /// Multiplies each query by at least the first `used` keys of a page.

@@ -4,17 +4,18 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use redlite_backend::{MOST_CHECKED_TOKENS, PAGE_TOKENS};
+use redlite_backend::{MOST_CHECKED_TOKENS, PAGE_TOKENS, SpanLayout};
 use redlite_model::AttentionShape;
 
 use super::floats;
 use super::shorts::{self, Rounded};
-use super::softmax::{self, partial_len};
-use crate::ops::pages::{PageLayout, PageRow, is_paired};
-use crate::ops::rows;
+use super::softmax;
+use crate::batch::{Chunk, Piece};
+use crate::pages::{PagePart, PageRow, is_paired};
+use crate::rows;
+use crate::scratch::partial_len;
 use crate::simd::{Element, Simd};
 use crate::slab::Slab;
-use crate::step::{Chunk, Piece, Span};
 
 /// Rows of queries in a task, where a piece has that many. The more there are, the more share each page's reading.
 const LEAST_ROWS: usize = 64;
@@ -24,7 +25,7 @@ const TASKS_PER_THREAD: usize = 8;
 
 /// Partial results for each row of a span's first `tokens` tokens. A span of few tokens has too few rows to keep the
 /// threads busy, so each split of its pages has a task of its own.
-pub(super) fn parts(span: &Span, tokens: usize) -> usize {
+pub(super) fn parts(span: &SpanLayout, tokens: usize) -> usize {
     if span.rows.len() <= MOST_CHECKED_TOKENS { softmax::splits(span.position + tokens) } else { 1 }
 }
 
@@ -38,11 +39,10 @@ pub(super) struct Task<'a> {
     partials: &'a mut [f32],
 }
 
-/// What the tasks of a layer share.
+/// What the tasks of a block share.
 pub(super) struct Kernel<'a> {
     pub shape: AttentionShape,
-    /// The layer's place in a page.
-    pub index: usize,
+    pub part: PagePart,
     pub pages: &'a Slab,
     /// `[token][queries, keys, values, gate]`.
     pub projected: &'a [f32],
@@ -107,7 +107,7 @@ impl Kernel<'_> {
             }
             for page in softmax::pages_of(split, tokens.div_ceil(PAGE_TOKENS)) {
                 let stored = self.pages.get(task.piece.span.pages[page].0);
-                let [keys, values] = PageLayout(self.shape).head::<E>(stored, self.index, task.kv_head);
+                let [keys, values] = self.part.head::<E>(stored, task.kv_head);
                 keys.prefetch_scales();
                 values.prefetch_scales();
                 let (start, used) = (page * PAGE_TOKENS, PAGE_TOKENS.min(tokens - page * PAGE_TOKENS));

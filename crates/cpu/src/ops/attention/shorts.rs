@@ -4,7 +4,7 @@ use redlite_backend::PAGE_TOKENS;
 
 use crate::matmul::multiply_pairs;
 use crate::matmul::pairs::round_inputs;
-use crate::ops::pages::{BLOCK, Half, PageRow, scaled_together};
+use crate::pages::{BLOCK, Half, PageRow, scaled_together};
 use crate::simd::{Element, F, Simd};
 
 /// Rows of inputs in 16 bits.

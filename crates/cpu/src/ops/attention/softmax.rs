@@ -4,10 +4,9 @@
 //! order. One task may do that for all of them, or each may have a task of its own: the bits are the same.
 
 use redlite_backend::PAGE_TOKENS;
-use redlite_model::AttentionShape;
 
-use crate::ops::pages::PageRow;
-use crate::ops::rows;
+use crate::pages::PageRow;
+use crate::rows;
 use crate::simd::{F, Simd};
 
 /// Pages are dealt this many at a time, to at most this many splits.
@@ -23,12 +22,6 @@ pub(super) fn splits(tokens: usize) -> usize {
 pub(super) fn pages_of(split: usize, pages: usize) -> impl Iterator<Item = usize> {
     let firsts = (split * DEALT_PAGES..pages).step_by(MOST_SPLITS * DEALT_PAGES);
     firsts.flat_map(move |first| first..pages.min(first + DEALT_PAGES))
-}
-
-/// Floats in the result of one row over some pages: its weighted sum of values, its largest score, the sum of its
-/// weights, and padding to a cache line.
-pub(crate) fn partial_len(shape: &AttentionShape) -> usize {
-    shape.head_dim + 16
 }
 
 /// Makes it the result of no pages.

@@ -9,7 +9,7 @@ use redlite_gguf::BlockType;
 use redlite_model::Model;
 use redlite_synth::{Mix, Size, Spec};
 
-use super::super::{Kind, Share, Store};
+use super::super::{Kind, Share, StateStore};
 use crate::host::Reading;
 use crate::pressure::{Gauge, Watcher};
 
@@ -17,7 +17,7 @@ const MIB: u64 = 1 << 20;
 const TICK: Duration = Duration::from_millis(50);
 
 struct Host {
-    store: Store,
+    store: StateStore,
     watcher: Watcher,
     /// What the process holds, and what its neighbour leaves it.
     figures: Arc<[AtomicU64; 2]>,
@@ -43,7 +43,8 @@ impl Host {
         };
         let watcher = Watcher::new(Box::new(probe), backend.valve(), gauge.clone(), now);
         let share = Share::new(gauge, backend.as_ref());
-        let mut host = Self { store: Store::new(backend, None).watching(share, None), watcher, figures, now, budget };
+        let mut host =
+            Self { store: StateStore::new(backend, None).watching(share, None), watcher, figures, now, budget };
         for token in 0..6 {
             let (mut timeline, _) = host.store.resume(&[]).unwrap();
             host.store.grow(&mut timeline, tokens).unwrap();

@@ -1,0 +1,75 @@
+//! What each block of a model keeps of a conversation. Every size of a state or a page comes from here.
+
+use std::ops::Range;
+
+use redlite_model::{Model, Op};
+
+use crate::state::{KvType, PAGE_TOKENS};
+
+/// Where the blocks' numbers lie in a state and in a page, as [`Memory`](crate::Memory) transfers them.
+#[derive(Clone, Debug, PartialEq)]
+pub struct StateLayout {
+    /// How pages hold their numbers. A state's are F32.
+    pub kv: KvType,
+    /// One for each of the model's blocks.
+    pub blocks: Vec<BlockState>,
+    state_len: usize,
+    page_len: usize,
+}
+
+/// What one block keeps.
+#[derive(Clone, Debug, PartialEq)]
+pub enum BlockState {
+    /// Nothing.
+    None,
+    /// These numbers of a state, which a snapshot copies: the convolution's last inputs as `[3][channels]`, oldest
+    /// first, then the matrices as `[value head][key dimension][value dimension]`.
+    Recurrent(Range<usize>),
+    /// These numbers of each page, to which every token adds: `[keys, values][token][KV head][dimension]`, with keys
+    /// already normed and rotated.
+    Kv(Range<usize>),
+}
+
+impl StateLayout {
+    /// The layout of a model, with its MTP head if it has one.
+    pub fn new(model: &Model, kv: KvType) -> Self {
+        let (mut state_len, mut page_len) = (0, 0);
+        let take = |end: &mut usize, len: usize| std::mem::replace(end, *end + len)..*end;
+        let blocks = model.blocks.iter().map(|block| match &block.op {
+            Op::DeltaNet(net) => BlockState::Recurrent(take(&mut state_len, net.shape.state_len())),
+            Op::Attention(attention) => {
+                BlockState::Kv(take(&mut page_len, 2 * PAGE_TOKENS * attention.shape.kv_width()))
+            }
+            Op::Ffn(_) | Op::Moe(_) | Op::Steer(_) => BlockState::None,
+        });
+        Self { kv, blocks: blocks.collect(), state_len, page_len }
+    }
+
+    /// A block's numbers in a state or in a page; none if it keeps nothing.
+    pub fn numbers(&self, block: usize) -> Range<usize> {
+        match &self.blocks[block] {
+            BlockState::None => 0..0,
+            BlockState::Recurrent(numbers) | BlockState::Kv(numbers) => numbers.clone(),
+        }
+    }
+
+    /// Numbers in a state; 0 without recurrent blocks.
+    pub fn state_len(&self) -> usize {
+        self.state_len
+    }
+
+    /// Numbers in a page.
+    pub fn page_len(&self) -> usize {
+        self.page_len
+    }
+
+    /// Bytes in a state, without padding.
+    pub fn state_bytes(&self) -> usize {
+        self.state_len * size_of::<f32>()
+    }
+
+    /// Bytes in a page, without padding.
+    pub fn page_bytes(&self) -> usize {
+        self.kv.bytes_for(self.page_len)
+    }
+}

@@ -1,0 +1,39 @@
+//! Where each block's numbers lie in a state and in a page. Saved state depends on it.
+
+use redlite_backend::BlockState::{Kv, None, Recurrent};
+use redlite_backend::{KvType, StateLayout};
+use redlite_model::Model;
+use redlite_synth::{Layout, Mtp, PerLayer, Size, Spec};
+
+/// Three inputs of four heads of 32, and two matrices of 32 × 32.
+const STATE: usize = 3 * 4 * 32 + 2 * 32 * 32;
+/// The keys and values of 64 tokens, for one head of 32.
+const HEAD: usize = 2 * 64 * 32;
+
+fn open(spec: &Spec) -> Model {
+    Model::open(spec.temp().path()).unwrap()
+}
+
+#[test]
+fn blocks_follow_each_other_and_the_mtp_head_comes_last() {
+    let (size, layout) = (Size { layers: 3, ..Size::MICRO }, Layout { mtp: Mtp::Stored, ..Layout::default() });
+    let model = open(&Spec { size, layout, ..Spec::qwen3next() });
+    let trunk = [Recurrent(0..STATE), None, Kv(0..HEAD), None, Recurrent(STATE..2 * STATE), None];
+    assert_eq!(StateLayout::new(&model, KvType::F16).blocks, trunk);
+
+    let layout = StateLayout::new(&model.with_mtp(Option::None).unwrap(), KvType::F16);
+    assert_eq!(layout.blocks, [&trunk[..], &[Kv(HEAD..2 * HEAD), None]].concat());
+    assert_eq!([4, 5, 6].map(|block| layout.numbers(block)), [STATE..2 * STATE, 0..0, HEAD..2 * HEAD]);
+    assert_eq!((layout.state_len(), layout.state_bytes(), layout.page_len()), (2 * STATE, 8 * STATE, 2 * HEAD));
+}
+
+#[test]
+fn a_page_has_each_block_s_own_heads_in_its_type() {
+    let per_layer = PerLayer { kv_heads: vec![1, 2], ..PerLayer::default() };
+    let model = open(&Spec { size: Size::MICRO, per_layer, ..Spec::qwen3() });
+    for (kv, bytes_of_32) in [(KvType::F32, 128), (KvType::F16, 64), (KvType::Q8, 34)] {
+        let layout = StateLayout::new(&model, kv);
+        assert_eq!(layout.blocks, [Kv(0..HEAD), None, Kv(HEAD..3 * HEAD), None]);
+        assert_eq!((layout.page_bytes(), layout.state_bytes()), (3 * HEAD / 32 * bytes_of_32, 0));
+    }
+}

@@ -1,0 +1,58 @@
+//! Runs one block, and decides what may be left out of it or read ahead for the next.
+
+use std::time::Duration;
+
+use redlite_backend::Result;
+use redlite_experts::Filler;
+
+use super::Cpu;
+use crate::weights::Op;
+
+/// Below this many misses in a mixture, predicting the next one's experts costs more than it saves.
+const MISSES_WORTH_PREFETCH: f32 = 0.25;
+/// Until a long prompt has waited this long for reads, the disk is taken to keep up. A prefetch would only take up slots.
+const WAIT_WORTH_PREFETCH: Duration = Duration::from_millis(50);
+
+impl Cpu {
+    pub(super) fn run_block(&mut self, number: usize) -> Result<()> {
+        let (block, is_last) = (&self.weights.blocks[number], self.last_whole_block() == Some(number));
+        match &block.op {
+            Op::Attention(attention) => {
+                ops!(self).attention((block, attention), self.page_layout.part(number), &mut self.pages, is_last);
+            }
+            Op::DeltaNet(net) => ops!(self).delta_net((block, net), self.layout.numbers(number), &mut self.states),
+            Op::Ffn(ffn) => ops!(self).ffn(block, ffn),
+            Op::Moe(moe) => {
+                let next = self.worth_prefetching(number).and_then(|next| self.weights.blocks[next].with_moe());
+                let prefetch = next.map_or(Vec::new(), |next| ops!(self).predict_experts(next));
+                let (routing, before) = (ops!(self).route((block, moe)), self.store.counters().misses);
+                self.last_experts[moe.index].copy_from_slice(&routing.experts[routing.experts.len() - moe.top_k..]);
+                ops!(self).experts((block, moe), &routing, &self.store, &prefetch)?;
+                self.recent_misses += ((self.store.counters().misses - before) as f32 - self.recent_misses) / 16.0;
+            }
+            Op::Steer(direction) => ops!(self).steer(block.scale, direction),
+        }
+        if is_last {
+            self.batch.drop_unwanted(&mut self.scratch.hidden, self.model.shape.hidden);
+            self.scratch.rope = None;
+        }
+        Ok(())
+    }
+
+    /// The block after which only the step's wanted tokens go on, unless all of them do.
+    fn last_whole_block(&self) -> Option<usize> {
+        self.last_mixer.filter(|_| !self.batch.layout.keeps_hidden)
+    }
+
+    /// The trunk's next mixture after a block, if reading its experts early is likely to pay.
+    fn worth_prefetching(&self, number: usize) -> Option<usize> {
+        let filler = self.batch.filler();
+        let keeps_up = filler == Filler::LongPrompt && self.store.waited() - self.waited_before < WAIT_WORTH_PREFETCH;
+        if self.recent_misses <= MISSES_WORTH_PREFETCH || keeps_up {
+            return None;
+        }
+        // Few of a prompt's tokens get beyond the last mixer.
+        let end = self.last_whole_block().filter(|_| filler != Filler::Answer).unwrap_or(self.model.trunk().end);
+        (number + 1..end).find(|&next| self.weights.blocks[next].with_moe().is_some())
+    }
+}

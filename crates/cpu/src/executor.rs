@@ -1,0 +1,78 @@
+//! The expert kernels by themselves, for a backend that leaves some of its experts to the processor.
+
+use redlite_backend::{Error, Options, Result};
+use redlite_model::Moe;
+
+use crate::grouped::{Grouped, Job};
+use crate::machine::Machine;
+use crate::matmul::{Input, Weights};
+use crate::simd::Isa;
+use crate::workspace::{Needs, Workspace, room_for};
+
+/// One routed expert, and the tokens that chose it.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertJob<'a> {
+    /// Its gate, up and down matrices, as stored.
+    pub matrices: [&'a [u8]; 3],
+    /// Rows of the input and of the output, in rising order.
+    pub tokens: &'a [u32],
+    /// What each token's result is multiplied by: the router's weight times the block's scale.
+    pub weights: &'a [f32],
+}
+
+/// Threads that compute routed experts.
+pub struct ExpertExecutor {
+    machine: Machine,
+    /// It grows to the largest call's needs.
+    work: Workspace,
+    needs: Needs,
+}
+
+impl ExpertExecutor {
+    /// One with the `threads` and the `exact` of the options. The caller's thread is among them.
+    pub fn new(isa: Isa, options: &Options) -> Result<Self> {
+        let needs = Needs::default();
+        Ok(Self { machine: Machine::new(isa, options), work: Workspace::new(needs)?, needs })
+    }
+
+    /// Takes the `normed` residual stream through experts of a mixture, and adds their results to `output`, in the
+    /// order of the jobs. Both are `[token][hidden]`. In the order of the experts' numbers, the bits are the CPU backend's.
+    pub fn run(&mut self, moe: &Moe, normed: &[f32], jobs: &[ExpertJob], output: &mut [f32]) -> Result<()> {
+        let (routed, hidden) = (&moe.routed, moe.routed.gate.cols);
+        let tokens = normed.len() / hidden;
+        if normed.len() != tokens * hidden || output.len() != normed.len() {
+            return Err(Error::Step("the experts' input and output are not the same whole tokens"));
+        }
+        jobs.iter().try_for_each(|job| job.check(moe, tokens))?;
+
+        let (kinds, room) = ([routed.gate.kind, routed.up.kind], room_for(tokens));
+        let needs = Needs { encodings: Input::room(kinds), ..Needs::of_waves(room, hidden, moe.expert_width()) };
+        let needs = needs.max(self.needs);
+        if needs != self.needs {
+            (self.work, self.needs) = (Workspace::new(needs)?, needs);
+        }
+        self.work.normed.fill(&self.machine, (tokens, hidden), kinds, |token, row| {
+            row.copy_from_slice(&normed[token * hidden..][..hidden]);
+        });
+        let (jobs, matrices): (Vec<_>, Vec<_>) = jobs
+            .iter()
+            .filter(|job| !job.tokens.is_empty())
+            .map(|job| (Job { tokens: job.tokens, factors: job.weights }, Weights::of_expert(routed, job.matrices)))
+            .unzip();
+        Grouped::new(&self.machine, moe.activation, &mut self.work, output).run(&jobs, matrices, room);
+        Ok(())
+    }
+}
+
+impl ExpertJob<'_> {
+    fn check(&self, moe: &Moe, tokens: usize) -> Result<()> {
+        let is_inside = self.tokens.last().is_none_or(|&last| (last as usize) < tokens);
+        if self.matrices.map(<[u8]>::len) != moe.routed.tensors().map(|tensor| tensor.bytes()) {
+            Err(Error::Step("an expert's matrices are not of its mixture's sizes"))
+        } else if !is_inside || !self.tokens.is_sorted_by(|a, b| a < b) || self.weights.len() != self.tokens.len() {
+            Err(Error::Step("an expert's tokens are out of place, or lack weights"))
+        } else {
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! The weights that always stay in memory.
+
+mod arena;
+mod loader;
+
+use redlite_backend::{Progress, Result};
+use redlite_model::{
+    self as model, Activation, AttentionShape, DeltaNetShape, Floats, Matrix, Model, RoutedExperts, Weighting,
+};
+
+pub(crate) use arena::{Arena, Dense, SLICE_WIDTH};
+pub(crate) use loader::Loader;
+
+use arena::{MATRIX_ALIGN, slices};
+use loader::Source;
+
+/// A [`model::Block`], loaded.
+pub(crate) struct Block {
+    /// Empty if it reads nothing.
+    pub norm: Vec<f32>,
+    pub op: Op,
+    pub scale: f32,
+}
+
+pub(crate) enum Op {
+    Attention(Attention),
+    DeltaNet(Box<DeltaNet>),
+    Ffn(Ffn),
+    Moe(Box<Moe>),
+    Steer(Vec<f32>),
+}
+
+pub(crate) struct Attention {
+    pub shape: AttentionShape,
+    /// Queries, keys, values and, if there is one, the gate.
+    pub inputs: Vec<Dense>,
+    pub query_norm: Option<Vec<f32>>,
+    pub key_norm: Option<Vec<f32>>,
+    pub output: Dense,
+}
+
+pub(crate) struct DeltaNet {
+    pub shape: DeltaNetShape,
+    /// Queries, keys and values; the gate; β; α.
+    pub inputs: [Dense; 4],
+    /// `[tap][channel]`.
+    pub conv: Vec<f32>,
+    pub decay_bias: Vec<f32>,
+    pub decay_rate: Vec<f32>,
+    pub norm: Vec<f32>,
+    pub output: Dense,
+}
+
+pub(crate) struct Ffn {
+    /// Gate, up and down for each [slice](SLICE_WIDTH).
+    pub slices: Vec<[Dense; 3]>,
+    pub activation: Activation,
+}
+
+pub(crate) struct Moe {
+    /// Its number in the expert cache.
+    pub index: usize,
+    pub router: Dense,
+    pub experts: usize,
+    pub top_k: usize,
+    pub weighting: Weighting,
+    pub routed: RoutedExperts,
+    /// The shared expert's too, since it runs in a wave with the others.
+    pub activation: Activation,
+    pub shared: Option<SharedExpert>,
+}
+
+pub(crate) struct SharedExpert {
+    pub scalar_gate: Vec<f32>,
+    /// Gate, up and down.
+    pub matrices: [Dense; 3],
+}
+
+pub(crate) struct Mtp {
+    pub embedding_norm: Vec<f32>,
+    pub join: Dense,
+    pub output_norm: Vec<f32>,
+}
+
+/// Everything but the routed experts and the embedding, whose few rows are read when they are needed.
+pub(crate) struct Resident {
+    pub arena: Arena,
+    pub blocks: Vec<Block>,
+    pub output_norm: Vec<f32>,
+    pub head: Dense,
+    pub mtp: Option<Mtp>,
+}
+
+impl Block {
+    /// Itself and its mixture of experts, if it is one.
+    pub fn with_moe(&self) -> Option<(&Self, &Moe)> {
+        if let Op::Moe(moe) = &self.op { Some((self, moe)) } else { None }
+    }
+}
+
+impl Resident {
+    /// An upper bound on their memory, from the header alone.
+    pub fn planned_bytes(model: &Model, pack: bool) -> u64 {
+        let matrices = model.blocks.iter().flat_map(|block| block.op.dense_matrices()).chain([&model.head]);
+        let matrices = matrices.chain(model.mtp.iter().map(|mtp| &mtp.join));
+        let bytes = |matrix: &Matrix| Dense::new(matrix, pack).bytes() + MATRIX_ALIGN;
+        matrices.map(bytes).sum::<usize>() as u64 + vector_bytes(model)
+    }
+
+    pub fn bytes(&self, model: &Model) -> u64 {
+        self.arena.0.len() as u64 + vector_bytes(model)
+    }
+
+    pub fn load(mut loader: Loader, progress: Progress) -> Result<Self> {
+        let model = loader.model;
+        let routers = loader.machine.pool.map(model.moes(), |moe| loader.router(&moe.router.matrix));
+        let mut routers = routers.into_iter().collect::<Result<Vec<_>>>()?.into_iter().enumerate();
+        let blocks = model.blocks.iter().map(|block| loader.block(block, &mut routers)).collect::<Result<_>>()?;
+        let (head, output_norm) = (loader.place(&model.head), loader.floats(&model.output_norm)?);
+        let mtp = model.mtp.as_ref().map(|mtp| loader.mtp(mtp)).transpose()?;
+        Ok(Self { arena: loader.read(progress)?, blocks, output_norm, head, mtp })
+    }
+}
+
+fn vector_bytes(model: &Model) -> u64 {
+    let floats = model.blocks.iter().map(|block| match &block.op {
+        model::Op::DeltaNet(net) => 2 * model.shape.hidden + DeltaNetShape::TAPS * net.shape.channels(),
+        _ => 2 * model.shape.hidden,
+    });
+    (floats.sum::<usize>() * size_of::<f32>()) as u64
+}
+
+impl<'a> Loader<'a> {
+    fn floats(&self, floats: &Floats) -> Result<Vec<f32>> {
+        Ok(floats.read(&self.model.file)?)
+    }
+
+    fn optional(&self, floats: &Option<Floats>) -> Result<Option<Vec<f32>>> {
+        floats.as_ref().map(|floats| self.floats(floats)).transpose()
+    }
+
+    /// A mixture takes the next of the numbered routers.
+    fn block(
+        &mut self,
+        block: &'a model::Block,
+        routers: &mut impl Iterator<Item = (usize, Source<'a>)>,
+    ) -> Result<Block> {
+        let op = match &block.op {
+            model::Op::Attention(attention) => Op::Attention(self.attention(attention)?),
+            model::Op::DeltaNet(net) => Op::DeltaNet(self.delta_net(net)?.into()),
+            model::Op::Ffn(ffn) => Op::Ffn(self.ffn(ffn)),
+            model::Op::Moe(moe) => Op::Moe(self.moe(moe, routers.next().expect("each has a router"))?.into()),
+            model::Op::Steer(direction) => Op::Steer(direction.clone()),
+        };
+        Ok(Block { norm: self.optional(&block.norm)?.unwrap_or_default(), op, scale: block.scale })
+    }
+
+    fn attention(&mut self, attention: &'a model::Attention) -> Result<Attention> {
+        let inputs = [&attention.query, &attention.key, &attention.value].into_iter().chain(&attention.gate);
+        Ok(Attention {
+            shape: attention.shape,
+            inputs: inputs.map(|matrix| self.place(matrix)).collect(),
+            query_norm: self.optional(&attention.query_norm)?,
+            key_norm: self.optional(&attention.key_norm)?,
+            output: self.place(&attention.output),
+        })
+    }
+
+    fn delta_net(&mut self, net: &'a model::DeltaNet) -> Result<DeltaNet> {
+        let conv = self.floats(&net.conv)?;
+        let by_tap = (0..DeltaNetShape::TAPS).flat_map(|tap| conv[tap..].iter().step_by(DeltaNetShape::TAPS));
+        Ok(DeltaNet {
+            shape: net.shape,
+            inputs: [&net.qkv, &net.gate, &net.beta, &net.alpha].map(|matrix| self.place(matrix)),
+            conv: by_tap.copied().collect(),
+            decay_bias: self.floats(&net.decay_bias)?,
+            decay_rate: self.floats(&net.decay_rate)?,
+            norm: self.floats(&net.norm)?,
+            output: self.place(&net.output),
+        })
+    }
+
+    fn ffn(&mut self, ffn: &'a model::Ffn) -> Ffn {
+        let (gate, up) = (self.place(&ffn.gate), self.place(&ffn.up));
+        let down = self.place_from(&ffn.down, Source::Sliced(&ffn.down));
+        let slices =
+            slices(ffn.width(), SLICE_WIDTH).map(|at| [gate.row_slice(&at), up.row_slice(&at), down.column_slice(&at)]);
+        Ffn { slices: slices.collect(), activation: ffn.activation }
+    }
+
+    fn moe(&mut self, moe: &'a model::Moe, (index, router): (usize, Source<'a>)) -> Result<Moe> {
+        let router = self.place_from(&moe.router.matrix, router);
+        let shared = moe.shared.as_ref().map(|shared| {
+            assert_eq!(shared.ffn.activation, moe.activation);
+            let matrices = shared.ffn.matrices().map(|matrix| self.place(matrix));
+            self.floats(&shared.scalar_gate).map(|scalar_gate| SharedExpert { scalar_gate, matrices })
+        });
+        Ok(Moe {
+            index,
+            router,
+            experts: moe.experts(),
+            top_k: moe.router.top_k,
+            weighting: moe.router.weighting,
+            routed: moe.routed.clone(),
+            activation: moe.activation,
+            shared: shared.transpose()?,
+        })
+    }
+
+    fn mtp(&mut self, mtp: &'a model::Mtp) -> Result<Mtp> {
+        let (embedding_norm, output_norm) = (self.floats(&mtp.embedding_norm)?, self.floats(&mtp.output_norm)?);
+        Ok(Mtp { embedding_norm, join: self.place(&mtp.join), output_norm })
+    }
+}

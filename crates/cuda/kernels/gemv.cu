@@ -1,0 +1,234 @@
+// GEMV, for one token in each block: dense products, its experts' gate and up, and their down.
+//
+// The three are one kernel, since a layer's instructions then fit the GPU's cache of them. Fetching them from memory
+// would take longer than the products do. Grid: tiles, tokens, and for up the places.
+#include "choice.cuh"
+#include "fixed.cuh"
+#include "gemv.cuh"
+
+template <class A> DEVICE bool is_fixed(const Weights& m) { return sizeof(A) == 2 && is_quantized(m.kind); }
+
+// A block's sums of squares, one for each warp.
+DEVICE float* squares_of(const Weights& m) { return &in_arena<float>(m.weights_at - 128); }
+
+// Whole numbers have scales of their own, so unless the norm itself is wanted its factor can wait for the end.
+template <class A> DEVICE bool norms_late(const Product& p, const Weights& m) {
+    return p.norm.source && !p.norm.output && is_fixed<A>(m);
+}
+
+// Awaits the residual stream, and norms the warp's span of it. Gives the lane's sum of squares.
+template <class A>
+DEVICE float norm_span(const Product& p, const Chain& chain, const Weights& m, int span, float4 (&x)[2]) {
+    const Norm& norm = p.norm;
+    float4 weights[2];
+    read_span(weights, norm.weights, span, norm.width);
+    const float* source = norm.source + (u64)(norm.rows ? norm.rows[0] : 0) * norm.width;
+    await_inputs(chain);
+    read_span(x, source, span, norm.width);
+    float squares = dot(x[0], x[0]) + dot(x[1], x[1]);
+    UNROLL for (int i = 0; i < 2; i++) x[i] = x[i] * weights[i];
+    if (norms_late<A>(p, m)) return squares;
+    float factor = rms_factor(block_sum(squares, squares_of(m)), norm.width, norm.epsilon);
+    UNROLL for (int i = 0; i < 2; i++) {
+        x[i] = x[i] * factor;
+        int col = 8 * threadIdx.x + 4 * i;
+        if (norm.output && blockIdx.x == 0 && col < norm.width) store((A*)norm.output + col, x[i]);
+    }
+    return squares;
+}
+
+// Writes a span of inputs in the form that a matrix takes.
+template <class A> DEVICE void write_span(const Weights& m, u32 inputs, int span, const float4 (&x)[2]) {
+    if (is_fixed<A>(m)) return fix_span(inputs + span * FIXED_SPAN_BYTES, x, is_ternary(m.kind));
+    u32 piece = span * SPAN_COLS / 8 + lane_id();
+    A* to = &in_arena<A>(inputs + (sizeof(A) == 2 ? piece_at(piece, 0) : 32 * piece));
+    store(to, x[0]), store(to + 4, x[1]);
+}
+
+// Adds a panel of weights that are not quantized. One token needs one of the tensor cores' eight columns, so each of a
+// step's four pieces gets its own, and its own sums.
+template <int KIND> DEVICE void multiply_halves(const Tile& tile, u32 inputs, int cols, float (&sum)[2]) {
+    float parts[4][4] = {};
+    u32 lane = from_here(quad_lane());
+    ROLLED for (int done = 0; done < cols; done += STEP_COLS) {
+        u32 w[2][16];
+        tile.decode<KIND>(Tile::group_in(done, cols, lane), w);
+        uint4 x = in_arena<uint4>(inputs + 2 * done + piece_at(4 * lane + quad_id() % 4, 0));
+        UNROLL for (int i = 0; i < 8; i++) multiply_piece(parts[i / 2], w, i / 2, x, i % 2);
+    }
+    UNROLL for (int h = 0; h < 2; h++) {
+        if (lane == 0) sum[h] += parts[0][2 * h] + parts[1][2 * h + 1];
+        if (lane == 1) sum[h] += parts[2][2 * h] + parts[3][2 * h + 1];
+    }
+}
+
+// Adds a panel of any type in single precision.
+DEVICE void multiply_exactly(const Job& job, u32 inputs, int cols, float (&sum)[2]) {
+    ROLLED for (int i = 0; i < 2 * round_up(cols, STEP_COLS) / STEP_COLS; i++) {
+        int done = i / 2 * STEP_COLS;
+        float w[32], part = 0;
+        decode_floats(job.m.kind, i % 2 ? job.tile.row[1] : job.tile.row[0], Tile::group_in(done, cols, quad_lane()),
+                      w);
+        UNROLL for (int j = 0; j < 32; j++) part += w[j] * in_arena<float>(inputs + 4 * (done + 32 * quad_lane() + j));
+        sum[0] += i % 2 ? 0 : part, sum[1] += i % 2 ? part : 0;
+    }
+}
+
+// Leaves each lane of a quad with a part of its two rows' sums. The code books and the inputs must have arrived.
+template <class A> DEVICE void multiply(Job& job, u32 inputs, float (&sum)[2]) {
+    job.for_panels([&](u32 from, int cols) {
+        if constexpr (sizeof(A) == 4) {
+            multiply_exactly(job, inputs + 4 * from, cols, sum);
+        } else {
+            u32 spans = inputs + from / SPAN_COLS * FIXED_SPAN_BYTES;
+            if (job.m.book_end == SPREAD_BOOK_BYTES) return multiply_spans<IQ2_XXS, true>(job.tile, spans, cols, sum);
+            with_type(job.m.kind, [&](auto type) {
+                if constexpr (is_quantized(type.value)) multiply_spans<type.value, false>(job.tile, spans, cols, sum);
+                else multiply_halves<type.value>(job.tile, inputs + 2 * from, cols, sum);
+            });
+        }
+    });
+}
+
+// Gives the expert at a token's place. Given scores, every block makes the router's choice for itself, and one saves
+// it.
+DEVICE int choose_expert(const Product& p, Choice& choice, int pair, int place) {
+    if (!p.choose.scores) return p.routes.experts[pair];
+    choice.make(p.choose.scores, p.choose.experts, p.routes.top_k);
+    if (blockIdx.x == 0 && blockIdx.z == gridDim.z - 1) {
+        if (warp_id() == 0) choice.save(p.choose, p.routes, 0), __threadfence();
+        __syncthreads();
+    }
+    return choice.experts[min(place, p.routes.top_k - 1)];
+}
+
+// What is left for a block of up that has no tile. The router's launch has done the shared expert's two products.
+template <class A> DEVICE void stand_by(const Product& p, int pair, bool shared) {
+    const float* row = p.shared_sums + (u64)blockIdx.y * p.choose.stride;
+    ROLLED for (int i = blockIdx.x * blockDim.x + threadIdx.x; shared && i < p.shared_width;
+                i += gridDim.x * blockDim.x) {
+        store((A*)p.output + (u64)pair * p.output_stride + i, activated(p.activation, row[i], row[p.shared_width + i]));
+    }
+#if __CUDA_ARCH__ >= 900
+    // It stays until the next kernel's blocks have been placed, or two of them would take its multiprocessor.
+    constexpr int NANOSECONDS = 3000;
+    for (u64 start = nanoseconds(); p.one_wave && nanoseconds() - start < NANOSECONDS;) continue;
+#endif
+}
+
+// What a warp does.
+struct Role {
+    Share share;
+    int team;               // the warps whose sums are added
+    int inputs;             // which of the block's rows of inputs it reads
+    int bringers, bringer;  // the warps that bring that row in, and its place among them
+    bool idle;              // whether the whole block has no tile
+
+    // Some warps share a tile's columns.
+    static DEVICE Role dense(const Product& p, int warp) {
+        Share share = dense_share(p, warp);
+        return {share, p.matrices[share.matrix].splits, 0, warp_count(), warp, false};
+    }
+
+    // Some share a tile of gate, and as many again the same tile of up. Two formats may want their inputs differently.
+    static DEVICE Role up(const Product& p, int warp, bool shared) {
+        const Weights& gate = p.matrices[0];
+        int own = over_splits(warp, gate), first_tile = blockIdx.x * (over_splits(warp_count(), gate) / 2);
+        int tile = first_tile + own / 2, split = warp & (gate.splits - 1);
+        Share share = {own % 2, tile, split, tile * TILE_ROWS < gate.rows};
+        bool idle = shared || first_tile * TILE_ROWS >= gate.rows;
+        if (gate.kind == p.matrices[1].kind) return {share, 2 * gate.splits, 0, warp_count(), warp, idle};
+        return {share, 2 * gate.splits, own % 2, warp_count() / 2, own / 2 * gate.splits + split, idle};
+    }
+
+    // Each warp takes the block's tile for one place after another.
+    static DEVICE Role down(int warp, bool shared) {
+        return {{shared, (int)blockIdx.x, 0, true}, warp_count(), warp, 1, 0, false};
+    }
+};
+
+// Adds up the sums of a team, each half of its first warp taking half of them, and writes the tile's outputs.
+template <class A> DEVICE void finish(const Product& p, const Role& role, int warp, int pair, float factor) {
+    const Weights& m = p.matrices[role.share.matrix];
+    int half = (role.team + 1) / 2, second = lane_id() / TILE_ROWS, row = role.share.tile * TILE_ROWS + lane_id();
+    float sum = total(m, warp + second * half, second ? role.team - half : half, lane_id() % TILE_ROWS);
+    float other = __shfl_xor_sync(ALL_LANES, sum, TILE_ROWS);
+    if (second) return;
+    A* inner = (A*)p.output + (u64)pair * p.output_stride + row;
+    if (p.mode == PRODUCT_UP) store(inner, activated(p.activation, sum, other));
+    else write_sum(p, blockIdx.y, m.first_tile * TILE_ROWS + row, factor * (sum + other));
+}
+
+// Up must wait before it knows its weights. Down reads the routes and its weights early, since up lets it start only
+// once they are in memory.
+template <class A> DEVICE void gemv_body(const Product& p, const Chain& chain) {
+    start(chain);
+    int warp = uniform(warp_id()), token = blockIdx.y, top_k = p.routes.top_k;
+    bool up = p.mode == PRODUCT_UP, down = p.mode == PRODUCT_DOWN;
+    int place = up ? blockIdx.z : warp, pair = token * (top_k + 1) + place;
+    Role role = up ? Role::up(p, warp, place == top_k) : down ? Role::down(warp, place == top_k) : Role::dense(p, warp);
+    const Weights& layout = p.matrices[role.share.matrix];
+    u32 inputs = layout.book_end + role.inputs * p.input_bytes;
+    if (layout.book_end == SPREAD_BOOK_BYTES) spread_book();
+    else if (!role.idle) stage_book(layout.book_start, layout.book_end, sizeof(A) == 2);
+
+    float sums[2] = {0, 0}, squares = 0;
+    ROLLED for (bool first = true;; first = false) {
+        Job job(p, role.share, warp);
+        const Weights& m = job.m;
+        const A* row = (const A*)p.input + (u64)(down ? pair : token) * p.input_stride;
+        float4 x[2] = {}, read[2] = {}, next[2] = {};
+        int expert = -1, span = role.bringer;
+        float weight = 1;
+        if (up) {
+            Choice& choice = in_arena<Choice>(m.book_end + 2 * p.input_bytes);
+            choice.clear();
+            __syncthreads();
+            await_previous_kernel();
+            stamp(chain, 1);
+            read_span(read, row, span, m.cols);
+            expert = choose_expert(p, choice, pair, place);
+            release_next_kernel();
+            if (role.idle) return stand_by<A>(p, pair, place == top_k);
+        } else if (down) {
+            if (place < top_k) expert = __ldcg(p.routes.experts + pair);
+            weight = __ldcg(p.routes.weights + pair);
+        }
+        job.start_copying(p, expert < 0 ? 0 : expert_address(p.experts, expert));
+        await_copies<1>();
+        if (down && first) __syncthreads();
+
+        if (p.norm.source) {
+            squares = norm_span<A>(p, chain, m, span, x);
+        } else {
+            if (!up && first) await_inputs(chain);
+            if (!up) read_span(read, row, span, m.cols);
+            read_span(next, row, span + role.bringers, m.cols);
+            widen<A>(x, read);
+        }
+        ROLLED while (span * SPAN_COLS < m.cols) {
+            write_span<A>(m, inputs, span, x);
+            span += role.bringers;
+            widen<A>(x, next);
+            if ((span + role.bringers) * SPAN_COLS < m.cols) read_span(next, row, span + role.bringers, m.cols);
+        }
+        if (!down) __syncthreads();
+
+        float parts[2] = {0, 0};
+        multiply<A>(job, inputs, parts);
+        UNROLL for (int h = 0; h < 2; h++) sums[h] += weight * parts[h];
+        if (!down || place + warp_count() >= p.routes.places) break;
+        place += warp_count(), pair += warp_count(), role.share.matrix = place == top_k;
+    }
+
+    UNROLL for (int h = 0; h < 2; h++) sums[h] = warp_sum<4>(sums[h]);
+    if (quad_lane() == 0) publish(layout, warp, 0, sums[0], sums[1]);
+    float factor = 1;
+    if (norms_late<A>(p, layout))
+        factor = rms_factor(block_sum(squares, squares_of(layout)), layout.cols, p.norm.epsilon);
+    else __syncthreads();
+    if (role.share.busy && (down ? warp : warp & (role.team - 1)) == 0) finish<A>(p, role, warp, pair, factor);
+}
+
+// Two blocks' worth of registers, so that a kernel can start beside the one before it.
+KERNEL_PAIR(gemv, Product, 32 * GEMV_WARPS, 2)

@@ -1,0 +1,80 @@
+//! What checks need of the backend.
+
+use redlite_backend::{Inspect, Result, Routing};
+use redlite_model::Matrix;
+
+use super::Cuda;
+use crate::abi::{Choose, Ptr};
+use crate::conversations::write_activations;
+use crate::driver::DeviceMemory;
+use crate::image::{Loader, Meter};
+use crate::step::{Dense, Encoder, Loaded, Operand};
+use crate::stored::columns;
+use crate::weights::{BlockWeights, MoeWeights, OpWeights, Placer};
+
+fn mixture(loaded: &Loaded, block: usize) -> (&BlockWeights, &MoeWeights) {
+    let block = &loaded.dense.blocks[block];
+    let OpWeights::Moe(moe) = &block.op else { panic!("only a mixture of experts has a router") };
+    (block, moe)
+}
+
+impl Inspect for Cuda {
+    fn write_hidden(&mut self, hidden: &[f32]) -> Result<()> {
+        assert_eq!(hidden.len(), self.outline.tokens * self.loaded.model.shape.hidden);
+        self.flush()?;
+        self.gpu.write(self.loaded.scratch.residual, hidden)
+    }
+
+    fn route(&mut self, block: usize) -> Result<Routing> {
+        self.flush()?;
+        let Self { gpu, loaded, queue, batch, outline, .. } = self;
+        let (block, moe) = mixture(loaded, block);
+        Encoder::new(gpu, loaded, queue, *batch, outline).route(block, moe)?;
+        let (top_k, pairs) = (moe.top_k, outline.tokens * (moe.top_k + 1));
+        let experts = gpu.read::<u32>(loaded.chosen(moe).cast(), pairs)?;
+        let weights = gpu.read(loaded.scratch.route_weights, pairs)?;
+        Ok(Routing {
+            experts: experts.chunks(top_k + 1).flat_map(|places| &places[..top_k]).copied().collect(),
+            weights: weights.chunks(top_k + 1).flat_map(|places| &places[..top_k]).copied().collect(),
+            shared_gates: weights.chunks(top_k + 1).flat_map(|places| &places[top_k..moe.places()]).copied().collect(),
+        })
+    }
+
+    fn mix(&mut self, block: usize, routing: &Routing) -> Result<()> {
+        self.note(block);
+        let Self { gpu, loaded, queue, batch, outline, .. } = self;
+        let (block, moe) = mixture(loaded, block);
+        assert_eq!(routing.experts.len(), outline.tokens * moe.top_k);
+        assert!(routing.experts.iter().all(|&expert| (expert as usize) < moe.experts()));
+        let (mut experts, mut weights) = (Vec::new(), Vec::new());
+        for (token, chosen) in routing.experts.chunks(moe.top_k).enumerate() {
+            experts.extend(chosen.iter().chain([&0]).map(|&expert| expert as i32));
+            weights.extend_from_slice(&routing.weights[token * moe.top_k..][..moe.top_k]);
+            weights.push(routing.shared_gates.get(token).copied().unwrap_or(0.0));
+        }
+        gpu.write(loaded.chosen(moe), &experts)?;
+        gpu.write(loaded.scratch.route_weights, &weights)?;
+        let outcome =
+            Encoder::new(gpu, loaded, queue, *batch, outline).experts(block, moe, Choose::default(), Ptr::NULL);
+        self.after_launches(outcome)?;
+        self.gpu.wait()
+    }
+
+    fn multiply(&mut self, matrix: &Matrix, input: &[f32]) -> Result<Vec<f32>> {
+        let (gpu, exact, tokens) = (self.gpu.clone(), self.loaded.geometry.exact, input.len() / matrix.cols);
+        let mut placer = Placer::new(0, exact);
+        let mut stored = placer.matrix(matrix);
+        let stride = columns(&[stored])[1];
+        let [weights, inputs, outputs] = [placer.image.bytes(), 4 * input.len(), 4 * tokens * stride]
+            .map(|bytes| DeviceMemory::new(&gpu, bytes as u64));
+        let (weights, inputs, outputs) = (weights?, inputs?, outputs?);
+        let loader = Loader { gpu: &gpu, file: &self.loaded.model.file, threads: 1, meter: Meter::new(0, &|_, _| ()) };
+        placer.image.upload(&loader, weights.start())?;
+        stored.address = weights.start().0;
+        write_activations(&gpu, inputs.start(), input, exact)?;
+
+        let (input, output) = (Operand::Activations(inputs.start()), outputs.start().cast());
+        self.encoder().dense(Dense::new(&[stored], tokens, input, output))?;
+        Ok(gpu.read(output, tokens * stride)?.chunks(stride).flat_map(|row| &row[..matrix.rows]).copied().collect())
+    }
+}

@@ -1,0 +1,135 @@
+//! The launches of dense matrix products.
+
+use redlite_backend::Result;
+
+use super::{Encoder, Loaded};
+use crate::abi::{Grouped, MMA_TOKENS, Norm, Product, Ptr};
+use crate::driver::{Kernel, LaunchConfig};
+use crate::geometry::{MOST_WHOLE_COLS, SLICE_COLS};
+use crate::queue::Release;
+use crate::stored::{Stored, columns, joined};
+use crate::weights::BlockWeights;
+
+const RMS_NORM: Kernel<Norm> = Kernel::paired("rms_norm");
+pub const GEMV: Kernel<Product> = Kernel::paired("gemv");
+/// For up to 8, 16 and 32 tokens in a block.
+const GEMV_BATCH: [Kernel<Product>; 3] = [Kernel::new("gemv_8"), Kernel::new("gemv_16"), Kernel::new("gemv_32")];
+pub const GROUPED_GEMM: Kernel<Grouped> = Kernel::new("grouped_gemm");
+pub const GEMM: Kernel<Product> = Kernel::new("gemm");
+
+/// The input of a dense product.
+#[derive(Clone, Copy)]
+pub enum Operand {
+    Activations(Ptr<u8>),
+    /// The residual stream, or the listed rows of it, normed with these weights.
+    Normed {
+        weights: Ptr<f32>,
+        rows: Ptr<i32>,
+    },
+}
+
+/// Matrices with one input, whose outputs go side by side.
+#[derive(Clone, Copy)]
+pub struct Dense<'a> {
+    pub matrices: &'a [Stored],
+    pub tokens: usize,
+    pub input: Operand,
+    pub output: Ptr<f32>,
+    pub scale: f32,
+    pub add: bool,
+    pub release: Release,
+    /// Whether to keep its blocks on different multiprocessors.
+    pub alone: bool,
+    /// Whether later kernels read the normed input too.
+    pub keeps_input: bool,
+}
+
+impl<'a> Dense<'a> {
+    /// A plain product, which replaces its output.
+    pub fn new(matrices: &'a [Stored], tokens: usize, input: Operand, output: Ptr<f32>) -> Self {
+        let release = Release::Early;
+        Self { matrices, tokens, input, output, scale: 1.0, add: false, release, alone: false, keeps_input: false }
+    }
+}
+
+impl Encoder<'_> {
+    /// The product with which a block begins: of the residual stream through its norm, into the scratch's `projected`.
+    pub(super) fn opening<'m>(&mut self, block: &BlockWeights, matrices: &'m [Stored]) -> Dense<'m> {
+        let scratch = &self.loaded.scratch;
+        let input = match std::mem::take(&mut self.normed) {
+            true => Operand::Activations(scratch.normed),
+            false => Operand::Normed { weights: block.norm, rows: Ptr::NULL },
+        };
+        Dense::new(matrices, self.outline.tokens, input, scratch.projected)
+    }
+
+    /// The activations that a product reads, normed first if they are not yet.
+    fn activations(&mut self, input: Operand, tokens: usize) -> Result<Ptr<u8>> {
+        match input {
+            Operand::Activations(input) => Ok(input),
+            Operand::Normed { weights, rows } => {
+                let norm = self.norm(weights, rows, self.loaded.scratch.normed);
+                self.queue.launch(
+                    RMS_NORM,
+                    LaunchConfig::new([tokens, 1, 1], self.norm_threads()),
+                    Release::Early,
+                    &norm,
+                )?;
+                Ok(norm.output)
+            }
+        }
+    }
+
+    pub fn dense(&mut self, dense: Dense) -> Result<()> {
+        let Dense { tokens, scale, release, .. } = dense;
+        let matrices = &joined(dense.matrices)[..];
+        let Loaded { geometry, scratch, .. } = self.loaded;
+        let (input_stride, output_stride) = (matrices[0].stride as i32, columns(matrices)[matrices.len()] as i32);
+        let (output, add) = (dense.output.cast(), dense.add.into());
+        let packed = geometry.packed(matrices, tokens);
+        if let Some(cut) = geometry.grouped_dense(matrices, tokens).filter(|_| packed.is_none()) {
+            let (input, output_bytes) = (self.activations(dense.input, tokens)?, 4 * output_stride);
+            let grouped = Grouped { input, input_stride, output, output_bytes, scale, add, ..cut.grouped };
+            return self.queue.launch(GROUPED_GEMM, cut.config, release, &grouped);
+        }
+        let (kernel, cut, can_norm) = match geometry.gemm_dense(matrices, tokens).filter(|_| packed.is_none()) {
+            Some(cut) => (GEMM, cut, false),
+            None if matrices[0].cols > MOST_WHOLE_COLS => return self.in_slices(dense),
+            None => {
+                let cut = packed.or_else(|| geometry.gemv(matrices, tokens, dense.alone));
+                let cut = cut.expect("a token's inputs and a tile of any type fit shared memory");
+                let kernel = match cut.product.block_tokens as usize {
+                    1 => GEMV,
+                    tokens => GEMV_BATCH[tokens.div_ceil(MMA_TOKENS).next_power_of_two().ilog2() as usize],
+                };
+                (kernel, cut, cut.can_norm())
+            }
+        };
+        let (partial, arrivals) = (scratch.partial, scratch.arrivals);
+        let mut product = Product { input_stride, output, output_stride, partial, arrivals, scale, add, ..cut.product };
+        match dense.input {
+            Operand::Normed { weights, rows } if can_norm => {
+                product.norm = self.norm(weights, rows, if dense.keeps_input { scratch.normed } else { Ptr::NULL })
+            }
+            input => product.input = self.activations(input, tokens)?,
+        }
+        self.queue.launch(kernel, cut.config, release, &product)
+    }
+
+    /// A launch for each slice of the columns, which adds to those before it.
+    fn in_slices(&mut self, whole: Dense) -> Result<()> {
+        let input = self.activations(whole.input, whole.tokens)?;
+        for (index, first) in (0..whole.matrices[0].cols).step_by(SLICE_COLS).enumerate() {
+            let slices: Vec<_> = whole.matrices.iter().map(|matrix| matrix.slice(first, SLICE_COLS)).collect();
+            self.dense(Dense {
+                matrices: &slices,
+                input: Operand::Activations(input.at(first * self.loaded.geometry.activation_bytes())),
+                add: whole.add || index > 0,
+                // Every other one is alone, so that each finds room to copy its weights beside the one before.
+                alone: whole.alone == index.is_multiple_of(2),
+                ..whole
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,26 @@
+//! Qwen3, dense and MoE, and Qwen3-Coder: attention with normed heads.
+
+use super::family::Family;
+use super::sizes::{FeedForward, Sizes};
+use crate::{Recommended, RopePairs};
+
+pub(super) const MOE: Family = Family {
+    name: "qwen3moe",
+    recommended: Recommended { temperature: 0.7, top_k: 20, top_p: 0.8, min_p: 0.0, repeat_penalty: 1.0 },
+    sizes: |directory| {
+        Sizes::transformer(
+            directory,
+            FeedForward::moe(directory, "expert_feed_forward_length", false),
+            RopePairs::Halves,
+        )
+    },
+    ffn_norm: &["ffn_norm.weight"],
+    attention: |layer, shape| layer.normed_attention(shape, shape.query_width()),
+    delta_net: None,
+};
+
+pub(super) const DENSE: Family = Family {
+    name: "qwen3",
+    sizes: |directory| Sizes::transformer(directory, FeedForward::dense(directory), RopePairs::Halves),
+    ..MOE
+};

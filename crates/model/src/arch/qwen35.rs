@@ -1,0 +1,32 @@
+//! Qwen3.5, dense and MoE, and their successors, for text.
+//!
+//! Their rotation has sections for time, height and width. In text all three are the token's position, which makes
+//! it the plain rotation of Qwen3-Next.
+
+use super::family::Family;
+use super::hybrid;
+use super::layer::Layer;
+use super::sizes::FeedForward;
+use crate::{DeltaNet, HeadOrder, Recommended};
+
+pub(super) const MOE: Family = Family {
+    name: "qwen35moe",
+    recommended: Recommended { temperature: 1.0, top_k: 20, top_p: 0.95, min_p: 0.0, repeat_penalty: 1.0 },
+    sizes: |directory| hybrid::sizes(directory, hybrid::moe(directory), HeadOrder::Tiled),
+    ffn_norm: hybrid::FFN_NORM,
+    attention: hybrid::attention,
+    delta_net: Some(delta_net),
+};
+
+pub(super) const DENSE: Family = Family {
+    name: "qwen35",
+    sizes: |directory| hybrid::sizes(directory, FeedForward::dense(directory), HeadOrder::Tiled),
+    ..MOE
+};
+
+fn delta_net(layer: &Layer) -> Option<DeltaNet> {
+    let heads = layer.sizes.delta_net.value_heads;
+    let [beta, alpha] =
+        layer.inputs("ssm_beta_alpha.weight", [("ssm_beta.weight", heads), ("ssm_alpha.weight", heads)]);
+    hybrid::delta_net(layer, hybrid::qkv_and_gate(layer), beta.zip(alpha))
+}

@@ -1,0 +1,77 @@
+//! What a model is a list of.
+
+use crate::{Attention, DeltaNet, Ffn, Floats, Matrix, Moe};
+
+/// `x += scale × op(rms(x, norm))`.
+#[derive(Clone, Debug)]
+pub struct Block {
+    /// The layer of the file that it belongs to.
+    pub layer: usize,
+    /// Weights of the RMS norm through which it reads the residual stream. Only [`Op::Steer`] reads nothing.
+    pub norm: Option<Floats>,
+    /// What it computes.
+    pub op: Op,
+    /// Multiplies that before it is added to the residual stream.
+    pub scale: f32,
+}
+
+/// An operation, with its weights and its shape.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub enum Op {
+    Attention(Box<Attention>),
+    DeltaNet(Box<DeltaNet>),
+    Ffn(Box<Ffn>),
+    Moe(Box<Moe>),
+    /// The same vector for every token: the sum of the control vectors' directions, already scaled.
+    Steer(Vec<f32>),
+}
+
+impl Op {
+    /// A word for it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Attention(_) => "attention",
+            Self::DeltaNet(_) => "DeltaNet",
+            Self::Ffn(_) => "FFN",
+            Self::Moe(_) => "MoE",
+            Self::Steer(_) => "steering",
+        }
+    }
+
+    /// Whether it mixes tokens, and so has a state or keys and values.
+    pub fn is_mixer(&self) -> bool {
+        matches!(self, Self::Attention(_) | Self::DeltaNet(_))
+    }
+
+    /// Every matrix but the routed experts.
+    pub fn dense_matrices(&self) -> Vec<&Matrix> {
+        match self {
+            Self::Attention(a) => [&a.query, &a.key, &a.value, &a.output].into_iter().chain(&a.gate).collect(),
+            Self::DeltaNet(net) => vec![&net.qkv, &net.gate, &net.beta, &net.alpha, &net.output],
+            Self::Ffn(ffn) => ffn.matrices().into(),
+            Self::Moe(moe) => {
+                [&moe.router.matrix].into_iter().chain(moe.shared.iter().flat_map(|s| s.ffn.matrices())).collect()
+            }
+            Self::Steer(_) => Vec::new(),
+        }
+    }
+}
+
+/// What a multi-token-prediction head has besides its blocks. It guesses the token after next: at each position it takes
+/// that position's token and the hidden state `h` of the position before, which is zeros at the first.
+///
+/// `x = join · [rms(embedding, embedding_norm), rms(h, hidden_norm)]` goes through its blocks, and the model's head
+/// makes logits of `rms(x, output_norm)`. `h` is the model's residual stream after its last norm or, to guess further
+/// ahead, this head's after `output_norm`.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Mtp {
+    /// How many of the model's last blocks are the head's. Only the first is a mixer, and it is attention.
+    pub blocks: usize,
+    pub embedding_norm: Floats,
+    pub hidden_norm: Floats,
+    /// `hidden` rows of `2 × hidden` inputs.
+    pub join: Matrix,
+    pub output_norm: Floats,
+}

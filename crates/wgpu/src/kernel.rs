@@ -1,0 +1,202 @@
+//! What tells one compute pipeline from another.
+
+use std::fmt;
+
+use redlite_backend::KvType;
+use redlite_gguf::BlockType;
+use redlite_model::{Activation, AttentionShape};
+
+use crate::hardware::{Class, Hardware, Matrices};
+
+/// One of a model's distinct shapes of blocks. Its sizes are constants of the kernels that are compiled for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ShapeId(pub usize);
+
+/// A compute pipeline.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Kernel {
+    /// An entry point of `routing.wgsl`.
+    Routing(&'static str, ShapeId),
+    /// An entry point of `delta_net.wgsl`.
+    DeltaNet(&'static str, ShapeId),
+    /// An entry point of `attention.wgsl`.
+    Attention(&'static str, ShapeId),
+    /// An entry point of `stream.wgsl`.
+    Stream(&'static str),
+    Flash(ShapeId),
+    Fetch(ShapeId),
+    Product(Form, Product),
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Routing(entry, _) | Self::DeltaNet(entry, _) | Self::Attention(entry, _) | Self::Stream(entry) => {
+                f.write_str(entry)
+            }
+            Self::Flash(_) => f.write_str("flash"),
+            Self::Fetch(_) => f.write_str("fetch"),
+            Self::Product(form, product) => {
+                write!(f, "{form:?}")?;
+                product.parts.iter().try_for_each(|part| write!(f, ", {} {}×{}", part.kind, part.rows, part.cols))
+            }
+        }
+    }
+}
+
+/// The kernels that work on a [`Product`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Form {
+    Gemv,
+    /// Only the prologue, for a GEMV.
+    Activate,
+    /// Only the prologue, for a GEMM.
+    Pack(Numbers),
+    /// Grouped by expert, if the matrices are routed.
+    Gemm(Numbers),
+    Embed,
+}
+
+/// What a GEMM multiplies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Numbers {
+    Floats,
+    /// With packed integer dot products.
+    Bytes,
+    /// With cooperative matrices.
+    Halves,
+}
+
+impl Numbers {
+    /// Tokens that share one decoding of a weight.
+    pub fn tile_tokens(self) -> usize {
+        if self == Self::Halves { 64 } else { 32 }
+    }
+}
+
+/// Matrices that are multiplied in one dispatch.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Product {
+    pub parts: Vec<Part>,
+    pub prologue: Prologue,
+    pub epilogue: Epilogue,
+}
+
+impl Product {
+    /// Groups of 32 in the longest row.
+    pub fn groups(&self) -> usize {
+        self.parts.iter().map(|part| part.cols / 32).fold(1, usize::max)
+    }
+}
+
+/// One matrix of a [`Product`]. Offsets are into the floats.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Part {
+    pub kind: BlockType,
+    pub rows: usize,
+    pub cols: usize,
+    pub routed: Option<Routed>,
+    pub input: usize,
+    pub output: usize,
+    pub output_stride: usize,
+}
+
+impl Part {
+    /// How many such matrices a token is multiplied by.
+    pub fn uses(&self) -> usize {
+        self.routed.map_or(1, |routed| routed.top_k)
+    }
+}
+
+/// One matrix of each expert that a token chose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Routed {
+    /// 0 for gate, 1 for up and 2 for down.
+    pub matrix: usize,
+    pub top_k: usize,
+}
+
+/// What is done to a row of input first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Prologue {
+    None,
+    /// An RMS norm.
+    Norm,
+    /// The same, of the tokens that get logits.
+    PickAndNorm,
+    /// Joins its halves, which are the results of a gate and an up matrix.
+    Activate(Activation),
+}
+
+/// How a product's results are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Epilogue {
+    scale_bits: u32,
+    pub adds: bool,
+}
+
+impl Epilogue {
+    pub const STORE: Self = Self::store(1.0);
+
+    pub const fn store(scale: f32) -> Self {
+        Self { scale_bits: scale.to_bits(), adds: false }
+    }
+
+    pub fn add(scale: f32) -> Self {
+        Self { adds: true, ..Self::store(scale) }
+    }
+
+    pub fn scale(self) -> f32 {
+        f32::from_bits(self.scale_bits)
+    }
+}
+
+/// Query heads that one workgroup of attention takes.
+pub fn heads_together(shape: &AttentionShape) -> usize {
+    let group = shape.heads / shape.kv_heads;
+    (1..=8).rev().find(|&heads| group.is_multiple_of(heads)).unwrap_or(1)
+}
+
+/// What the kernels of one backend are built for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Variant {
+    pub kv: KvType,
+    pub streaming: bool,
+    /// Whether kernels fetch missing experts themselves.
+    pub landing: bool,
+    pub integer_dots: bool,
+    pub matrices: Option<Matrices>,
+    /// Whether code is written out for speed, which a software GPU would take minutes to compile.
+    pub unrolled: bool,
+}
+
+impl Variant {
+    /// With all experts resident. Exact arithmetic uses no optional feature.
+    pub fn new(hardware: &Hardware, kv: KvType) -> Self {
+        let (rounds, unrolled) = (kv != KvType::F32, hardware.class != Class::Software);
+        let (integer_dots, matrices) = (hardware.integer_dots && rounds, hardware.matrices.filter(|_| rounds));
+        Self { kv, streaming: false, landing: false, integer_dots, matrices, unrolled }
+    }
+
+    /// The GEMM that a matrix takes.
+    pub fn numbers(&self, part: &Part) -> Numbers {
+        if self.matrices.is_some() {
+            Numbers::Halves
+        } else if self.integer_dots && !part.kind.is_float() {
+            Numbers::Bytes
+        } else {
+            Numbers::Floats
+        }
+    }
+
+    /// The tokens that one workgroup of `flash` takes, if attention of this shape can use it.
+    pub fn flash_tokens(&self, shape: &AttentionShape) -> Option<usize> {
+        let matrices = self.matrices.filter(|_| shape.head_dim.is_multiple_of(64))?;
+        Some(2 * matrices.side / heads_together(shape))
+    }
+
+    /// Rows of a workgroup in a GEMM.
+    pub fn gemm_rows(&self, numbers: Numbers) -> usize {
+        self.matrices.filter(|_| numbers == Numbers::Halves).map_or(128, |matrices| 8 * matrices.side)
+    }
+}

@@ -1,0 +1,182 @@
+//! Turns a step into dispatches: here its products and its two ends, and in `blocks` what lies between.
+
+mod blocks;
+
+use std::ops::Range;
+
+use redlite_backend::StepLayout;
+use redlite_gguf::BlockType;
+use redlite_model::Model;
+use wgpu::BindGroup;
+
+use crate::conversations::Conversations;
+use crate::kernel::{Epilogue, Form, Kernel, Numbers, Part, Product, Prologue, Variant};
+use crate::program::{Args, Dispatch, MOST_WORK, Pipelines, Program};
+use crate::scratch::{SHORT_STEP, Scratch};
+use crate::weights::{Placed, Weights};
+
+/// Routed experts take a grouped GEMM once each has this many tokens on average.
+const GEMM_TOKENS_PER_EXPERT: usize = 2;
+/// Multiply-adds in one dispatch of a dense GEMM: still inside a watchdog's time, yet enough to fill a large GPU.
+pub const MOST_GEMM_WORK: u64 = 4 * MOST_WORK;
+
+/// A part of a product, and where its weights are.
+pub type Operand = (Part, Placed);
+
+/// Matrices, and what they are applied to.
+pub struct Multiplication {
+    pub operands: Vec<Operand>,
+    pub prologue: Prologue,
+    /// The address of the norm's weights in each operand's buffer, if the prologue has one.
+    pub norm: u32,
+    pub epilogue: Epilogue,
+    /// The number of the MoE block that routed operands belong to.
+    pub moe: usize,
+}
+
+impl Multiplication {
+    /// Of inputs as they are.
+    pub fn plain(operands: Vec<Operand>) -> Self {
+        Self { operands, prologue: Prologue::None, norm: 0, epilogue: Epilogue::STORE, moe: 0 }
+    }
+}
+
+/// Matrices that take one input, and whose outputs lie side by side.
+pub fn side_by_side(matrices: &[Placed], input: usize, mut output: usize, output_stride: usize) -> Vec<Operand> {
+    let operand = |&placed: &Placed| {
+        let Placed { kind, rows, cols, .. } = placed;
+        output += rows;
+        (Part { kind, rows, cols, routed: None, input, output: output - rows, output_stride }, placed)
+    };
+    matrices.iter().map(operand).collect()
+}
+
+/// For a kernel that has no matrix, or only one row of it at a time.
+fn one_row(kind: BlockType, cols: usize, input: usize, output: usize) -> Vec<Part> {
+    vec![Part { kind, rows: 1, cols, routed: None, input, output, output_stride: cols }]
+}
+
+/// Records dispatches for the first `tokens` rows.
+pub struct Recorder<'a> {
+    pub model: &'a Model,
+    pub scratch: &'a Scratch,
+    pub weights: &'a Weights,
+    /// By [`Placed::image`].
+    pub groups: &'a [BindGroup],
+    pub conversations: &'a Conversations,
+    pub step: &'a StepLayout,
+    pub pipelines: &'a mut Pipelines,
+    pub program: &'a mut Program,
+    pub tokens: usize,
+    pub most_gemm_work: u64,
+}
+
+impl Recorder<'_> {
+    fn push(&mut self, kernel: Kernel, image: usize, args: Args, grid: [usize; 3]) -> &mut Dispatch {
+        let (pipeline, weights) = (self.pipelines.number(kernel), self.groups[image].clone());
+        self.program.dispatches.push(Dispatch { pipeline, weights, memory: None, args, grid, work: 0 });
+        self.program.dispatches.last_mut().expect("one was just added")
+    }
+
+    fn args(&self, at: &[u32]) -> Args {
+        Args::new(self.tokens, at)
+    }
+
+    fn variant(&self) -> Variant {
+        self.pipelines.library.variant
+    }
+
+    fn groups_by_expert(&self, top_k: usize) -> bool {
+        self.tokens > SHORT_STEP && self.tokens * top_k >= GEMM_TOKENS_PER_EXPERT * self.model.experts_per_moe()
+    }
+
+    /// In a short step, one dispatch for each buffer of weights. A long one's operands are all dense or all routed.
+    pub fn multiply(&mut self, all: Multiplication) {
+        let share_a_buffer = |a: &Operand, b: &Operand| a.1.image == b.1.image;
+        let routed = all.operands.iter().find_map(|operand| operand.0.routed);
+        if self.tokens <= SHORT_STEP || routed.is_some_and(|routed| !self.groups_by_expert(routed.top_k)) {
+            for some in all.operands.chunk_by(share_a_buffer) {
+                self.product(Form::Gemv, &all, some, 0..self.tokens, self.tokens);
+            }
+            return;
+        }
+        for numbers in [Numbers::Halves, Numbers::Bytes, Numbers::Floats] {
+            let takes = |operand: &&Operand| self.variant().numbers(&operand.0) == numbers;
+            let operands: Vec<_> = all.operands.iter().filter(takes).copied().collect();
+            let Some(&first) = operands.first() else { continue };
+            self.pack(&all, first, numbers);
+            operands.chunk_by(share_a_buffer).for_each(|some| self.gemm(numbers, &all, some));
+        }
+    }
+
+    fn pack(&mut self, all: &Multiplication, (part, placed): Operand, numbers: Numbers) {
+        // It knows only the input, so that products of every format share it.
+        let parts = one_row(BlockType::F32, part.cols, part.input, 0);
+        let product = Product { parts, prologue: all.prologue, epilogue: Epilogue::STORE };
+        let rows_per_token = part.routed.filter(|routed| routed.matrix == 2).map_or(1, |routed| routed.top_k);
+        let mut args = self.args(&[]);
+        args.at[7] = all.norm;
+        self.push(Kernel::Product(Form::Pack(numbers), product), placed.image, args, [rows_per_token, self.tokens, 1]);
+    }
+
+    fn gemm(&mut self, numbers: Numbers, all: &Multiplication, operands: &[Operand]) {
+        let (form, tile, tokens) = (Form::Gemm(numbers), numbers.tile_tokens(), self.tokens);
+        if let Some(routed) = operands[0].0.routed {
+            let pairs = tokens * routed.top_k;
+            let tiles = pairs / tile + self.model.experts_per_moe().min(pairs);
+            return self.product(form, all, operands, 0..tokens, tiles);
+        }
+        let dispatches = work(operands, tokens).div_ceil(self.most_gemm_work) as usize;
+        let at_once = tokens.div_ceil(dispatches).next_multiple_of(tile);
+        for first in (0..tokens).step_by(at_once) {
+            let rows = first..tokens.min(first + at_once);
+            self.product(form, all, operands, rows.clone(), rows.len().div_ceil(tile));
+        }
+    }
+
+    fn product(&mut self, form: Form, all: &Multiplication, operands: &[Operand], rows: Range<usize>, height: usize) {
+        let mut args = Args { first: rows.start as u32, place: all.moe as u32, ..self.args(&[]) };
+        args.at.iter_mut().zip(operands).for_each(|(at, operand)| *at = operand.1.at);
+        args.at[7] = all.norm;
+        let parts = operands.iter().map(|operand| operand.0).collect();
+        let product = Product { parts, prologue: all.prologue, epilogue: all.epilogue };
+        let grid = [self.pipelines.library.workgroups(form, &product).sum(), height, 1];
+        self.push(Kernel::Product(form, product), operands[0].1.image, args, grid).work = work(operands, rows.len());
+    }
+
+    /// Decodes embeddings, from byte `at` of the first group on, into rows of the residual stream.
+    pub fn embed(&mut self, at: usize, rows: Range<usize>) {
+        let shape = self.model.shape;
+        let parts = one_row(self.model.embedding.kind, shape.hidden, 0, self.scratch.residual);
+        let product = Product { parts, prologue: Prologue::None, epilogue: Epilogue::store(shape.scales.embedding) };
+        let args = Args { first: rows.start as u32, ..self.args(&[at as u32]) };
+        self.push(Kernel::Product(Form::Embed, product), 0, args, [rows.len(), 1, 1]);
+    }
+
+    /// Replaces the embeddings by their join with the hidden states that the host has written.
+    pub fn join(&mut self) {
+        let (pieces, scratch) = (&self.weights.join, self.scratch);
+        self.push(Kernel::Stream("pair"), pieces[0].image, self.args(&[0]), [self.tokens, 1, 1]);
+        let operands = side_by_side(pieces, scratch.paired, scratch.residual, self.model.shape.hidden);
+        self.multiply(Multiplication::plain(operands));
+    }
+
+    /// The logits and their peaks, where `tokens` counts the output rows.
+    pub fn head(&mut self) {
+        let (shape, pieces) = (self.model.shape, &self.weights.head);
+        self.multiply(Multiplication {
+            prologue: Prologue::PickAndNorm,
+            norm: self.weights.head_norms[usize::from(self.step.is_mtp)],
+            epilogue: Epilogue::store(shape.scales.logits),
+            ..Multiplication::plain(side_by_side(pieces, self.scratch.residual, self.scratch.work, shape.vocab))
+        });
+        let grid = [self.scratch.columns.div_ceil(64), self.tokens, 1];
+        self.push(Kernel::Stream("peaks"), pieces[0].image, self.args(&[]), grid);
+        self.program.outputs = self.tokens;
+    }
+}
+
+/// In multiply-adds.
+fn work(operands: &[Operand], tokens: usize) -> u64 {
+    operands.iter().map(|(part, _)| (part.rows * part.cols * part.uses() * tokens) as u64).sum()
+}
