@@ -57,105 +57,121 @@ KERNEL(THREADS) sort_pairs(ARGUMENTS(Sort)) {
     for_routed_pairs(routes, [&](int pair, int, int expert) { p.bundles.pairs[atomicAdd(&counts[expert], 1)] = pair; });
     if (threadIdx.x == 0) {
         *p.bundles.count = bundles;
-        if (p.counters) atomicAdd(&p.counters->wanted, (u64)wanted);
+        if (p.wanted) atomicAdd(p.wanted, (u64)wanted);
     }
 }
 
-// Gives every expert that the step wants an address, and lists those that must be fetched. The latest wanted of
-// them replace the least recently used slots; no slot that the step uses is replaced, so a prompt that wants most
-// experts leaves the cache much as it was. Given the scores of a single token, it first makes the router's choice.
+// Gives every expert that the step wants an address, and lists those that must be fetched. These take the slots that
+// the host offers, in its order; if there are too few, the latest wanted get them and the rest overflow. A slot is
+// passed over if this mixture wants its expert, and comes last if it has been used since the host made the offer.
+// Given the scores of a single token, it first makes the router's choice.
 // One block. Shared memory: four words for each expert, then a Choice.
 KERNEL(THREADS) place(ARGUMENTS(Place)) {
-    __shared__ int hits, misses, evictions;
+    __shared__ int hits, misses, free_in_warp[THREADS / 32];
     start(chain);
-    u32* last_use = &in_arena<u32>(0);  // by expert: the last token that wants it, plus 1; 0 again once it is found
-    u32 *age = last_use + p.experts, *missed = age + p.experts, *victims = missed + p.experts;
+    const Routes& routes = p.routes;
+    u32* last_use = &in_arena<u32>(0);  // by expert: the last token that wants it, plus 1
+    u32 *missed = last_use + p.experts, *taken = missed + p.experts, *victims = taken + p.experts;
     for (int expert = threadIdx.x; expert < p.experts; expert += THREADS) last_use[expert] = 0;
     Choice& choice = in_arena<Choice>(16 * p.experts);
     choice.clear();
-    if (threadIdx.x == 0) hits = misses = evictions = 0;
-    if (threadIdx.x < p.usable) prefetch(p.slots + threadIdx.x);
-    prefetch(p.clock);
+    if (threadIdx.x == 0) hits = misses = 0;
+    // The offers are part of the step's description.
+    Round round = as<Round>(p.offers);
+    const u32* offers = p.offers + p.offers[ROUND_WORDS + 2 * p.mixture];
+    int offered = p.offers[ROUND_WORDS + 2 * p.mixture + 1], first_key = p.mixture * p.experts;
+    u32 first_offer = threadIdx.x < offered ? offers[threadIdx.x] : 0;
     __syncthreads();
     await_inputs(chain);
-    u32 clock = *p.clock;
-    Slot own = threadIdx.x < p.usable ? p.slots[threadIdx.x] : Slot{};
+    u32 logged = *p.log, first_entry = threadIdx.x < p.experts ? p.table[first_key + threadIdx.x] : 0;
+    Slot first_held = threadIdx.x < offered ? p.slots[first_offer] : Slot{};
     if (p.choose.scores) {
-        choice.make(p.choose.scores, p.experts, p.routes.top_k);
-        if (threadIdx.x < p.routes.top_k) last_use[choice.experts[threadIdx.x]] = 1;
+        choice.make(p.choose.scores, p.experts, routes.top_k);
+        if (threadIdx.x < routes.top_k) last_use[choice.experts[threadIdx.x]] = 1;
     } else {
-        for_routed_pairs(p.routes, [&](int, int token, int expert) { atomicMax(&last_use[expert], token + 1); });
+        for_routed_pairs(routes, [&](int, int token, int expert) { atomicMax(&last_use[expert], token + 1); });
     }
     __syncthreads();
 
     auto address = [&](int slot) {
         return slot < p.kept ? p.kept_at + slot * p.stride : p.lent_at + (slot - p.kept) * p.stride;
     };
-    for (int slot = threadIdx.x; slot < p.usable; slot += THREADS) {
-        Slot held = slot < THREADS ? own : p.slots[slot];
-        u32 use = held.tenant ? last_use[held.tenant - 1] : 0;
-        age[slot] = use ? 0 : held.tenant ? min(clock - held.used, 1u << 30) + 1 : ~0u;
-        if (use) {
-            p.slots[slot].used = clock + use;
-            p.addresses[held.tenant - 1] = address(slot);
-            last_use[held.tenant - 1] = 0;
-            atomicAdd(&hits, 1);
-        }
-    }
-    __syncthreads();
     for (int expert = threadIdx.x; expert < p.experts; expert += THREADS) {
-        if (last_use[expert]) missed[atomicAdd(&misses, 1)] = last_use[expert] << 12 | expert;
+        if (!last_use[expert]) continue;
+        u32 entry = expert < THREADS ? first_entry : p.table[first_key + expert];
+        if (entry) {
+            p.slots[entry - 1].used = round.number;
+            p.addresses[expert] = address(entry - 1);
+            atomicAdd(&hits, 1);
+        } else {
+            missed[atomicAdd(&misses, 1)] = last_use[expert] << 12 | expert;
+        }
     }
     __syncthreads();
 
-    if (misses > 0) {
-        // Eight lanes rank each slot by age.
-        for (int first = 0; first < p.usable; first += THREADS / 8) {
-            int slot = first + threadIdx.x / 8;
-            u32 mine = slot < p.usable ? age[slot] : 0;
-            float older = 0;
-            for (int other = threadIdx.x % 8; other < p.usable; other += 8)
-                older += age[other] > mine || (age[other] == mine && other < slot);
-            older = warp_sum<8>(older);
-            if (slot < p.usable && threadIdx.x % 8 == 0) victims[(int)older] = slot << 1 | (mine != ~0u);
+    int found = 0;
+    ROLLED for (int were_used = 0; were_used < 2; were_used++) {
+        ROLLED for (int first = 0; first < offered && found < misses; first += THREADS) {
+            bool exists = first + threadIdx.x < offered;
+            u32 slot = first && exists ? offers[first + threadIdx.x] : first_offer;
+            Slot held = first && exists ? p.slots[slot] : first_held;
+            u64 expert = held.tenant - 1 - first_key;  // past the last, unless the tenant is this mixture's
+            bool is_wanted = expert < p.experts && last_use[expert];
+            bool is_free = exists && !is_wanted && (held.used >= round.since) == (were_used == 1);
+            u32 lanes = __ballot_sync(ALL_LANES, is_free);
+            if (lane_id() == 0) free_in_warp[warp_id()] = __popc(lanes);
+            __syncthreads();
+            int count = free_in_warp[lane_id()];
+            int rank = found + __reduce_add_sync(ALL_LANES, lane_id() < warp_id() ? count : 0) +
+                       __popc(lanes & ((1u << lane_id()) - 1));
+            if (is_free && rank < misses) taken[rank] = slot, victims[rank] = held.tenant;
+            found += __reduce_add_sync(ALL_LANES, count);
+            __syncthreads();
         }
-        __syncthreads();
-        int replaceable = p.usable - hits;
-        for (int i = threadIdx.x; i < misses; i += THREADS) {
-            u32 key = missed[i], expert = key % 4096;
-            int rank = 0;
-            for (int other = 0; other < misses; other++) rank += missed[other] > key;
-            u64 to = p.overflow_at + (rank - replaceable) * p.stride;
-            if (rank < replaceable) {
-                int slot = victims[rank] >> 1;
-                p.slots[slot] = {expert + 1, clock + (key >> 12)};
-                atomicAdd(&evictions, victims[rank] & 1);
-                to = address(slot);
-            }
-            p.addresses[expert] = to;
-            p.misses[1 + rank] = {to, expert};
-        }
-        __syncthreads();
     }
-    if (p.choose.scores && warp_id() == 1) choice.save(p.choose, p.routes, 0);
-    if (threadIdx.x == 0) {
-        *p.clock = clock + p.routes.tokens;
+    found = min(found, misses);
+
+    int skipped = max(routes.tokens - LOGGED_TOKENS, 0), choices = (routes.tokens - skipped) * routes.top_k;
+    u32 *entry = p.log + 1 + logged, *arrivals = entry + ENTRY_WORDS + choices;
+    for (int i = threadIdx.x; i < misses; i += THREADS) {
+        u32 order = missed[i], expert = order % 4096;
+        int rank = 0;
+        for (int other = 0; other < misses; other++) rank += missed[other] > order;
+        u64 to = p.overflow_at + (rank - found) * p.stride;
+        if (rank < found) {
+            u32 slot = taken[rank];
+            if (victims[rank]) p.table[victims[rank] - 1] = 0;
+            p.table[first_key + expert] = slot + 1;
+            p.slots[slot] = {first_key + expert + 1, round.number};
+            arrivals[2 * rank] = expert, arrivals[2 * rank + 1] = slot;
+            to = address(slot);
+        }
+        p.addresses[expert] = to;
+        p.misses[1 + rank] = {to, expert};
+    }
+    if (p.choose.scores && warp_id() == 1) choice.save(p.choose, routes, 0);
+    // The last warps have no other work.
+    for (int i = THREADS - 1 - threadIdx.x; i < choices; i += THREADS) {
+        int pair = skipped * (routes.top_k + 1) + i + i / routes.top_k;
+        entry[ENTRY_WORDS + i] = p.choose.scores ? choice.experts[i] : routes.experts[pair];
+    }
+    if (threadIdx.x == THREADS / 2) {
         p.misses[0].expert = misses;
-        atomicAdd(&p.counters->wanted, (u64)(hits + misses));
-        atomicAdd(&p.counters->misses, (u64)misses);
-        atomicAdd(&p.counters->evictions, (u64)evictions);
-        atomicAdd(&p.counters->bytes, misses * p.stride);
+        entry[0] = p.mixture, entry[1] = routes.tokens, entry[2] = hits, entry[3] = misses;
+        entry[4] = choices, entry[5] = found;
+        *p.log = logged + ENTRY_WORDS + choices + 2 * found;
     }
 }
 
-// A block for each mixture of experts.
-KERNEL(THREADS) evict(ARGUMENTS(Evict)) {
+// One block.
+KERNEL(THREADS) exchange(ARGUMENTS(Exchange)) {
     start_and_await(chain);
-    for (int slot = p.kept + threadIdx.x; slot < p.count; slot += blockDim.x) {
-        Slot& held = p.slots[blockIdx.x * p.count + slot];
-        if (held.tenant) atomicAdd(&p.counters->evictions, 1ull);
-        held = {};
-    }
+    if (!p.log) return;
+    int words = 1 + *p.log;
+    for (int i = threadIdx.x; i < words; i += blockDim.x) p.host_log[i] = p.log[i];
+    UNROLL_BY(4) for (int i = threadIdx.x; i < p.offer_words; i += blockDim.x) p.offers[i] = p.host_offers[i];
+    __syncthreads();
+    if (threadIdx.x == 0) *p.log = 0;
 }
 
 KERNEL(256) fetch(ARGUMENTS(Fetch)) {

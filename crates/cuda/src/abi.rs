@@ -92,6 +92,13 @@ shared_with_kernels! {
     const PAIR_HEADROOM = 16;
     /// The most threads of a kernel that takes a token's row, four columns each at a time.
     const COMBINE_THREADS = 1024;
+    /// The host learns what so many of a step's last tokens chose. Earlier ones would count for little.
+    const LOGGED_TOKENS = 64;
+    /// Words that open an entry of the cache's log: the mixture, tokens, hits, misses, and the numbers of the choices
+    /// and of the arrivals that follow. An arrival is an expert and its slot.
+    const ENTRY_WORDS = 6;
+    /// Words of a [`Round`].
+    const ROUND_WORDS = 4;
     const GROUPED_WARPS = 8;
     /// Columns whose inputs a warp of the grouped GEMM keeps in registers.
     const GROUPED_COLS = 2 * SPAN_COLS;
@@ -435,19 +442,11 @@ shared_with_kernels! {
         choose: Choose,
     }
 
-    #[derive(Pod, Zeroable)]
-    struct Counters {
-        wanted: u64,
-        misses: u64,
-        evictions: u64,
-        bytes: u64,
-    }
-
     struct Sort {
         routes: Routes,
         bundles: Bundles,
-        /// Null when another kernel counts.
-        counters: Ptr<Counters>,
+        /// A count of distinct experts. Null when another kernel counts.
+        wanted: Ptr<u64>,
         experts: i32,
         /// The most pairs in a bundle.
         bundle_pairs: i32,
@@ -456,10 +455,18 @@ shared_with_kernels! {
     /// One slot of the expert cache.
     #[derive(Pod, Zeroable)]
     struct Slot {
-        /// The expert in it, plus 1; 0 when it is empty.
-        tenant: u32,
-        /// Its mixture's clock when it was last used.
-        used: u32,
+        /// The key of the expert in it, plus 1; 0 when it is empty.
+        tenant: u64,
+        /// The last round that used it.
+        used: u64,
+    }
+
+    /// It opens the host's offers. Each mixture's first word and count follow, and then the offers: slots of its pool.
+    #[derive(Pod, Zeroable)]
+    struct Round {
+        number: u64,
+        /// The first round of which the host did not know.
+        since: u64,
     }
 
     #[derive(Pod, Zeroable)]
@@ -468,13 +475,16 @@ shared_with_kernels! {
         expert: u64,
     }
 
-    /// One mixture's part of the expert cache, and a step's demands on it.
+    /// One mixture's pool of the expert cache, and a step's demands on it.
     struct Place {
         routes: Routes,
         choose: Choose,
+        /// By key, which is `mixture × experts + expert`: its slot, plus 1; 0 when it is absent.
+        table: Ptr<u32>,
         slots: Ptr<Slot>,
-        clock: Ptr<u32>,
-        counters: Ptr<Counters>,
+        offers: Ptr<u32>,
+        /// The first word is the number of those that follow.
+        log: Ptr<u32>,
         addresses: Ptr<u64>,
         /// The first entry's `expert` is the number of those that follow.
         misses: Ptr<Miss>,
@@ -485,17 +495,17 @@ shared_with_kernels! {
         overflow_at: u64,
         stride: u64,
         kept: i32,
-        /// Slots that this step may use.
-        usable: i32,
+        mixture: i32,
         experts: i32,
     }
 
-    /// Empties the slots from `kept` on, in every mixture.
-    struct Evict {
-        slots: Ptr<Slot>,
-        counters: Ptr<Counters>,
-        kept: i32,
-        count: i32,
+    /// Moves the cache's log to the host, and takes the next offers from there. Without a log it does nothing.
+    struct Exchange {
+        log: Ptr<u32>,
+        host_log: Ptr<u32>,
+        offers: Ptr<u32>,
+        host_offers: Ptr<u32>,
+        offer_words: i32,
     }
 
     /// Copies missed experts from pinned host memory.

@@ -12,19 +12,21 @@ use redlite_backend::{
     Backend, Draw, Drawn, ExpertStats, Held, Input, Memory, Options, PACED_TOKENS, PageId, Plan, Progress, Result,
     StateId, Step, Valve, sampling,
 };
+use redlite_experts::Counters;
 use redlite_model::Model;
 
-use crate::abi::{Batch, Counters, Evict, Slot};
+use crate::abi::Batch;
 use crate::batch::{self, Heads, Message, Outline};
 use crate::conversations::Conversations;
-use crate::driver::{DeviceMemory, Gpu, Graph, LaunchConfig, Pace, Pinned};
+use crate::driver::{DeviceMemory, Gpu, Graph, Pace, Pinned};
 use crate::experts::{CacheSize, RoutedMemory};
 use crate::image::{Loader, Meter};
+use crate::ledger::Ledger;
 use crate::plan::{Design, driver_bytes};
 use crate::queue::{Label, Queue};
 use crate::sampler::{MOST_DRAWS, Rows, Sampler};
 use crate::scratch::{Bump, Scratch};
-use crate::step::{EVICT, Encoder, Loaded, Operation};
+use crate::step::{Encoder, Loaded, Operation};
 use crate::stored::columns;
 use crate::weights::{OpWeights, Placer};
 
@@ -49,6 +51,7 @@ pub struct Cuda {
     conversations: Conversations,
     heads: BTreeSet<Heads>,
     message: Message,
+    ledger: Ledger,
     sampler: Sampler,
     /// One row of logits.
     row: Pinned,
@@ -67,8 +70,6 @@ pub struct Cuda {
     pending: Vec<Operation>,
     /// For each mixture of experts, the last token of the last step that routed it.
     last_tokens: Vec<usize>,
-    /// Whether the cache's lent slots may hold experts.
-    lending: bool,
     /// Experts that were wanted in steps that no kernel counted.
     counted_on_host: u64,
 }
@@ -84,9 +85,9 @@ impl Cuda {
         let scratch = Scratch::new(&mut Bump(memory[1].start().0), model, &dense, limits);
         gpu.clear(memory[1].start(), scratch_bytes as usize)?;
 
-        let is_mirrored = matches!(backing, Backing::Pinned(_));
+        let is_pinned = matches!(backing, Backing::Pinned(_));
         let expert_bytes =
-            if is_mirrored || cache.kept == model.experts_per_moe() { model.routed_expert_bytes() } else { 0 };
+            if is_pinned || cache.kept == model.experts_per_moe() { model.routed_expert_bytes() } else { 0 };
         let meter = Meter::new(placer.image.bytes() as u64 + expert_bytes, progress);
         let loader = Loader { gpu: &gpu, file: &model.file, threads: options.threads, meter };
         placer.image.upload(&loader, memory[0].start())?;
@@ -97,9 +98,10 @@ impl Cuda {
         let rows = Rows { logits: scratch.logits, scores: scratch.projected, count: limits.output_rows, vocab, stride };
         let (sampler, row) = (Sampler::new(&gpu, rows)?, Pinned::new(&gpu, vocab * size_of::<f32>())?);
         let message = Message::new(&gpu, scratch.message, limits.message_bytes)?;
+        let ledger = Ledger::new(&gpu, model)?;
         // Last, since it may use up what the driver will pin.
-        routed.host.iter_mut().filter(|_| is_mirrored).try_for_each(|host| host.mirror_all(&loader, model))?;
-        Ok(Self {
+        routed.host.iter_mut().filter(|_| is_pinned).try_for_each(|host| host.pin_all(&loader, model))?;
+        let mut cuda = Self {
             plan,
             seen: HashMap::new(),
             queue,
@@ -116,6 +118,7 @@ impl Cuda {
             conversations: Conversations::new(&gpu, chunking, chunks),
             heads: Heads::of_model(model),
             message,
+            ledger,
             sampler,
             row,
             pace: Pace::new(&gpu)?,
@@ -127,10 +130,10 @@ impl Cuda {
             outline: Outline::default(),
             pending: Vec::new(),
             last_tokens: vec![0; model.moes().count()],
-            lending: false,
             counted_on_host: 0,
             gpu,
-        })
+        };
+        cuda.empty_slots().map(|()| cuda)
     }
 
     fn encoder(&mut self) -> Encoder<'_> {
@@ -144,7 +147,7 @@ impl Cuda {
         self.after_launches(outcome)
     }
 
-    fn after_launches(&self, outcome: Result<()>) -> Result<()> {
+    fn after_launches(&mut self, outcome: Result<()>) -> Result<()> {
         outcome.inspect_err(|_| {
             // A read may have failed after the device had given its expert a slot. If this fails too, so will all else.
             let _ = self.empty_slots();
@@ -181,27 +184,21 @@ impl Cuda {
         graph.launch()
     }
 
-    /// Takes the lent slots back before a step that needs the overflow area.
-    fn reclaim_overflow(&mut self) -> Result<()> {
-        let Loaded { model, scratch, routed, .. } = &self.loaded;
-        let Some((size, _)) = routed.cache().filter(|(size, _)| size.lent > 0) else { return Ok(()) };
-        let overflows = self.loaded.overflows(self.outline.tokens);
-        if overflows && self.lending {
-            let (kept, count) = (size.kept as i32, (size.kept + size.lent) as i32);
-            let evict = Evict { slots: scratch.slots, counters: scratch.counters, kept, count };
-            self.queue.launch_alone(EVICT, LaunchConfig::new([model.moes().count(), 1, 1], 128), &evict)?;
-        }
-        self.lending = !overflows;
-        Ok(())
-    }
-
-    /// Notes that the step uses a block, for the counters of experts.
-    fn note(&mut self, block: usize) {
-        let OpWeights::Moe(moe) = &self.loaded.dense.blocks[block].op else { return };
+    /// Notes that the step is about to use a block, for the books of experts.
+    fn note(&mut self, block: usize) -> Result<()> {
+        let OpWeights::Moe(moe) = &self.loaded.dense.blocks[block].op else { return Ok(()) };
         self.last_tokens[moe.number] = self.outline.tokens - 1;
         if self.loaded.counts_on_host(self.outline.tokens) {
             self.counted_on_host += moe.top_k as u64;
         }
+        if self.loaded.routed.cache().is_some() {
+            if self.ledger.is_full(&self.loaded) {
+                self.flush()?;
+                self.ledger.empty_log(&self.loaded)?;
+            }
+            self.ledger.expect_entry();
+        }
+        Ok(())
     }
 }
 
@@ -229,7 +226,7 @@ impl Backend for Cuda {
             self.pending.push(Operation::Join);
         }
         self.queue.labels.clear();
-        self.reclaim_overflow()
+        self.ledger.begin(&self.loaded, self.outline.tokens)
     }
 
     fn run(&mut self, blocks: Range<usize>) -> Result<()> {
@@ -240,7 +237,7 @@ impl Backend for Cuda {
                 self.flush()?;
                 self.pace.keep()?;
             }
-            self.note(block);
+            self.note(block)?;
             self.pending.push(Operation::Block(block));
         }
         Ok(())
@@ -255,7 +252,8 @@ impl Backend for Cuda {
         if self.queue.is_tracing() {
             self.pending.push(Operation::Mark);
         }
-        self.replay()
+        self.replay()?;
+        self.ledger.submit(&self.loaded, &mut self.queue)
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -297,7 +295,7 @@ impl Backend for Cuda {
 
     fn valve(&self) -> Option<Valve> {
         let host = self.loaded.routed.host.as_ref().filter(|_| !self.gpu.info.is_integrated)?;
-        Some(Box::new(host.store.valve()))
+        Some(Box::new(host.store().valve()))
     }
 
     fn forget_experts(&mut self) -> Result<()> {
@@ -306,29 +304,17 @@ impl Backend for Cuda {
 
     fn expert_stats(&self) -> ExpertStats {
         // A device that has failed has no counts to give; its steps report the failure.
-        let counters: Counters =
-            self.gpu.read(self.loaded.scratch.counters, 1).map_or(Counters::default(), |read| read[0]);
-        ExpertStats {
-            hits: counters.wanted + self.counted_on_host - counters.misses,
-            misses: counters.misses,
-            evictions: counters.evictions,
-            bytes_read: self.loaded.routed.host.as_ref().map_or(0, |host| host.store.bytes_read()),
-            bytes_uploaded: counters.bytes,
-            ..ExpertStats::default()
-        }
+        let resident = self.gpu.read(self.loaded.scratch.wanted, 1).map_or(0, |read| read[0]) + self.counted_on_host;
+        let (Counters { hits, misses, evictions }, bytes_uploaded) = self.ledger.counters(&self.loaded);
+        let bytes_read = self.loaded.routed.host.as_ref().map_or(0, |host| host.store().bytes_read());
+        ExpertStats { hits: hits + resident, misses, evictions, bytes_read, bytes_uploaded, ..ExpertStats::default() }
     }
 
     fn cached_experts(&mut self) -> Result<Vec<bool>> {
-        let Loaded { model, scratch, routed, .. } = &self.loaded;
-        let (layers, experts) = (model.moes().count(), model.experts_per_moe());
-        let slots = routed.cache().map_or(0, |(size, _)| size.kept + size.lent);
-        let mut cached = vec![routed.cache().is_none(); layers * experts];
-        for (index, Slot { tenant, .. }) in self.gpu.read(scratch.slots, layers * slots)?.into_iter().enumerate() {
-            if tenant > 0 {
-                cached[index / slots * experts + tenant as usize - 1] = true;
-            }
+        if self.loaded.routed.cache().is_none() {
+            return Ok(vec![true; self.loaded.model.routed_experts()]);
         }
-        Ok(cached)
+        self.ledger.published(&self.loaded)
     }
 
     fn last_experts(&mut self) -> Result<Vec<u32>> {

@@ -1,15 +1,17 @@
 //! The memory of the routed experts: on the device, and behind its cache. A layer is a mixture of
 //! experts, as [`Model::moes`] numbers them.
 
+use std::collections::BTreeSet;
+
 use redlite_backend::Result;
 use redlite_model::Model;
 
 use crate::driver::{DeviceMemory, GRANULE};
-use crate::host::HostTier;
+use crate::host::Supply;
 use crate::image::{Image, Loader};
 use crate::stored::expert_stride;
 
-/// The device's cache of experts. Every layer has the same number of slots, each the size of its experts.
+/// The device's cache of experts. Every layer adds the same number of slots to its [`Pool`].
 ///
 /// A long step wants more of a layer's experts than it has slots, and the rest pass through an overflow area.
 /// Short steps use that area for further slots, which it lends until the next long one.
@@ -43,9 +45,10 @@ impl ExpertSizes {
         (bytes.checked_div(self.slot).unwrap_or(0) as usize).min(self.count)
     }
 
-    /// Device memory for `kept` slots and their overflow area.
+    /// Device memory for `kept` slots and their overflow area, which holds a layer, since a layer may have no slot.
     pub fn bytes(&self, kept: usize) -> u64 {
-        (kept as u64 * self.slot + (self.count - kept) as u64 * self.largest).next_multiple_of(GRANULE)
+        let overflow = if kept < self.count { self.count as u64 * self.largest } else { 0 };
+        (kept as u64 * self.slot + overflow).next_multiple_of(GRANULE)
     }
 
     /// The largest cache in `room`, or else the least.
@@ -61,16 +64,28 @@ impl ExpertSizes {
     }
 }
 
+/// The slots that layers share if their experts have one size.
+#[derive(Clone, Copy, Debug)]
+pub struct Pool {
+    pub layers: usize,
+    /// The bytes of one expert in every layer of the pools before it.
+    offset: u64,
+    /// Where its part of the device's list of slots starts.
+    pub first_slot: usize,
+}
+
 #[derive(Debug)]
 pub struct RoutedMemory {
     /// Absent in a dense model, and between steps while it is being replaced.
     pub memory: Option<DeviceMemory>,
     /// For each layer, the bytes of one expert in every layer before it; last, in all.
     offsets: Vec<u64>,
+    pub pools: Vec<Pool>,
+    pub pool_of_layer: Vec<usize>,
     pub size: CacheSize,
     is_resident: bool,
     /// Absent if every expert stays on the device, whatever happens.
-    pub host: Option<HostTier>,
+    pub host: Option<Supply>,
 }
 
 impl RoutedMemory {
@@ -80,8 +95,17 @@ impl RoutedMemory {
         for moe in model.moes() {
             offsets.push(offsets[offsets.len() - 1] + expert_stride(&moe.routed));
         }
-        let host = behind.map(|bytes| HostTier::new(loader, model, bytes)).transpose()?;
-        let mut routed = Self { memory: None, offsets, size, is_resident: false, host };
+        let strides: Vec<_> = model.moes().map(|moe| expert_stride(&moe.routed)).collect();
+        let sizes = Vec::from_iter(BTreeSet::from_iter(strides.iter().copied()));
+        let pool = |&size: &u64| {
+            let before = strides.iter().filter(|&&stride| stride < size);
+            let layers = strides.iter().filter(|&&stride| stride == size).count();
+            Pool { layers, offset: before.clone().sum(), first_slot: before.count() * model.experts_per_moe() }
+        };
+        let pools = sizes.iter().map(pool).collect();
+        let pool_of_layer = strides.iter().map(|stride| sizes.partition_point(|size| size < stride)).collect();
+        let host = behind.map(|bytes| Supply::new(loader, model, bytes)).transpose()?;
+        let mut routed = Self { memory: None, offsets, pools, pool_of_layer, size, is_resident: false, host };
         routed.replace(loader, model, size).map(|()| routed)
     }
 
@@ -100,7 +124,7 @@ impl RoutedMemory {
     }
 
     /// The size of the device's cache and what serves its misses, unless every expert is on the device.
-    pub fn cache(&self) -> Option<(CacheSize, &HostTier)> {
+    pub fn cache(&self) -> Option<(CacheSize, &Supply)> {
         self.host.as_ref().filter(|_| !self.is_resident).map(|host| (self.size, host))
     }
 
@@ -112,17 +136,32 @@ impl RoutedMemory {
         self.offsets[layer + 1] - self.offsets[layer]
     }
 
-    /// The address of a layer's first slot.
-    pub fn kept_at(&self, layer: usize) -> u64 {
-        self.memory.as_ref().expect("a step has begun").start().0 + self.size.kept as u64 * self.offsets[layer]
+    /// The slots of each pool, with or without those that are lent.
+    pub fn slots(&self, with_lent: bool) -> Vec<usize> {
+        let each = self.size.kept + if with_lent { self.size.lent } else { 0 };
+        self.pools.iter().map(|pool| pool.layers * each).collect()
+    }
+
+    fn after(&self, offset: u64) -> u64 {
+        self.memory.as_ref().expect("a step has begun").start().0 + self.size.kept as u64 * offset
+    }
+
+    /// The address of a layer's first expert, if every expert is on the device.
+    pub fn resident_at(&self, layer: usize) -> u64 {
+        self.after(self.offsets[layer])
+    }
+
+    /// The address of a pool's first slot.
+    pub fn kept_at(&self, pool: Pool) -> u64 {
+        self.after(pool.offset)
     }
 
     pub fn overflow_at(&self) -> u64 {
-        self.kept_at(self.offsets.len() - 1)
+        self.after(self.offsets[self.offsets.len() - 1])
     }
 
-    /// The address of a layer's first slot in the overflow area.
-    pub fn lent_at(&self, layer: usize) -> u64 {
-        self.overflow_at() + self.size.lent as u64 * self.offsets[layer]
+    /// The address of a pool's first slot in the overflow area.
+    pub fn lent_at(&self, pool: Pool) -> u64 {
+        self.overflow_at() + self.size.lent as u64 * pool.offset
     }
 }

@@ -15,6 +15,7 @@ mod geometry;
 mod grouped;
 mod host;
 mod image;
+mod ledger;
 mod plan;
 mod queue;
 mod room;

@@ -13,7 +13,7 @@ use crate::experts::{CacheSize, ExpertSizes};
 use crate::geometry::Geometry;
 use crate::host::RUN;
 use crate::image::LOADING_BYTES;
-use crate::scratch::{Bump, Limits, Scratch};
+use crate::scratch::{Bump, Limits, Scratch, log_words, offer_words};
 use crate::weights::{DenseWeights, OpWeights, Placer};
 use crate::{NAME, batch, sampler, unavailable};
 
@@ -130,7 +130,8 @@ impl Costs for CudaCosts<'_> {
     fn scratch(&self, step: StepSize) -> Result<ScratchCost> {
         let (limits, mut memory) = (self.limits(step), Bump(0));
         Scratch::new(&mut memory, self.model, &self.dense, limits);
-        let pinned = limits.message_bytes + sampler::reply_bytes(step.output_rows) + 4 * self.model.shape.vocab;
+        let words = self.model.shape.vocab + log_words(self.model) + offer_words(self.model);
+        let pinned = limits.message_bytes + sampler::reply_bytes(step.output_rows) + 4 * words;
         let host = DRIVER_HOST_BYTES + LOADING_BYTES + pinned as u64 + self.passing_bytes();
         Ok(ScratchCost { device: memory.0.next_multiple_of(GRANULE), host })
     }

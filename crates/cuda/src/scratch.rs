@@ -2,7 +2,9 @@
 
 use redlite_model::Model;
 
-use crate::abi::{Bundles, Counters, GEMM_TOKENS, GEMM_WARPS, MMA_TOKENS, Miss, Ptr, Slot, TILE_ROWS};
+use crate::abi::{
+    Bundles, ENTRY_WORDS, GEMM_TOKENS, GEMM_WARPS, LOGGED_TOKENS, MMA_TOKENS, Miss, Ptr, ROUND_WORDS, Slot, TILE_ROWS,
+};
 use crate::geometry::MOST_SPLIT_BLOCKS;
 use crate::stored::{Stored, columns};
 use crate::weights::{AttentionWeights, DeltaNetWeights, DenseWeights, MoeWeights, MtpWeights, OpWeights};
@@ -36,6 +38,17 @@ pub struct Limits {
 pub fn most_bundles(moe: &MoeWeights, tokens: usize, size: usize) -> usize {
     let routed = tokens * moe.top_k;
     routed.min(moe.experts() + routed / size) + tokens.div_ceil(size)
+}
+
+/// The longest log of the expert cache: an entry for each mixture.
+pub fn log_words(model: &Model) -> usize {
+    let top_k = model.moes().map(|moe| moe.router.top_k).max().unwrap_or(0);
+    1 + model.moes().count() * (ENTRY_WORDS + LOGGED_TOKENS * top_k + 2 * model.experts_per_moe())
+}
+
+/// The longest offers to the expert cache: each slot once.
+pub fn offer_words(model: &Model) -> usize {
+    ROUND_WORDS + 2 * model.moes().count() + model.routed_experts()
 }
 
 /// What a block keeps for each token, in the parts of [`Scratch`] of the same names.
@@ -111,14 +124,17 @@ pub struct Scratch {
     /// `[row][vocab]`, in whole tiles.
     pub logits: Ptr<f32>,
     pub message: Ptr<u8>,
-    pub counters: Ptr<Counters>,
+    /// How many experts have been wanted while all were on the device.
+    pub wanted: Ptr<u64>,
     /// `[expert]`.
     pub addresses: Ptr<u64>,
     pub misses: Ptr<Miss>,
-    /// `[mixture][slot]`.
+    /// `[mixture][expert]`.
+    pub table: Ptr<u32>,
+    /// Those of each pool, from its `first_slot` on.
     pub slots: Ptr<Slot>,
-    /// `[mixture]`.
-    pub clocks: Ptr<u32>,
+    pub offers: Ptr<u32>,
+    pub log: Ptr<u32>,
 }
 
 impl Scratch {
@@ -154,11 +170,13 @@ impl Scratch {
             },
             logits: memory.take(logits),
             message: memory.take(message_bytes),
-            counters: memory.take(1),
+            wanted: memory.take(1),
             addresses: memory.take(experts),
             misses: memory.take(experts + 1),
+            table: memory.take(moes * experts),
             slots: memory.take(moes * experts),
-            clocks: memory.take(moes),
+            offers: memory.take(offer_words(model)),
+            log: memory.take(log_words(model)),
         }
     }
 }

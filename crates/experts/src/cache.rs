@@ -149,6 +149,33 @@ impl Cache {
         table.clocks[layer] += (chosen.len() / top_k) as u64;
     }
 
+    /// Lets tokens pass in a layer without a record of their choices.
+    pub(crate) fn skip(&self, layer: usize, tokens: usize) {
+        self.0.lock().clocks[layer] += tokens as u64;
+    }
+
+    /// The first `count` slots that misses would take in a pool: the empty ones, and then the coldest experts'.
+    pub(crate) fn coldest(&self, pool: usize, count: usize) -> Vec<usize> {
+        let table = self.0.lock();
+        let Pool { empty, evictable, .. } = &table.pools[pool];
+        empty
+            .iter()
+            .copied()
+            .chain(evictable.iter().filter_map(|&(_, key)| table.experts[key].slot))
+            .take(count)
+            .collect()
+    }
+
+    /// Publishes an absent expert in a slot that was empty, or was `victim`'s. Both are keys, and neither is pinned.
+    pub(crate) fn put(&self, key: usize, index: usize, victim: Option<usize>) {
+        let mut table = self.0.lock();
+        match victim {
+            Some(victim) => table.update(victim, |entry| entry.slot = None),
+            None => assert!(table.pool(key).empty.remove(&index), "slot {index} is not empty"),
+        }
+        table.update(key, |entry| entry.slot = Some(index));
+    }
+
     /// Starts a transaction for distinct experts of a layer, none of which another open transaction is bringing
     /// in. Gives `None`, and changes nothing, if too many slots are pinned or reserved.
     pub fn prepare(&self, layer: usize, experts: &[u32]) -> Option<Reservation> {

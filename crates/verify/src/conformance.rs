@@ -11,6 +11,7 @@ mod fixtures;
 mod isolation;
 mod memory;
 mod models;
+mod replay;
 pub(crate) mod suite;
 
 use redlite_backend::{Inspect, KvType, Options};
@@ -98,6 +99,8 @@ cases! { $
     Transfers: conforms_in_transfers = memory::transfers;
     /// A limit on memory, for a backend that keeps experts in host memory.
     Pressure: conforms_under_pressure = memory::pressure;
+    /// A trace of routing gives the misses of the cache's policy. It needs a cache of under 6 MiB.
+    Replay: conforms_in_a_replay = replay::replay;
 }
 
 /// Loads the backend under test.

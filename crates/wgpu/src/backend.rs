@@ -15,7 +15,7 @@ use wgpu::BindGroup;
 
 use crate::books::BOOKS;
 use crate::conversations::Conversations;
-use crate::experts::{Experts, Supply};
+use crate::experts::Experts;
 use crate::gpu::{Buffer, Gpu};
 use crate::hardware::{self, Hardware};
 use crate::kernel::Variant;
@@ -271,7 +271,7 @@ impl Backend for Wgpu {
     }
 
     fn valve(&self) -> Option<Valve> {
-        if let Supply::Host(store) = &self.runner.experts.supply { Some(Box::new(store.valve())) } else { None }
+        Some(Box::new(self.runner.experts.supply.host.store()?.valve()))
     }
 
     fn forget_experts(&mut self) -> Result<()> {

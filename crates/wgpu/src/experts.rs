@@ -1,4 +1,4 @@
-//! The routed experts on the device: all of them, or a cache.
+//! The memory of the routed experts on the device: all of them, or a cache. [`Residency`] says which go where.
 //!
 //! Kernels find an expert through a table of addresses, from which it is struck before its slot is written.
 //!
@@ -7,18 +7,17 @@
 
 mod supply;
 
-use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 use redlite_backend::planner::Backing;
 use redlite_backend::{ExpertStats, Result};
-use redlite_experts::{Cache, Lease, Place, Policy, Regions};
+use redlite_experts::{Counters, Place, Regions, Reservation, Residency, Slot};
 use redlite_gguf::Extent;
 use redlite_model::{Model, Moe};
 use wgpu::BindGroup;
 
-pub use self::supply::Supply;
+use self::supply::Supply;
 use crate::gpu::{Buffer, Gpu, Payload};
 use crate::hardware::SLACK;
 use crate::pools::{Pool, Pools, offsets, top_k};
@@ -36,8 +35,8 @@ const PREFETCH_BYTES: usize = 8 << 20;
 struct Shelf {
     buffer: Buffer,
     as_memory: BindGroup,
-    /// By the cache's number for a slot: its address, and `moe × experts + expert`.
-    slots: Vec<(u32, Option<usize>)>,
+    /// The address of each slot, by the cache's number for it.
+    slots: Vec<u32>,
     /// Its part of the list of spare slots.
     spares: Range<usize>,
 }
@@ -58,39 +57,30 @@ pub struct Experts {
     pools: Pools,
     shelves: Vec<Shelf>,
     pub supply: Supply,
-    cache: Cache,
-    /// What kernels may be reading, and what has been prefetched.
-    leases: Vec<Lease>,
+    residency: Residency,
     /// `[moe][expert][matrix]`, as the kernels will see it once the `stale` blocks have been written.
     table: Vec<[u32; 3]>,
     stale: BTreeSet<usize>,
     /// The addresses of the spare slots, and whether the kernels have yet to be told that they are all empty.
     spares: (Vec<u32>, bool),
-    /// How often each expert has been chosen.
-    uses: Vec<u64>,
-    /// How many distinct experts the last block that was noted chose, if they fitted together.
-    last_wanted: usize,
-    stats: ExpertStats,
+    /// Of misses that came straight from the file.
+    bytes_read: u64,
 }
 
 impl Experts {
     /// Empty slots.
     pub fn new(gpu: &Gpu, bindings: &Bindings, model: &Model, pools: Pools, backing: Backing) -> Result<Self> {
-        let all = model.routed_experts();
         let mut experts = Self {
             model: model.clone(),
             moes: model.moes().cloned().collect(),
             count: model.experts_per_moe(),
             shelves: Vec::new(),
             supply: Supply::new(gpu, bindings, model, backing)?,
-            cache: Cache::new(&[], 0, &[], Policy::default()),
-            leases: Vec::new(),
-            table: vec![[ABSENT; 3]; all],
+            residency: Residency::new(model),
+            table: vec![[ABSENT; 3]; model.routed_experts()],
             stale: BTreeSet::new(),
             spares: (Vec::new(), true),
-            uses: vec![0; all],
-            last_wanted: 0,
-            stats: ExpertStats::default(),
+            bytes_read: 0,
             pools: pools.clone(),
         };
         experts.lay_out(gpu, bindings, pools).map(|()| experts)
@@ -104,16 +94,16 @@ impl Experts {
             let first = buffer.host().filter(|_| pools.direct).map_or(0, |host| host.align_offset(Regions::ALIGN));
             let mut addresses = (0..slots as u64).map(|slot| (first as u64 + slot * slot_bytes) as u32);
             let start = spares.len();
-            if let Supply::Pinned(_) = supply {
+            if supply.unpinned.is_some() {
                 let count = slots.saturating_sub(top_k(model)).div_ceil(SLOTS_PER_SPARE);
                 spares.extend(addresses.by_ref().take(count.min(MOST_SPARES * slots / pools.slots())));
             }
-            let slots = addresses.map(|address| (address, None)).collect();
+            let slots = addresses.collect();
             Ok(Shelf { as_memory: bindings.memory(&buffer), buffer, slots, spares: start..spares.len() })
         };
         self.shelves = pools.pools.iter().map(allocate).collect::<Result<Vec<_>>>()?;
-        if pools.direct && matches!(self.supply, Supply::File) {
-            self.supply = Supply::Direct(Regions::new(self.model.file.clone()));
+        if pools.direct {
+            self.supply.direct.get_or_insert_with(|| Regions::new(self.model.file.clone()));
         }
         (self.pools, self.spares) = (pools, (spares, true));
         self.clear();
@@ -122,11 +112,8 @@ impl Experts {
 
     /// Empties every slot. The GPU must be idle.
     pub fn clear(&mut self) {
-        self.shelves.iter_mut().flat_map(|shelf| &mut shelf.slots).for_each(|slot| slot.1 = None);
         let slots: Vec<_> = self.shelves.iter().map(|shelf| shelf.slots.len()).collect();
-        self.leases.clear();
-        self.stats.evictions += self.cache.counters().evictions;
-        self.cache = Cache::new(&self.pools.of_moe, self.count, &slots, Policy::default());
+        self.residency.lay_out(&self.pools.of_moe, &slots);
         self.table.fill([ABSENT; 3]);
         self.stale.extend(0..self.moes.len());
         self.empty_spares();
@@ -143,18 +130,15 @@ impl Experts {
 
     /// The bytes of the slots that hold an expert.
     pub fn filled_bytes(&self) -> u64 {
-        let filled = |(number, pool): (usize, &Pool)| {
-            let moe = self.pools.of_moe.iter().position(|&of| of == number)?;
-            Some((pool.slots - self.cache.empty_slots(moe)) as u64 * pool.slot_bytes)
-        };
-        self.pools.pools.iter().enumerate().filter_map(filled).sum()
+        let filled = |(number, pool): (usize, &Pool)| self.residency.filled_slots(number) as u64 * pool.slot_bytes;
+        self.pools.pools.iter().enumerate().map(filled).sum()
     }
 
     /// Has the cache evict rather than fill more than `bytes`, where it can.
     pub fn fill_at_most(&self, bytes: u64) {
         let share = bytes as f64 / self.pools.bytes() as f64;
         for (number, pool) in self.pools.pools.iter().enumerate() {
-            self.cache.spare_slots(number, (share < 1.0).then_some((share * pool.slots as f64) as usize));
+            self.residency.fill_up_to(number, (share < 1.0).then_some((share * pool.slots as f64) as usize));
         }
     }
 
@@ -170,7 +154,7 @@ impl Experts {
     }
 
     pub fn is_pinned(&self) -> bool {
-        matches!(self.supply, Supply::Pinned(_))
+        self.supply.unpinned.is_some()
     }
 
     fn shelf(&self, moe: usize) -> &Shelf {
@@ -184,78 +168,67 @@ impl Experts {
 
     /// The most experts of a block that the host can bring at once.
     pub fn slots(&self, moe: usize) -> usize {
-        self.shelf(moe).slots.len()
+        self.residency.slots(moe)
     }
 
     pub fn landing(&self, moe: usize) -> Option<Landing> {
-        let (Supply::Pinned(pinned), shelf) = (&self.supply, self.shelf(moe)) else { return None };
+        let (unpinned, shelf) = (self.supply.unpinned.as_ref()?, self.shelf(moe));
         // With no spare slots, every miss halts the step.
-        let (from, spares) =
-            pinned.moes.get(moe).map_or((&pinned.nothing, 0..0), |found| (&found.1, shelf.spares.clone()));
+        let (from, spares) = self.supply.pinned(moe).map_or((unpinned, 0..0), |found| (&found.1, shelf.spares.clone()));
         Some(Landing { from: from.clone(), to: shelf.as_memory.clone(), spares })
     }
 
     /// Reads all of a block's experts to where they stay, on the device or pinned, as part of loading.
     pub fn load(&mut self, gpu: &mut Gpu, moe: usize) -> Result<()> {
-        if let Supply::Pinned(pinned) = &mut self.supply {
-            return supply::read_moe(&self.model, &self.moes[moe], &mut pinned.moes[moe].0);
+        if let Some((buffer, _)) = self.supply.host.pinned_mut().get_mut(moe) {
+            return supply::read_moe(&self.model, &self.moes[moe], buffer);
         }
-        let stats = self.stats;
-        self.bring(gpu, moe, &Vec::from_iter(0..self.count as u32))?;
-        self.stats = stats;
+        self.residency.release();
+        let reservation = self.fill_slots(gpu, moe, &Vec::from_iter(0..self.count as u32))?;
+        self.residency.commit_loaded(moe, reservation.expect("every expert has a slot"));
         Ok(())
     }
 
     /// Notes what a step's tokens chose in a block, and gives the distinct experts: first those that are here.
     pub fn note(&mut self, moe: usize, chosen: &[u32]) -> Vec<u32> {
-        let (top_k, first) = (self.moes[moe].router.top_k, moe * self.count);
-        if !self.is_resident() {
-            self.cache.record(moe, chosen, top_k);
-            chosen.iter().for_each(|&expert| self.uses[first + expert as usize] += 1);
+        if let Some(store) = self.supply.host.store() {
+            store.record(moe, chosen, self.moes[moe].router.top_k);
         }
-        if let Supply::Host(store) = &self.supply {
-            store.record(moe, chosen, top_k);
-        }
-        let is_absent = |expert: u32| !self.pools.is_resident && self.table[first + expert as usize][0] == ABSENT;
-        let mut distinct = chosen.to_vec();
-        distinct.sort_unstable_by_key(|&expert| (is_absent(expert), expert));
-        distinct.dedup();
-        self.stats.hits += distinct.partition_point(|&expert| !is_absent(expert)) as u64;
-        self.last_wanted = if distinct.len() <= self.slots(moe) { distinct.len() } else { 0 };
-        distinct
+        self.residency.note(moe, chosen)
     }
 
     /// Makes sure that some experts are here, and stay until the next call. The GPU must be idle.
     pub fn bring(&mut self, gpu: &mut Gpu, moe: usize, experts: &[u32]) -> Result<()> {
-        self.leases.clear();
+        self.residency.release();
         self.lease(gpu, moe, experts).map(|had_room| assert!(had_room, "no other transaction is open"))
     }
 
     /// Brings experts into slots that have no lease, and leases them. False if there are too few.
     fn lease(&mut self, gpu: &mut Gpu, moe: usize, experts: &[u32]) -> Result<bool> {
-        let Some(reservation) = self.cache.prepare(moe, experts) else { return Ok(false) };
-        let misses: Vec<_> = reservation.places().iter().filter(|place| !place.hit).copied().collect();
-        misses.iter().for_each(|&place| self.strike(place));
-        self.fill(gpu, moe, &misses)?;
-        self.leases.push(reservation.commit());
-        misses.iter().for_each(|&place| self.enter(moe, place));
+        let Some(reservation) = self.fill_slots(gpu, moe, experts)? else { return Ok(false) };
+        if self.supply.pinned(moe).is_none() {
+            let misses = reservation.places().iter().filter(|place| !place.hit).count();
+            self.bytes_read += (misses * self.moes[moe].routed.expert_bytes()) as u64;
+        }
+        self.residency.commit(moe, reservation);
         Ok(true)
     }
 
-    /// Starts on a block's experts before its routing is known, if the last block wanted so many that each is
-    /// likelier wanted than not. The most used come first, for as long as the GPU is busy with that last block.
+    fn fill_slots(&mut self, gpu: &mut Gpu, moe: usize, experts: &[u32]) -> Result<Option<Reservation>> {
+        let Some(reservation) = self.residency.reserve(moe, experts) else { return Ok(None) };
+        let misses: Vec<_> = reservation.places().iter().filter(|place| !place.hit).copied().collect();
+        self.fill(gpu, moe, &misses).map(|()| Some(reservation))
+    }
+
+    /// Starts on a block's likely experts before its routing is known, for as long as the GPU is busy with the last.
     pub fn prefetch(&mut self, gpu: &mut Gpu, moe: usize) -> Result<()> {
-        let (count, first) = (self.count, moe * self.count);
-        if moe == 0 || 2 * self.last_wanted < count || self.is_pinned() {
-            return Ok(());
-        }
-        let mut likely: Vec<_> = (0..count as u32).filter(|&e| self.table[first + e as usize][0] == ABSENT).collect();
-        likely.sort_by_key(|&expert| Reverse(self.uses[first + expert as usize]));
-        likely.truncate(self.last_wanted.min(self.slots(moe) / 4));
-        if let Supply::Host(store) = &self.supply {
-            store.prefetch(moe, likely);
+        if let Some(store) = self.supply.host.store() {
+            let likely = self.residency.likely(moe);
+            if !likely.is_empty() {
+                store.prefetch(moe, likely);
+            }
         } else if self.pools.direct {
-            for some in likely.chunks(PREFETCH_BYTES.div_ceil(self.slot_bytes(moe) as usize)) {
+            for some in self.residency.likely(moe).chunks(PREFETCH_BYTES.div_ceil(self.slot_bytes(moe) as usize)) {
                 if !self.lease(gpu, moe, some)? || !gpu.is_running() {
                     break;
                 }
@@ -266,38 +239,18 @@ impl Experts {
 
     /// Takes in what the kernels have fetched, listed by spare slot. The GPU must be idle.
     pub fn adopt(&mut self, arrivals: &[u32]) {
-        let count = self.count;
-        for (spare, &key) in arrivals[..self.spares.0.len()].iter().enumerate().filter(|(_, key)| **key != ABSENT) {
-            self.leases.clear();
-            let (moe, expert) = (key as usize / count, key % count as u32);
-            let lease = self.cache.prepare(moe, &[expert]).expect("no other transaction is open").commit();
-            let place = lease.places()[0];
-            self.strike(place);
-            std::mem::swap(&mut self.shelves[place.slot.pool].slots[place.slot.index].0, &mut self.spares.0[spare]);
-            self.enter(moe, place);
+        for (spare, &key) in self.spares.0.iter_mut().zip(arrivals).filter(|(_, key)| **key != ABSENT) {
+            let Slot { pool, index } = self.residency.adopt(key as usize / self.count, key % self.count as u32);
+            std::mem::swap(&mut self.shelves[pool].slots[index], spare);
             self.spares.1 = true;
         }
     }
 
-    /// Strikes a slot's old expert from the table.
-    fn strike(&mut self, place: Place) {
-        if let Some(key) = self.shelves[place.slot.pool].slots[place.slot.index].1.take() {
-            self.table[key] = [ABSENT; 3];
-            self.stale.insert(key / self.count);
-        }
-    }
-
-    /// Enters an expert that has arrived in the table.
-    fn enter(&mut self, moe: usize, place: Place) {
-        let key = moe * self.count + place.expert as usize;
-        self.shelves[place.slot.pool].slots[place.slot.index].1 = Some(key);
+    /// Where kernels find an expert's matrices.
+    fn entry(&self, moe: usize, expert: u32) -> [u32; 3] {
+        let Some(slot) = self.residency.find(moe, expert) else { return [ABSENT; 3] };
         let lead = |extent| if self.pools.direct { Regions::lead(extent) as u64 } else { 0 };
-        self.table[key] = self.regions_of(moe, place).map(|(at, extent)| (at + lead(extent)) as u32);
-        self.stale.insert(moe);
-        self.stats.misses += 1;
-        let bytes = self.moes[moe].routed.expert_bytes() as u64;
-        self.stats.bytes_read += if self.supply.pinned(moe).is_some() { 0 } else { bytes };
-        self.stats.bytes_uploaded += if matches!(self.supply, Supply::Host(_) | Supply::Pinned(_)) { bytes } else { 0 };
+        self.regions_of(moe, Place { expert, slot, hit: true }).map(|(at, extent)| (at + lead(extent)) as u32)
     }
 
     /// The bytes of a slot that one of a block's experts takes.
@@ -306,7 +259,7 @@ impl Experts {
     }
 
     fn address(&self, place: Place) -> u64 {
-        self.shelves[place.slot.pool].slots[place.slot.index].0.into()
+        self.shelves[place.slot.pool].slots[place.slot.index].into()
     }
 
     fn regions_of(&self, moe: usize, place: Place) -> [(u64, Extent); 3] {
@@ -315,22 +268,22 @@ impl Experts {
 
     fn fill(&self, gpu: &mut Gpu, moe: usize, misses: &[Place]) -> Result<()> {
         let (buffer, regions) = (self.buffer(moe), |place: &Place| self.regions_of(moe, *place));
-        match (&self.supply, self.supply.pinned(moe)) {
-            (Supply::Direct(reader), _) if self.pools.direct => {
+        match (&self.supply.direct, self.supply.pinned(moe), self.supply.host.store()) {
+            (Some(reader), ..) if self.pools.direct => {
                 let host = buffer.host().expect("unified memory is mapped");
                 let reads =
                     misses.iter().flat_map(regions).map(|(at, extent)| (extent, host.wrapping_add(at as usize)));
                 // SAFETY: the regions are aligned parts of reserved slots, and kernels read only those with a lease.
                 unsafe { reader.read(reads) }?;
             }
-            (_, Some((from, _))) => {
+            (_, Some((from, _)), _) => {
                 let (from, bytes) = (&from.raw, self.slot_bytes(moe));
                 for &place in misses {
                     let at = u64::from(place.expert) * bytes;
                     gpu.copies().copy_buffer_to_buffer(from, at, &buffer.raw, self.address(place), bytes);
                 }
             }
-            (Supply::Host(store), _) => {
+            (.., Some(store)) => {
                 for some in misses.chunks(store.slots(moe)) {
                     let wanted: Vec<_> = some.iter().map(|place| place.expert).collect();
                     let ready = store.fetch(moe, &wanted).expect("no other fetch is open").wait()?;
@@ -356,6 +309,10 @@ impl Experts {
 
     /// Brings the kernels' table and their list of spare slots up to date.
     pub fn publish(&mut self, gpu: &mut Gpu, tables: &Buffer, ints: &Buffer, scratch: &Scratch) -> Result<()> {
+        for key in self.residency.take_changes() {
+            self.table[key] = self.entry(key / self.count, (key % self.count) as u32);
+            self.stale.insert(key / self.count);
+        }
         if let (Some(first), Some(last)) = (self.stale.first(), self.stale.last()) {
             let keys = first * self.count..(last + 1) * self.count;
             gpu.write_words(tables, scratch.slots + 3 * keys.start, &self.table[keys])?;
@@ -370,17 +327,19 @@ impl Experts {
 
     /// Fills a little of the host's cache. False when there is nothing to do.
     pub fn warm(&mut self) -> Result<bool> {
-        if let Supply::Host(store) = &mut self.supply { Ok(store.warm()?) } else { Ok(false) }
+        Ok(self.supply.host.store_mut().map_or(Ok(false), |store| store.warm())?)
     }
 
     /// Whether each expert is here, as `[moe][expert]`.
     pub fn published(&self) -> Vec<bool> {
-        self.cache.published()
+        self.residency.published()
     }
 
     pub fn stats(&self) -> ExpertStats {
-        let bytes_read =
-            if let Supply::Host(store) = &self.supply { store.bytes_read() } else { self.stats.bytes_read };
-        ExpertStats { bytes_read, evictions: self.stats.evictions + self.cache.counters().evictions, ..self.stats }
+        let ((Counters { hits, misses, evictions }, bytes), store) =
+            (self.residency.counters([]), self.supply.host.store());
+        let bytes_read = store.map_or(self.bytes_read, |store| store.bytes_read());
+        let bytes_uploaded = if store.is_some() || self.is_pinned() { bytes } else { 0 };
+        ExpertStats { hits, misses, evictions, bytes_read, bytes_uploaded, ..ExpertStats::default() }
     }
 }

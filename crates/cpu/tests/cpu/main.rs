@@ -17,6 +17,12 @@ use redlite_verify::harness::{self, Conversation, Rows, error};
 redlite_verify::conformance_tests!(conforms);
 
 fn conforms(case: Case) {
+    if case == Case::Replay {
+        let load = |model: &Model, options: &Options| redlite_cpu::load_with(fastest(), model, options, &|_, _| ());
+        let subject =
+            |kib: u64| Subject::new(&load, Options { cache: Some(kib << 10), ..options(true) }, Bounds::BYTES);
+        return [1200, 3000, 6000].into_iter().for_each(|kib| subject(kib).assert(case));
+    }
     for isa in Isa::available() {
         // These are long, and the other instruction sets would only repeat them more slowly.
         if isa.name() == fastest().name()

@@ -41,7 +41,7 @@ impl Inspect for Cuda {
     }
 
     fn mix(&mut self, block: usize, routing: &Routing) -> Result<()> {
-        self.note(block);
+        self.note(block)?;
         let Self { gpu, loaded, queue, batch, outline, .. } = self;
         let (block, moe) = mixture(loaded, block);
         assert_eq!(routing.experts.len(), outline.tokens * moe.top_k);

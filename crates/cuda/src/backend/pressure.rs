@@ -15,7 +15,7 @@ const LEAST_CHANGE: u64 = 8;
 impl Cuda {
     pub(super) fn host_memory(&self) -> Held {
         let (plan, routed) = (self.plan.host, &self.loaded.routed);
-        let on_host = routed.host.as_ref().map_or(0, |host| host.held_bytes());
+        let on_host = routed.host.as_ref().map_or(0, |host| host.tier.held_bytes());
         match self.gpu.info.is_integrated {
             true => {
                 let scratch = plan.scratch + plan.experts - self.planned.bytes;
@@ -34,9 +34,9 @@ impl Cuda {
         };
         let loader = Loader { gpu, file: &model.file, threads: self.threads, meter: Meter::new(0, &|_, _| ()) };
         if !gpu.info.is_integrated {
-            let mirrored = host.mirror.len();
+            let pinned = host.tier.pinned().len();
             let outcome = host.fit(&loader, model, room);
-            if host.mirror.len() != mirrored {
+            if host.tier.pinned().len() != pinned {
                 self.seen.clear();
             }
             return outcome;
@@ -65,7 +65,7 @@ impl Cuda {
     pub(super) fn forget(&mut self) -> Result<()> {
         self.seen.clear();
         let routed = &mut self.loaded.routed;
-        routed.host.iter_mut().for_each(|host| host.forget());
+        routed.host.iter_mut().for_each(|host| host.tier.forget());
         if self.has_reloaded {
             // The next step lays it out again.
             routed.memory = None;
@@ -73,8 +73,7 @@ impl Cuda {
         self.empty_slots()
     }
 
-    pub(super) fn empty_slots(&self) -> Result<()> {
-        let Loaded { model, scratch, .. } = &self.loaded;
-        self.gpu.clear(scratch.slots, model.routed_experts())
+    pub(super) fn empty_slots(&mut self) -> Result<()> {
+        self.ledger.clear(&self.loaded)
     }
 }

@@ -11,7 +11,8 @@ use redlite_model::Model;
 pub use products::{Dense, Operand};
 
 use crate::abi::{
-    BOOK_BYTES, Batch, CANDIDATES, COMBINE_THREADS, Candidate, Embed, Evict, Join, Norm, Ptr, SEARCHERS, Search, Steer,
+    BOOK_BYTES, Batch, CANDIDATES, COMBINE_THREADS, Candidate, Embed, Exchange, Join, Norm, Ptr, SEARCHERS, Search,
+    Steer,
 };
 use crate::batch::Outline;
 use crate::conversations::Chunking;
@@ -29,7 +30,7 @@ const EMBED: Kernel<Embed> = Kernel::new("embed");
 const JOIN: Kernel<Join> = Kernel::paired("join");
 const STEER: Kernel<Steer> = Kernel::new("steer");
 const SEARCH: Kernel<Search> = Kernel::new("search");
-pub const EVICT: Kernel<Evict> = Kernel::new("evict");
+pub const EXCHANGE: Kernel<Exchange> = Kernel::new("exchange");
 
 /// Threads of the kernels that take a row of the residual stream in each block.
 const ROW_THREADS: usize = 256;
@@ -88,7 +89,7 @@ impl<'a> Encoder<'a> {
                 Operation::Block(number) => self.block(number, operations.get(index + 1)),
                 Operation::Head => self.head(),
                 Operation::Mark => {
-                    self.queue.launch(EVICT, LaunchConfig::new([1; 3], 32), Release::Late, &Evict::default())
+                    self.queue.launch(EXCHANGE, LaunchConfig::new([1; 3], 32), Release::Late, &Exchange::default())
                 }
             }?;
         }

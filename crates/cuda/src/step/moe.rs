@@ -11,7 +11,7 @@ use crate::abi::{
 use crate::driver::{Kernel, LaunchConfig};
 use crate::geometry::Cut;
 use crate::grouped::GroupedCut;
-use crate::host::HostTier;
+use crate::host::Supply;
 use crate::queue::Release;
 use crate::room::choice_bytes;
 use crate::scratch::most_bundles;
@@ -51,10 +51,14 @@ impl Loaded {
         self.scratch.chosen.at(moe.number * self.scratch.most_pairs)
     }
 
-    /// Whether a step may want more experts of a mixture than the cache has slots, and so needs the overflow area.
+    /// The most distinct experts that a step can want of a mixture.
+    pub fn most_wanted(&self, tokens: usize) -> usize {
+        self.dense.moes().map(|moe| (tokens * moe.top_k).min(moe.experts())).max().unwrap_or(0)
+    }
+
+    /// Whether that is more than a mixture's share of the slots, so that the step needs the overflow area.
     pub fn overflows(&self, tokens: usize) -> bool {
-        let slots = self.routed.size.kept + self.routed.size.lent;
-        self.dense.moes().any(|moe| (tokens * moe.top_k).min(moe.experts()) > slots)
+        self.most_wanted(tokens) > self.routed.size.kept + self.routed.size.lent
     }
 
     /// Whether the host must count the experts that a step wants, since no kernel sees all its pairs.
@@ -119,32 +123,32 @@ impl Encoder<'_> {
     }
 
     /// Brings the experts that the step wants to the device, and gives their addresses.
-    fn gather(&mut self, moe: &MoeWeights, choose: Choose, host: &HostTier) -> Result<Ptr<u64>> {
+    fn gather(&mut self, moe: &MoeWeights, choose: Choose, host: &Supply) -> Result<Ptr<u64>> {
         let Loaded { model, scratch, routed, geometry, .. } = self.loaded;
         let (layer, experts) = (moe.number, moe.experts());
-        let (size, stride) = (routed.size, routed.stride(layer));
-        let slots = size.kept + size.lent;
+        let (pool, stride) = (routed.pools[routed.pool_of_layer[layer]], routed.stride(layer));
         let place = Place {
             routes: self.routes(moe),
             choose,
-            slots: scratch.slots.at(layer * slots),
-            clock: scratch.clocks.at(layer),
-            counters: scratch.counters,
+            table: scratch.table,
+            slots: scratch.slots.at(pool.first_slot),
+            offers: scratch.offers,
+            log: scratch.log,
             addresses: scratch.addresses,
-            misses: if layer < host.mirror.len() { scratch.misses } else { host.list.start() },
-            kept_at: routed.kept_at(layer),
-            lent_at: routed.lent_at(layer),
+            misses: if layer < host.tier.pinned().len() { scratch.misses } else { host.list.start() },
+            kept_at: routed.kept_at(pool),
+            lent_at: routed.lent_at(pool),
             overflow_at: routed.overflow_at(),
             stride,
-            kept: size.kept as i32,
-            usable: if self.loaded.overflows(self.outline.tokens) { size.kept } else { slots } as i32,
+            kept: (routed.size.kept * pool.layers) as i32,
+            mixture: layer as i32,
             experts: experts as i32,
         };
         self.queue.part = "cache";
         self.queue.launch(PLACE, one_block(16 * experts + choice_bytes(experts)), Release::Early, &place)?;
-        match host.mirror.get(layer) {
-            Some(mirror) => {
-                let fetch = Fetch { misses: scratch.misses, source: mirror.start::<u8>().0, stride };
+        match host.tier.pinned().get(layer) {
+            Some(pinned) => {
+                let fetch = Fetch { misses: scratch.misses, source: pinned.start::<u8>().0, stride };
                 self.queue.launch(
                     FETCH,
                     LaunchConfig::new([geometry.multiprocessors, 1, 1], 256),
@@ -170,7 +174,7 @@ impl Encoder<'_> {
     ) -> Result<()> {
         let Loaded { model, scratch, routed, geometry, .. } = self.loaded;
         let (tokens, routes, activation) = (self.outline.tokens, self.routes(moe), moe.activation);
-        let (first, stride) = (routed.kept_at(moe.number), routed.stride(moe.number));
+        let (first, stride) = (routed.resident_at(moe.number), routed.stride(moe.number));
         let mut experts = Experts { addresses: Ptr::NULL, first, stride };
         if let Some((_, host)) = routed.cache() {
             experts.addresses = self.gather(moe, std::mem::take(&mut choose), host)?;
@@ -184,7 +188,7 @@ impl Encoder<'_> {
             let sort = Sort {
                 routes,
                 bundles: scratch.bundles,
-                counters: if counts { scratch.counters } else { Ptr::NULL },
+                wanted: if counts { scratch.wanted } else { Ptr::NULL },
                 experts: moe.experts() as i32,
                 bundle_pairs: if matches!(method, Method::Grouped(..)) { MMA_TOKENS } else { GEMM_TOKENS } as i32,
             };

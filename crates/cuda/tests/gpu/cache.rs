@@ -1,8 +1,9 @@
 //! The expert cache and what lies behind it.
 
 use redlite_backend::{Error, Options};
+use redlite_gguf::BlockType;
 use redlite_model::Model;
-use redlite_synth::{Random, Size, Spec, TempModel};
+use redlite_synth::{Mix, Random, Size, Spec, TempModel};
 use redlite_verify::harness::{Conversation, logits, step};
 
 use crate::{WHOLE_GPU, load, no_gpu, options};
@@ -66,7 +67,33 @@ fn the_size_of_the_cache_changes_no_bit() {
 }
 
 #[test]
-fn decoding_evicts_the_least_recently_used() {
+fn steps_of_changing_sizes_keep_their_bits_in_a_large_pool() {
+    if no_gpu() {
+        return;
+    }
+    // More slots are offered than the kernel has threads.
+    let size = Size { layers: 8, experts: 512, top_k: 10, ..Size::MICRO };
+    let file = Spec { size, mix: Mix::All(BlockType::Q8_0), ..Spec::qwen3next() }.temp();
+    let model = Model::open(file.path()).unwrap();
+    let tokens = Random::new(3).tokens(120, model.shape.vocab);
+    let answers = |options: &Options| {
+        let mut backend = load(WHOLE_GPU, &model, options);
+        let rows = [12, 1, 40, 3, 12, 2].map(|chunk| logits(&mut *backend, &model, &tokens, chunk).unwrap());
+        (rows, backend.expert_stats())
+    };
+    let roomy = Options { streams: 40, ..options(false) };
+    let (expected, resident) = answers(&roomy);
+    let vram = least(&model, Options { vram: Some(1), ..roomy.clone() });
+    let lending = [0, 8 << 20].map(|more| Options { vram: Some(vram + more), ..roomy.clone() });
+    for options in lending.into_iter().chain([Options { cache: Some(model.routed_expert_bytes() / 3), ..roomy }]) {
+        let (found, stats) = answers(&options);
+        assert!(found == expected, "{options:?}");
+        assert!(stats.evictions > 0 && stats.hits + stats.misses == resident.hits, "{stats:?}");
+    }
+}
+
+#[test]
+fn the_host_s_books_follow_the_device_s_table() {
     if no_gpu() {
         return;
     }
@@ -74,25 +101,22 @@ fn decoding_evicts_the_least_recently_used() {
     let (_file, model) = model(Size::MICRO);
     let mut backend = load(WHOLE_GPU, &model, &with_slots(&model, SLOTS));
     let mut conversation = Conversation::new(&mut *backend, 30).unwrap();
-    let (mut cached, mut last_use) = (backend.cached_experts().unwrap(), vec![0; model.moes().count() * EXPERTS]);
-    let (mut misses, mut evictions) = (0, 0);
-    for (token, time) in Random::new(2).tokens(30, model.shape.vocab).into_iter().zip(1..) {
+    let (mut cached, mut misses) = (backend.cached_experts().unwrap(), 0);
+    for token in Random::new(2).tokens(30, model.shape.vocab) {
         conversation.feed(&mut *backend, &model, &[token], 1).unwrap();
+        let (stats, last) = (backend.expert_stats(), backend.last_experts().unwrap());
         let before = std::mem::replace(&mut cached, backend.cached_experts().unwrap());
-        for (index, expert) in backend.last_experts().unwrap().into_iter().enumerate() {
-            let key = index / TOP_K * EXPERTS + expert as usize;
-            assert!(cached[key]);
-            misses += u64::from(!before[key]);
-            last_use[key] = time;
-        }
-        for gone in (0..cached.len()).filter(|&key| before[key] && !cached[key]) {
-            let stayed: Vec<_> = (gone / EXPERTS * EXPERTS..).take(EXPERTS).filter(|&key| cached[key]).collect();
-            assert!(stayed.len() == SLOTS && stayed.iter().all(|&key| last_use[key] >= last_use[gone]));
-            evictions += 1;
-        }
+        assert_eq!(stats, backend.expert_stats());
+        let keys: Vec<_> = last.iter().enumerate().map(|(i, &expert)| i / TOP_K * EXPERTS + expert as usize).collect();
+        assert!(keys.iter().all(|&key| cached[key]));
+        // Nothing is evicted before the first mixture runs, but a later one may lose what it was about to use.
+        let absent = keys.iter().filter(|&&key| !before[key]).count() as u64;
+        assert!((absent..=absent + TOP_K as u64).contains(&(stats.misses - misses)));
+        misses = stats.misses;
     }
+    let held = cached.iter().filter(|&&here| here).count() as u64;
     let stats = backend.expert_stats();
-    assert!(evictions > 0 && (stats.misses, stats.evictions) == (misses, evictions), "{stats:?}");
+    assert!(held == 2 * SLOTS as u64 && stats.evictions == misses - held, "{stats:?}");
 }
 
 #[test]

@@ -18,6 +18,7 @@ fn configurations(case: Case) -> Vec<(Restrictions, Option<u64>)> {
     match case {
         Case::Pressure => [both(Some(4 << 20)), vec![(Restrictions { integrated: true, ..WHOLE_GPU }, None)]].concat(),
         Case::Dense | Case::Mtp | Case::SetAside | Case::Stages => [both(None), both(Some(1 << 16))].concat(),
+        Case::Replay => [700 << 10, 1700 << 10, 3400 << 10].map(|cache| (WHOLE_GPU, Some(cache))).into(),
         Case::Products => [both(None), middling.into()].concat(),
         _ => both(None),
     }

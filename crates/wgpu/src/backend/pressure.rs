@@ -15,7 +15,7 @@ impl Wgpu {
         let (plan, experts) = (self.plan.host, &self.runner.experts);
         let (experts, scratch, states) = match self.runner.gpu.hardware.unified {
             true => (experts.filled_bytes(), self.scratch.bytes(), self.conversations.bytes()),
-            false => (experts.supply.host_bytes(), plan.scratch, 0),
+            false => (experts.supply.host.held_bytes(), plan.scratch, 0),
         };
         Held { dense: plan.dense, scratch, experts, states }
     }
@@ -29,7 +29,7 @@ impl Wgpu {
     pub(super) fn fit(&mut self) -> Result<()> {
         if !self.runner.gpu.hardware.unified {
             let room = self.room();
-            if self.runner.experts.supply.must_repin(&self.model, room) {
+            if self.runner.experts.supply.must_repin(room) {
                 self.let_go()?;
             }
             return self.runner.experts.supply.fit(&self.runner.gpu, &self.bindings, &self.model, room);
@@ -65,7 +65,7 @@ impl Wgpu {
 
     pub(super) fn forget(&mut self) -> Result<()> {
         self.let_go()?;
-        self.runner.experts.supply.forget();
+        self.runner.experts.supply.host.forget();
         if !self.runner.experts.is_resident() {
             self.runner.experts.clear();
         } else if self.has_reloaded {

@@ -1,0 +1,91 @@
+//! The host memory behind a device's cache, and how it gives way when memory is short.
+
+use crate::Store;
+
+/// Whole layers that are pinned, so that kernels can fetch from them, and a store for the other layers. It may lack
+/// either. A `P` is a layer's pinned memory.
+#[derive(Debug)]
+pub struct HostTier<P> {
+    /// The first layers.
+    pinned: Vec<P>,
+    /// What each layer takes when pinned. Empty if none is to be.
+    pinned_bytes: Vec<u64>,
+    /// How many have stayed pinned since loading.
+    original: usize,
+    store: Option<Store>,
+}
+
+impl<P> HostTier<P> {
+    /// With nothing pinned.
+    pub fn new(store: Option<Store>) -> Self {
+        Self { pinned: Vec::new(), pinned_bytes: Vec::new(), original: 0, store }
+    }
+
+    /// Takes every layer's pinned memory, with its size.
+    pub fn pin_all(&mut self, layers: Vec<(P, u64)>) {
+        (self.pinned, self.pinned_bytes) = layers.into_iter().unzip();
+        self.original = self.pinned.len();
+    }
+
+    /// The layers that are pinned now, which are the first.
+    pub fn pinned(&self) -> &[P] {
+        &self.pinned
+    }
+
+    /// The same, to be filled.
+    pub fn pinned_mut(&mut self) -> &mut [P] {
+        &mut self.pinned
+    }
+
+    /// What serves the other layers, unless the file does.
+    pub fn store(&self) -> Option<&Store> {
+        self.store.as_ref()
+    }
+
+    /// The same, to be warmed.
+    pub fn store_mut(&mut self) -> Option<&mut Store> {
+        self.store.as_mut()
+    }
+
+    /// The memory that it takes from the system now.
+    pub fn held_bytes(&self) -> u64 {
+        self.bytes_of(self.pinned.len()) + self.store().map_or(0, Store::held_bytes)
+    }
+
+    fn bytes_of(&self, layers: usize) -> u64 {
+        self.pinned_bytes[..layers].iter().sum()
+    }
+
+    /// How many layers are to be pinned in `room`.
+    pub fn layers_within(&self, room: u64) -> usize {
+        // A store keeps only what is used, so it gets room for half of the layers that are not pinned.
+        let all = self.bytes_of(self.pinned_bytes.len());
+        let mut left = if self.store.is_some() { room.saturating_mul(2).saturating_sub(all) } else { room };
+        self.pinned_bytes.iter().take_while(|&&bytes| left.checked_sub(bytes).map(|rest| left = rest).is_some()).count()
+    }
+
+    /// Shrinks to `room`, or grows within it by a layer at most, so that no step waits long. `pin` gives a layer's
+    /// filled memory, or `None` if the driver refuses; a store then takes over from all layers.
+    pub fn fit<E>(&mut self, room: u64, pin: impl FnOnce(usize) -> Result<Option<P>, E>) -> Result<(), E> {
+        let (next, wanted, most) = (self.pinned.len(), self.layers_within(room), self.pinned_bytes.len());
+        self.pinned.truncate(wanted);
+        self.original = self.original.min(wanted);
+        let both = if most > 0 { room.min(self.bytes_of(most)) } else { room };
+        let left = both.saturating_sub(self.bytes_of(wanted.min(next + 1)));
+        self.store.iter_mut().for_each(|store| store.resize(left));
+        if next < wanted {
+            match pin(next)? {
+                Some(layer) => self.pinned.push(layer),
+                None if self.store.is_some() => self.pin_all(Vec::new()),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops what was read after loading.
+    pub fn forget(&mut self) {
+        self.pinned.truncate(self.original);
+        self.store.iter_mut().for_each(Store::forget);
+    }
+}

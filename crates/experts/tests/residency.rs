@@ -1,0 +1,65 @@
+//! The books of a device's slots, and the host memory behind them.
+
+use redlite_experts::{Counters, HostTier, Report, Residency, Slot};
+use redlite_model::Model;
+use redlite_synth::{Size, Spec};
+
+/// Two layers of eight experts, of which a token takes one, in one pool.
+fn residency(slots: usize) -> Residency {
+    let file = Spec { size: Size { top_k: 1, ..Size::MICRO }, ..Spec::qwen3next() }.temp();
+    let mut residency = Residency::new(&Model::open(file.path()).unwrap());
+    residency.lay_out(&[0, 0], &[slots]);
+    residency
+}
+
+fn report<'a>(layer: usize, chosen: &'a [u32], arrivals: &'a [[u32; 2]]) -> Report<'a> {
+    Report { layer, tokens: chosen.len(), chosen, hits: 0, misses: arrivals.len() as u32, arrivals }
+}
+
+#[test]
+fn empty_slots_are_offered_first_and_then_the_least_used() {
+    let mut residency = residency(6);
+    residency.follow(report(0, &[5, 5, 5, 6], &[[5, 0], [6, 1]]));
+    residency.follow(report(1, &[2, 2, 3, 2], &[[2, 2], [3, 3]]));
+    let (shared, apart) = (residency.offers(1), residency.offers_by_layer());
+    assert_eq!((shared.slots, shared.of_layer), (vec![4, 5, 3, 1], vec![0..4, 0..4]));
+    assert_eq!((apart.slots, apart.of_layer), (vec![4, 1, 0, 5, 3, 2], vec![0..3, 3..6]));
+}
+
+#[test]
+fn reports_count_the_same_before_and_after_they_are_followed() {
+    let mut residency = residency(2);
+    let reports = [report(0, &[1, 2], &[[1, 0], [2, 1]]), report(1, &[7], &[[7, 1]])];
+    let foreseen = residency.counters(reports);
+    reports.into_iter().for_each(|report| residency.follow(report));
+    assert_eq!((foreseen, foreseen.0), (residency.counters([]), Counters { hits: 0, misses: 3, evictions: 1 }));
+    assert_eq!((residency.tenants(0), residency.find(0, 2)), (&[Some(1), Some(15)][..], None));
+
+    residency.resize(&[1]);
+    assert_eq!((residency.take_changes(), residency.counters([]).0.evictions), (vec![15], 2));
+}
+
+#[test]
+fn the_device_learns_of_a_victim_even_if_its_slot_is_never_filled() {
+    let mut residency = residency(1);
+    assert_eq!(residency.adopt(0, 3), Slot { pool: 0, index: 0 });
+    assert_eq!((residency.take_changes(), residency.note(0, &[1, 3, 1])), (vec![3], vec![3, 1]));
+    assert!(residency.reserve(1, &[4]).is_none());
+    residency.release();
+    drop(residency.reserve(1, &[4]).unwrap());
+    assert_eq!((residency.take_changes(), residency.published().contains(&true)), (vec![3], false));
+}
+
+#[test]
+fn pinned_layers_go_at_once_and_come_back_one_at_a_time() {
+    let mut tier = HostTier::new(None);
+    tier.pin_all((0..4).map(|layer| (layer, 10)).collect());
+    let mut fit = |room, is_refused: bool| {
+        tier.fit(room, |layer| Ok::<_, ()>((!is_refused).then_some(layer))).unwrap();
+        tier.held_bytes()
+    };
+    assert_eq!([fit(19, false), fit(99, true), fit(99, false), fit(99, false)], [10, 10, 20, 30]);
+    assert_eq!(tier.pinned(), [0, 1, 2]);
+    tier.forget();
+    assert_eq!(tier.pinned(), [0]);
+}
