@@ -13,6 +13,9 @@ use crate::simd::{F, MAX_LANES, Simd, U};
 /// Columns widened at a time: one block of the largest kind.
 pub(super) const COLS: usize = 256;
 
+/// The most tokens that [`multiply_columns`] takes at a time.
+const TOKENS: usize = 8;
+
 /// `[column][2 × LANES rows]`.
 #[repr(align(64))]
 struct Tile([f32; COLS * 2 * MAX_LANES]);
@@ -81,7 +84,10 @@ pub(super) fn multiply_in_tiles<S: Simd, const N: usize>(
             for panel in [0, S::LANES] {
                 widen(task.panel().skip(row + panel), cols.clone(), &mut ahead, &mut tile[panel..]);
             }
-            for sum in 0..N {
+            // A few tokens take all their sums in turn, while their inputs are in the first-level cache.
+            for (token, sum) in (0..tokens.len()).step_by(TOKENS).flat_map(|token| (0..N).map(move |sum| (token, sum)))
+            {
+                let (tokens, totals) = (&tokens[token..tokens.len().min(token + TOKENS)], &mut totals[token..]);
                 let columns = &tile[sum * (COLS / N) * width..][..cols.len() / N * width];
                 multiply_columns(
                     (tokens.len(), cols.len() / N, N),
