@@ -51,10 +51,15 @@ impl Scheduler {
         true
     }
 
+    /// Whether another request could run, if need be in the place of an answer that nobody reads.
+    pub(super) fn has_place(&self) -> bool {
+        self.running.len() < self.parallel || self.running.iter().any(|sequence| sequence.task.is_paused())
+    }
+
     pub(super) fn admit(&mut self) {
         let mut next = 0;
         while let Some(task) = self.waiting.get(next) {
-            if self.running.len() == self.parallel && !self.running.iter().any(|other| other.task.is_paused()) {
+            if !self.has_place() {
                 return;
             }
             if task.is_paused() || self.is_being_read(task) {

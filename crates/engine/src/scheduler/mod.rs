@@ -151,8 +151,7 @@ impl Scheduler {
     /// Looks at the inbox during a step. True if there are new requests, and a place for one.
     fn take_requests(&mut self) -> bool {
         self.deferred.extend(self.inbox.try_iter());
-        let has_place = self.running.len() < self.parallel || self.running.iter().any(|other| other.task.is_paused());
-        has_place && self.deferred.iter().any(|command| matches!(command, Command::Submit(_)))
+        self.has_place() && self.deferred.iter().any(|command| matches!(command, Command::Submit(_)))
     }
 
     /// False for the command to stop.
