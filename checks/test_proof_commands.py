@@ -71,8 +71,7 @@ def test_a_dense_model_is_audited_and_compared(twin, backend, family):
 
 def test_selftest(backend):
     result = redlite_json("selftest", *backend)
-    others = [check for check in result["checks"] if check["status"] != "pass"]
-    assert result["pass"] and all("no kernels for" in check["detail"] for check in others)
+    assert result["pass"] and all(check["status"] == "pass" for check in result["checks"])
 
 
 def test_perplexity_is_the_same_however_the_text_was_saved(twin, backend, tmp_path):

@@ -20,7 +20,7 @@ use crate::{Error, Result, harness};
 #[allow(missing_docs)]
 pub enum Status {
     Pass,
-    /// A backend of this build has no device here, or no kernels for a family.
+    /// A backend of this build has no device here.
     Skip,
     Fail,
 }
@@ -76,15 +76,10 @@ pub fn run(backends: &[&str], default_kv: KvType, load: Load) -> Vec<Outcome> {
         }
         for spec in [Spec::gpt_oss(), Spec { size: Size { index_budget: 80, ..Size::TINY }, ..Spec::qwen4exp() }] {
             let name = format!("{backend} {}", spec.architecture.name());
-            report(name, unless_refused(check(&|suite| family(suite, &spec, default_kv))));
+            report(name, check(&|suite| family(suite, &spec, default_kv)));
         }
     }
     outcomes
-}
-
-/// A backend that has run other models may still have no kernels for this one.
-fn unless_refused(finding: Result<Finding>) -> Result<Finding> {
-    finding.map_err(|error| if let Error::Refused(reason) = error { Error::Absent(reason) } else { error })
 }
 
 fn family(suite: &mut Suite, spec: &Spec, default_kv: KvType) -> Result<()> {

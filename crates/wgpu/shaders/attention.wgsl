@@ -1,51 +1,7 @@
 // Grouped-query attention, in F32.
 
-var<workgroup> head_values: array<f32, HEAD_DIM>;
-
-fn rotated(token: u32, d: u32) -> f32 {
-    if d >= ROPE_DIMS {
-        return head_values[d];
-    }
-    let pairs = ROPE_DIMS / 2u;
-    let pair = select(d % pairs, d / 2u, ROPE_ADJACENT);
-    let is_second = select(d >= pairs, d % 2u == 1u, ROPE_ADJACENT);
-    let apart = select(pairs, 1u, ROPE_ADJACENT);
-    let turn = TURNS + token * ROPE_DIMS + pair * 2u;
-    let other = head_values[select(d + apart, d - apart, is_second)];
-    return head_values[d] * floats[turn] + select(-other, other, is_second) * floats[turn + 1u];
-}
-
-fn head4(d: u32) -> vec4<f32> {
-    return vec4(head_values[d], head_values[d + 1u], head_values[d + 2u], head_values[d + 3u]);
-}
-
-// The F16 bits of the scale of 32 dimensions.
-fn block_scale(block: u32) -> u32 {
-    var top = vec4(0u);
-    @each 8 top = max(top, magnitudes(head4(min(block * 32u, HEAD_DIM - 32u) + 4u * $)));
-    let is_finite = all(top < vec4(INFINITY_BITS));
-    return select(0x7e00u, pack2x16float(vec2(min(largest(top) / 127.0, MOST_HALF), 0.0)), is_finite);
-}
-
-fn store_unit(page: u32, side: u32, key: u32, unit: u32) {
-    let at = unit_word(page, side, key, unit);
-    let x = mat2x4(head4(unit * 8u), head4(unit * 8u + 4u));
-    if UNIT_WORDS == 2u {
-        let bits = block_scale(unit / 4u);
-        let scale = max(unpack2x16float(bits).x, 1e-30);
-        @each 2 memory[at + $] = pack4xI8(vec4<i32>(round(clamp(x[$] / scale, vec4(-127.0), vec4(127.0)))));
-        if unit % 8u == 0u {
-            memory[scale_word(page, side, key, unit)] = bits | (block_scale(unit / 4u + 1u) << 16u);
-        }
-    } else if UNIT_WORDS == 4u {
-        memory_quads[at / 4u] = halves8(within_half(x[0]), within_half(x[1]));
-    } else {
-        @each 2 memory_quads[at / 4u + $] = bitcast<vec4<u32>>(x[$]);
-    }
-}
-
 // A workgroup for each head of queries, keys or values, and each token. It norms and turns queries where they are,
-// and stores keys and values. `at.x` and `at.y` are the weights of the two norms, or 0 without them.
+// and stores keys and values, unless they are a window's. `at.x` and `at.y` are the weights of the two norms.
 @compute @workgroup_size(HEAD_DIM)
 fn prepare(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     if halted() {
@@ -54,28 +10,17 @@ fn prepare(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index
     let token = id.y;
     let at = PROJECTED + token * STRIDE + id.x * HEAD_DIM + thread;
     let side = select(KEYS, VALUES, id.x >= HEADS + KV_HEADS);
-    let norm = select(args.at.y, args.at.x, id.x < HEADS);
     let position = position_of(token);
-    let page = page_of(token, position / 64u, id.x % KV_HEADS);
+    let sheet = head_sheet(place_of_page(token, position), side, id.x % KV_HEADS);
     var value = floats[at];
     if side == KEYS {
-        if norm != 0u {
-            let weight = dense_float(norm, thread);
-            value *= rms_factor(workgroup_sum(thread, HEAD_DIM, value * value), HEAD_DIM) * weight;
-        }
-        head_values[thread] = value;
-        workgroupBarrier();
-        value = rotated(token, thread);
-        workgroupBarrier();
+        let norm = select(args.at.y, args.at.x, id.x < HEADS);
+        value = norm_and_turn(thread, HEAD_DIM, value, norm, TURNS + token * ROPE_DIMS);
     }
-    if id.x < HEADS {
-        floats[at] = value * SCORE_SCALE;
-        return;
-    }
-    head_values[thread] = value;
-    workgroupBarrier();
-    if thread < UNITS {
-        store_unit(page, side, position % 64u, thread);
+    if id.x < HEADS || WINDOW != 0u {
+        floats[at] = value * select(1.0, SCORE_SCALE, id.x < HEADS);
+    } else {
+        store_head(thread, sheet, position % 64u, value);
     }
 }
 
@@ -91,7 +36,7 @@ fn query_four(at: u32, first: u32) -> vec4<f32> {
 }
 
 // A thread's quarter of the products of one key with the queries.
-fn score_share(page: u32, thread: u32) {
+fn score_share(page: Page, thread: u32) {
     var sums = mat2x4<f32>();
     @each HEAD_DIM/32 as i {
         let unit = thread / 64u * (UNITS / 4u) + i;
@@ -107,8 +52,8 @@ fn score_share(page: u32, thread: u32) {
 @compute @workgroup_size(256)
 fn attend(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let token = args.first + id.y;
-    let len = position_of(token) + 1u;
-    if halted() || id.z * 64u >= len {
+    let len = seen_by(token);
+    if halted() || !has_work(id.z, len) {
         return;
     }
     let first_head = id.x * TOGETHER;
@@ -119,7 +64,7 @@ fn attend(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index)
     var top = LOWEST;
     var total = 0.0;
     var sum = mat2x4<f32>();
-    for (var number = id.z; number * 64u < len; number += args.at.x) {
+    for (var number = first_page(token) + id.z; number * 64u < len; number += args.at.x) {
         let page = page_of(token, number, first_head / (HEADS / KV_HEADS));
         let count = min(64u, len - number * 64u);
         workgroupBarrier();
@@ -129,7 +74,7 @@ fn attend(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index)
         var score = vec4(LOWEST);
         if thread < 128u {
             let at = side * 256u + thread % 64u;
-            if thread % 64u < count {
+            if is_seen(number * 64u + thread % 64u, len - 1u) {
                 score = (shares[at] + shares[at + 64u]) + (shares[at + 128u] + shares[at + 192u]);
             }
             scores[thread] = score;
@@ -171,10 +116,15 @@ fn attend(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index)
     }
 }
 
+fn put_in_ring(token: u32, col: u32) {
+    @each 2 memory[ring_side(position_of(token), $) + col] = bitcast<u32>(floats[projected_side(token, $) + col]);
+}
+
 // Each split's maximum and total weight.
 var<workgroup> ends: array<vec2<f32>, MOST_SPLITS>;
 
-// A workgroup for each query head and token. It joins the splits, and applies the gate if `at.y` says so.
+// A workgroup for each query head and token. It joins the splits, with the sinks at `at.y` unless that is 0, and applies
+// the gate. With a window the token then enters the ring, in the place of one that no later token sees.
 @compute @workgroup_size(HEAD_DIM)
 fn join(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     if halted() {
@@ -182,18 +132,25 @@ fn join(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     }
     let token = args.first + id.y;
     let d = id.x * HEAD_DIM + thread;
-    let gate = floats[PROJECTED + token * STRIDE + QUERY_WIDTH + 2u * KV_WIDTH + d];
-    let splits = min(args.at.x, position_of(token) / 64u + 1u);
+    var gate = 1.0;
+    if IS_GATED {
+        gate = sigmoid(floats[PROJECTED + token * STRIDE + QUERY_WIDTH + 2u * KV_WIDTH + d]);
+    }
+    let sink = select(LOWEST, dense_float(args.at.y, id.x * u32(args.at.y != 0u)), args.at.y != 0u);
+    if WINDOW != 0u && id.x < KV_HEADS && rest_of_span(token) <= RING {
+        put_in_ring(token, d);
+    }
+    let splits = select(min(args.at.x, (seen_by(token) + 63u) / 64u), args.at.x, WINDOW != 0u);
     for (var split = thread; split < splits; split += HEAD_DIM) {
         let at = partial_of(token, split, id.x) + HEAD_DIM;
         ends[split] = vec2(floats[at], floats[at + 1u]);
     }
     workgroupBarrier();
-    var top = LOWEST;
+    var top = sink;
     for (var split = 0u; split < splits; split++) {
         top = max(top, ends[split].x);
     }
-    var total = 0.0;
+    var total = exp(max(sink - top, -100.0));
     var sum = 0.0;
     for (var first = 0u; first < splits; first += 8u) {
         @each 8 as i {
@@ -203,5 +160,14 @@ fn join(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
             sum += weight * floats[partial_of(token, split, id.x) + thread];
         }
     }
-    floats[MIXED + token * QUERY_WIDTH + d] = sum / total * select(1.0, sigmoid(gate), args.at.y != 0u);
+    floats[MIXED + token * QUERY_WIDTH + d] = sum / total * gate;
+}
+
+// A thread for each dimension of the keys and values, and each token from `first` on, of which there are no more than
+// a ring has places. It puts them in a snapshot's.
+@compute @workgroup_size(64)
+fn enter(@builtin(global_invocation_id) id: vec3<u32>) {
+    if !halted() && id.x < KV_WIDTH {
+        put_in_ring(args.first + id.y, id.x);
+    }
 }

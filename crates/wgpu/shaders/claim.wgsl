@@ -27,7 +27,7 @@ fn rank_of(pair: u32) -> u32 {
     return rank;
 }
 
-// Writes the experts whose rank is `fetched` or more, all weights, and the residual stream.
+// Writes the experts whose rank is `fetched` or more, all weights, and the block's input.
 fn hand_over(thread: u32, fetched: u32) {
     let pairs = args.count * TOP_K;
     var sum = 0u;
@@ -36,7 +36,7 @@ fn hand_over(thread: u32, fetched: u32) {
         if i < pairs {
             word = select(ABSENT, missing[i], rank_of(i) >= fetched);
         } else {
-            word = bitcast<u32>(floats[select(RESIDUAL + i - 2u * pairs, ROUTE_WEIGHTS + i - pairs, i < 2u * pairs)]);
+            word = bitcast<u32>(floats[select(INPUT + i - 2u * pairs, ROUTE_WEIGHTS + i - pairs, i < 2u * pairs)]);
         }
         mail[HANDOVER + 2u + i] = word;
         sum += mixed(word, i);

@@ -1,4 +1,4 @@
-// Waits for the CPU's part of a block's experts, `at.x` looks at most, and adds it to the residual stream. Without it
+// Waits for the CPU's part of a block's experts, `at.x` looks at most, and adds it at BRANCH. Without it
 // the step halts, and the host then brings those experts to the card.
 
 // One workgroup.
@@ -13,7 +13,7 @@ fn collect(@builtin(local_invocation_index) thread: u32) {
         return;
     }
     for (var i = thread; i < len; i += THREADS) {
-        floats[RESIDUAL + i] += bitcast<f32>(ints[COLLECTED + i]);
+        floats[BRANCH + i] += bitcast<f32>(ints[COLLECTED + i]);
     }
     for (var pair = thread; pair < args.count * TOP_K; pair += THREADS) {
         if slot_of(ints[CHOSEN + pair], 0u) == ABSENT && ints[LANDED + pair] == ABSENT {

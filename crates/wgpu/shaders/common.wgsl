@@ -12,7 +12,7 @@ struct Args {
     count: u32,
     // If not 0: what to write at HALT on meeting an expert that is not in the cache.
     ticket: u32,
-    // A MoE block's number among those, or the word at which a DeltaNet's part of a state starts.
+    // A MoE block's number among those, or the word at which a block's part of a state starts.
     place: u32,
 }
 
@@ -36,6 +36,8 @@ var<immediate> args: Args;
 const ABSENT = 0xffffffffu;
 const INFINITY_BITS = 0x7f800000u;
 const MOST_HALF = 65504.0;
+// Of all of a token's residual streams.
+const WIDTH = STREAMS * HIDDEN;
 
 // Whether an earlier dispatch has missed an expert. Nothing may change from then until the host has fetched it.
 fn halted() -> bool {
@@ -48,6 +50,24 @@ fn halted() -> bool {
 
 fn dense_float(at: u32, index: u32) -> f32 {
     return bitcast<f32>(dense[at / 4u + index]);
+}
+
+// `index` is a multiple of 4.
+fn dense_floats4(at: u32, index: u32) -> vec4<f32> {
+    return bitcast<vec4<f32>>(dense_quads[at / 16u + index / 4u]);
+}
+
+// Adds a number of a block's result to each of a token's residual streams, through its gate, and then `more`.
+fn inject(token: u32, col: u32, value: f32, more: f32) {
+    var sums: array<f32, STREAMS>;
+    @each STREAMS as stream {
+        var gate = 1.0;
+        if STREAMS > 1u {
+            gate = floats[STREAM_GATES + token * STREAMS + stream];
+        }
+        sums[stream] = floats[RESIDUAL + token * WIDTH + stream * HIDDEN + col] + value * gate;
+    }
+    @each STREAMS floats[RESIDUAL + token * WIDTH + $ * HIDDEN + col] = sums[$] + more;
 }
 
 // The byte address of an expert's gate, up or down matrix, or ABSENT.
@@ -84,6 +104,10 @@ fn sum4(v: vec4<f32>) -> f32 {
 // Metal's arithmetic assumes that there are no infinities.
 fn sigmoid(x: f32) -> f32 {
     return 1.0 / (1.0 + exp(min(-x, 80.0)));
+}
+
+fn sigmoid4(x: vec4<f32>) -> vec4<f32> {
+    return vec4(sigmoid(x.x), sigmoid(x.y), sigmoid(x.z), sigmoid(x.w));
 }
 
 fn silu(x: f32) -> f32 {

@@ -145,13 +145,5 @@ fn gate(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     let value = floats[at];
     let z = floats[PROJECTED + id.y * STRIDE + CHANNELS + id.x * DIM + thread];
     let weight = dense_float(args.at.w, thread);
-    floats[at] = value * rms_factor(workgroup_sum(thread, DIM, value * value), DIM) * weight * silu(z);
-}
-
-// Copies a block's part of the state that is bound in place of the dense weights.
-@compute @workgroup_size(256)
-fn snapshot(@builtin(global_invocation_id) id: vec3<u32>) {
-    if !halted() && id.x < STATE_LEN {
-        memory[args.place + id.x] = dense[args.place + id.x];
-    }
+    floats[at] = value * rms_factor(workgroup_sum(thread, DIM, value * value), DIM) * weight * OUTPUT_GATE(z);
 }

@@ -1,4 +1,4 @@
-// Decodes the embedding rows that the host has gathered, one for each token.
+// Decodes the rows of a table that the host has gathered, one for each token, into `part.rows` copies.
 
 fn store16(token: u32, col: u32, values: mat4x4<f32>) {
     for (var i = 0u; i < 16u; i++) {
@@ -8,7 +8,9 @@ fn store16(token: u32, col: u32, values: mat4x4<f32>) {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    run_part(0u, id.x, thread, 0u);
+    if !halted() {
+        run_part(0u, id.x, thread, 0u);
+    }
 }
 
 fn work(block: u32, token: u32, thread: u32, subgroup: u32) {
@@ -16,7 +18,9 @@ fn work(block: u32, token: u32, thread: u32, subgroup: u32) {
     workgroupBarrier();
     for (var g = thread; g < part.cols / 32u; g += THREADS) {
         let w = group_at(part.weights + token * part.row_bytes, g);
-        store16(args.first + token, g * 32u, decoded(w.low, w.scale.x, w.offset.x));
-        store16(args.first + token, g * 32u + 16u, decoded(w.high, w.scale.y, w.offset.y));
+        for (var copy = 0u; copy < part.rows; copy++) {
+            store16(args.first + token, copy * part.cols + g * 32u, decoded(w.low, w.scale.x, w.offset.x));
+            store16(args.first + token, copy * part.cols + g * 32u + 16u, decoded(w.high, w.scale.y, w.offset.y));
+        }
     }
 }

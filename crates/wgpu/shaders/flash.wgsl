@@ -30,20 +30,14 @@ var<workgroup> moved_at: array<atomic<u32>, 4>;
 @cells weights
 
 // Stages 64 dimensions of a page as [key][dimension], with zeros past its `count` keys.
-fn stage(page: u32, side: u32, chunk: u32, count: u32, thread: u32) {
+fn stage(page: Page, side: u32, chunk: u32, count: u32, thread: u32) {
     var units: array<vec4<u32>, 512u / THREADS>;
     var places: array<u32, 512u / THREADS>;
     @each 512/THREADS as round {
         let i = thread + round * THREADS;
         let key = select(i / 8u, i % 64u, side == KEYS);
         let unit = select(i % 8u, i / 64u, side == KEYS);
-        if UNIT_WORDS == 4u {
-            units[round] = memory_quads[unit_word(page, side, key, chunk * 8u + unit) / 4u];
-        } else {
-            let x = load_unit(page, side, key, chunk * 8u + unit);
-            units[round] = halves8(x[0], x[1]);
-        }
-        units[round] = select(vec4(0u), units[round], key < count);
+        units[round] = select(vec4(0u), load_halves(page, side, key, chunk * 8u + unit), key < count);
         places[round] = key * 72u + unit * 8u;
     }
     workgroupBarrier();
@@ -62,8 +56,7 @@ fn row_of_quarters(row: u32) -> vec4<f32> {
 
 // The length of the run that a token leads, or 0. Runs start with a span, and at every multiple of RUN.
 fn run_of(token: u32) -> u32 {
-    let extent = ints[TOKENS + token * 3u + 2u];
-    return select(0u, min(RUN - token % RUN, extent / 2u), extent % 2u == 1u || token % RUN == 0u);
+    return select(0u, min(RUN - token % RUN, rest_of_span(token)), starts_span(token) || token % RUN == 0u);
 }
 
 // A workgroup for each TOGETHER query heads of one KV head, each token, and each of `at.x` splits of its pages. Only
@@ -73,11 +66,12 @@ fn flash(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) 
          @builtin(subgroup_id) subgroup: u32) {
     let token = args.first + id.y;
     let run = run_of(token);
-    let position = position_of(token);
+    let position = seen_by(token) - 1u;
     let len = position + run;
-    if halted() || run == 0u || id.z * 64u >= len {
+    if halted() || run == 0u || !has_work(id.z, len) {
         return;
     }
+    let start = first_page(token) + id.z;
     let first_head = id.x * TOGETHER;
     let rows = run * TOGETHER;
     @each SIDE*2*HEAD_DIM/8/THREADS as round {
@@ -92,7 +86,7 @@ fn flash(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) 
     for (var i = thread; i < SIDE * SIDE; i += THREADS) {
         scores[i] = 0.0;
     }
-    atomicStore(&moved_at[0], id.z);
+    atomicStore(&moved_at[0], start);
     workgroupBarrier();
     let zeros = coopLoadT<Sum>(&scores[0], SIDE);
     var sums: array<Sum, HEAD_DIM / 64u * 2u * ACROSS>;
@@ -102,7 +96,7 @@ fn flash(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) 
     let row = thread / 4u;
     var top = LOWEST;
     var total = 0.0;
-    for (var number = id.z; number * 64u < len; number += args.at.x) {
+    for (var number = start; number * 64u < len; number += args.at.x) {
         let page = page_of(token, number, first_head / (HEADS / KV_HEADS));
         let count = len - number * 64u;
         var products: array<Sum, 2u * ACROSS>;
@@ -131,8 +125,8 @@ fn flash(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) 
             let first_key = number * 64u + thread % 4u * 16u;
             let last_seen = position + min(row, rows - 1u) / TOGETHER;
             @each 16 as n {
-                own[n / 4u][n % 4u] =
-                    select(LOWEST, scores[row * SCORE_PITCH + thread % 4u * 16u + n], first_key + n <= last_seen);
+                let score = scores[row * SCORE_PITCH + thread % 4u * 16u + n];
+                own[n / 4u][n % 4u] = select(LOWEST, score, is_seen(first_key + n, last_seen));
             }
             let highest = max(max(own[0], own[1]), max(own[2], own[3]));
             quarters[thread] = max(max(highest.x, highest.y), max(highest.z, highest.w));
@@ -157,7 +151,7 @@ fn flash(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) 
 
         @each HEAD_DIM/64 as chunk {
             stage(page, VALUES, chunk, count, thread);
-            if number != id.z && atomicLoad(&moved_at[0]) == number {
+            if number != start && atomicLoad(&moved_at[0]) == number {
                 if multiplies {
                     @each 32/SIDE as n {
                         coopStoreT(sums[chunk * 2u * ACROSS + n], &scores[place_of(n, subgroup)], SCORE_PITCH);
@@ -199,7 +193,7 @@ fn flash(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) 
     }
     if row < rows && thread % 4u == 0u {
         let at = partial_of(token + row / TOGETHER, id.z, first_head + row % TOGETHER) + HEAD_DIM;
-        floats[at] = top;
+        floats[at] = top - LIFT;
         floats[at + 1u] = sum4(row_of_quarters(row));
     }
 }

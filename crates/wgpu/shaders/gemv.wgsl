@@ -2,6 +2,9 @@
 //
 // A workgroup stages CHUNK groups of the input. LANES threads share a row, and each takes ROWS rows through its groups.
 // For integer dot products, 16 inputs become 16-bit multiples of a scale, held as their high and their low bytes.
+//
+// With SLICES, each stream of the input is multiplied alone by its columns. With OUTPUT_MIXED, a thread's rows are those
+// of one column of four streams. Both are for `hyper.wgsl`.
 
 const BLOCK_ROWS = THREADS / LANES * ROWS;
 // Vectors for a group. The number is odd, so that neighbouring lanes read different banks.
@@ -19,11 +22,11 @@ fn takes_integers() -> bool {
 }
 
 // Stages 16 inputs, and gives the sum of their squares before the norm's weights.
-fn stage(row: u32, col: u32, place: u32) -> f32 {
+fn stage(row: u32, col: u32, slice: u32, place: u32) -> f32 {
     var x: mat4x4<f32>;
     @each 4 x[$] = input4(row, col + 4u * $);
     let squares = dot16(x, x);
-    @each 4 x[$] *= norm_weights(col + 4u * $);
+    @each 4 x[$] *= norm_weights(slice * part.cols + col + 4u * $);
     var scale = 1.0;
     let at = place / 2u * STRIDE;
     if takes_integers() {
@@ -95,8 +98,14 @@ fn work(workgroup: u32, token: u32, thread: u32, subgroup: u32) {
     var block = workgroup;
     var weights = part.weights;
     var output_row = token;
+    var slice = 0u;
+    let blocks = (part.rows + BLOCK_ROWS - 1u) / BLOCK_ROWS;
+    if SLICES > 1u {
+        slice = block / blocks;
+        output_row = token * SLICES + slice;
+        block %= blocks;
+    }
     if part.is_routed {
-        let blocks = (part.rows + BLOCK_ROWS - 1u) / BLOCK_ROWS;
         output_row = token * TOP_K + block / blocks;
         block %= blocks;
         weights = expert_weights(ints[CHOSEN + output_row]);
@@ -114,18 +123,26 @@ fn work(workgroup: u32, token: u32, thread: u32, subgroup: u32) {
 
     let lane = thread % LANES;
     let row = block * BLOCK_ROWS + thread / LANES * ROWS;
-    let rows = weights + min(row + vec4(0u, 1u, 2u, 3u), vec4(part.rows - 1u)) * part.row_bytes;
+    let col = min(row / 4u, HIDDEN - 1u);
+    let own = select(row + vec4(0u, 1u, 2u, 3u), col + vec4(0u, 1u, 2u, 3u) * HIDDEN, OUTPUT_MIXED);
+    let rows = weights + min(own, vec4(part.rows - 1u)) * part.row_bytes;
+    // These are loaded first, so that nothing is left to wait for at the end.
+    let terms = terms_of(output_row, min(row + lane, part.rows - 1u));
+    var streams = vec4(0.0);
+    if OUTPUT_MIXED && lane == 0u {
+        @each 4 streams[$] = normed4(part.output, token, own[$] / 4u * 4u)[col % 4u];
+    }
     let groups = part.cols / 32u;
     var sums = vec4(0.0);
     var squares = 0.0;
     for (var first = 0u; first < groups; first += CHUNK) {
         let count = min(CHUNK, groups - first);
         if thread < 2u * count {
-            squares += stage(input_row(output_row), first * 32u + thread * 16u, thread);
+            squares += stage(input_row(output_row), first * 32u + thread * 16u, slice, thread);
         }
         workgroupBarrier();
         for (var g = lane; g < count; g += LANES) {
-            sums += multiply(rows, first + g, g);
+            sums += multiply(rows, slice * groups + first + g, g);
         }
         if first + CHUNK < groups {
             workgroupBarrier();
@@ -144,14 +161,23 @@ fn work(workgroup: u32, token: u32, thread: u32, subgroup: u32) {
         addends[thread] = squares;
     }
     workgroupBarrier();
-    if lane < ROWS && row + lane < part.rows {
+    if OUTPUT_MIXED {
+        if lane == 0u && row < part.rows {
+            @each 7 sums += partial[thread + 1u + $];
+            set_input(token, col, dot(streams, sigmoid4(sums * terms.x)));
+        }
+    } else if lane < ROWS && row + lane < part.rows {
         var total = 0.0;
         @each 8 total += partial[thread - lane + $][lane];
         if INPUT_NORMED {
             squares = 0.0;
             @each 16 squares += addends[$];
-            total *= rms_factor(squares, part.cols);
+            let factor = rms_factor(squares, part.cols);
+            total *= factor;
+            if SLICES > 1u && row + lane == 0u && part.output == LOWERED {
+                floats[STREAM_FACTORS + output_row] = factor;
+            }
         }
-        store(output_row, row + lane, total);
+        store_with(terms, output_row, row + lane, total);
     }
 }

@@ -18,6 +18,9 @@ struct Part {
     book_words: u32,
     // The byte address of a dense matrix, or of an expert's within its slot.
     weights: u32,
+    // Those of its scale and its biases among the dense weights, or ABSENT. Experts' are [expert] and [expert][row].
+    scale: u32,
+    bias: u32,
 }
 
 var<private> part: Part;
@@ -37,7 +40,13 @@ fn input_row(output_row: u32) -> u32 {
 
 // The activations, of which the host names one.
 fn swiglu(gate: vec4<f32>, up: vec4<f32>) -> vec4<f32> {
-    return up * vec4(silu(gate.x), silu(gate.y), silu(gate.z), silu(gate.w));
+    return up * (gate * sigmoid4(gate));
+}
+
+// What is not a number stays so.
+fn clamped_swiglu(gate: vec4<f32>, up: vec4<f32>) -> vec4<f32> {
+    let g = select(gate, vec4(LIMIT), gate > vec4(LIMIT));
+    return g * sigmoid4(SLOPE * g) * (select(up, sign(up) * LIMIT, abs(up) > vec4(LIMIT)) + 1.0);
 }
 
 fn no_activation(gate: vec4<f32>, up: vec4<f32>) -> vec4<f32> {
@@ -50,6 +59,13 @@ fn input4(row: u32, col: u32) -> vec4<f32> {
         let at = part.input + row * 2u * part.cols + col;
         return ACTIVATION(floats4(at), floats4(at + part.cols));
     }
+    if INPUT_STREAMS {
+        return normed4(part.input, row, col);
+    }
+    if INPUT_LOWERED {
+        let low = lowered4(row, col);
+        return low * sigmoid4(low);
+    }
     if INPUT_PICKED {
         return floats4(part.input + ints[OUTPUTS + row] * part.cols + col);
     }
@@ -58,18 +74,38 @@ fn input4(row: u32, col: u32) -> vec4<f32> {
 
 fn norm_weights(col: u32) -> vec4<f32> {
     if INPUT_NORMED {
-        return bitcast<vec4<f32>>(dense_quads[args.more.w / 16u + col / 4u]);
+        return dense_floats4(args.more.w, col);
     }
     return vec4(1.0);
 }
 
-fn store(row: u32, index: u32, value: f32) {
-    let at = part.output + row * part.output_stride + index;
-    if OUTPUT_ADDED {
-        floats[at] += value * OUTPUT_SCALE;
-    } else {
-        floats[at] = value * OUTPUT_SCALE;
+// What a result is multiplied by, and what is then added to it.
+fn terms_of(row: u32, index: u32) -> vec2<f32> {
+    var terms = vec2(1.0, 0.0);
+    var expert = 0u;
+    if (HAS_SCALES || HAS_BIASES) && part.is_routed {
+        expert = ints[CHOSEN + row];
     }
+    if HAS_SCALES && part.scale != ABSENT {
+        terms.x = dense_float(part.scale, expert);
+    }
+    if HAS_BIASES && part.bias != ABSENT {
+        terms.y = dense_float(part.bias, expert * part.rows + index);
+    }
+    return terms * OUTPUT_SCALE;
+}
+
+fn store_with(terms: vec2<f32>, row: u32, index: u32, product: f32) {
+    let value = select(product * terms.x, product * terms.x + terms.y, HAS_BIASES);
+    if OUTPUT_ADDED {
+        inject(row, part.output - RESIDUAL + index, value, 0.0);
+    } else {
+        floats[part.output + row * part.output_stride + index] = value;
+    }
+}
+
+fn store(row: u32, index: u32, product: f32) {
+    store_with(terms_of(row, index), row, index, product);
 }
 
 fn floats16(a: vec4<u32>, b: vec4<u32>, c: vec4<u32>, d: vec4<u32>) -> mat4x4<f32> {

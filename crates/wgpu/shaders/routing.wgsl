@@ -128,14 +128,13 @@ fn sort(@builtin(local_invocation_index) thread: u32) {
     }
 }
 
-// A thread for each float of the residual stream. Unless `at.x` is 0, the dense weights are a direction to steer by.
+// A thread for each float of a residual stream. Unless `at.x` is 0, the dense weights are a direction to steer by.
 @compute @workgroup_size(64)
 fn combine(@builtin(global_invocation_id) id: vec3<u32>) {
     if halted() || id.x >= HIDDEN {
         return;
     }
     let token = id.y;
-    let residual = floats[RESIDUAL + token * HIDDEN + id.x];
     var steering = 0.0;
     if args.at.x != 0u {
         steering = dense_float(0u, id.x);
@@ -150,5 +149,9 @@ fn combine(@builtin(global_invocation_id) id: vec3<u32>) {
         let weight = floats[ROUTE_WEIGHTS + pair];
         sum += weight * select(floats[ROUTED_OUTER + pair * HIDDEN + id.x], 0.0, LANDING && weight == 0.0);
     }
-    floats[RESIDUAL + token * HIDDEN + id.x] = residual + sum * BLOCK_SCALE + steering;
+    sum *= BLOCK_SCALE;
+    if LANDING && STREAMS > 1u {
+        sum += floats[BRANCH + token * HIDDEN + id.x];
+    }
+    inject(token, id.x, sum, steering);
 }

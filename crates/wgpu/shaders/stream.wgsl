@@ -1,6 +1,7 @@
-// Kernels that depend on no block's shape: the start of a step of the MTP head, steering, and the end of any step.
+// Kernels that depend on no block's shape: the start of a step of the MTP head, steering, snapshots, and the end of
+// any step.
 
-// A workgroup for each token. It puts the embedding, normed by the weights at `at.x`, beside the last hidden state.
+// A workgroup for each residual stream. It puts the embedding, normed by the weights at `at.x`, beside the last hidden state.
 @compute @workgroup_size(256)
 fn pair(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     let row = id.x * HIDDEN;
@@ -15,11 +16,11 @@ fn pair(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     }
 }
 
-// A thread for each float of the residual stream. The dense weights are the direction.
+// A thread for each float of a token's residual streams, and each token. The dense weights are the direction.
 @compute @workgroup_size(64)
 fn steer(@builtin(global_invocation_id) id: vec3<u32>) {
-    if !halted() && id.x < HIDDEN {
-        floats[RESIDUAL + id.y * HIDDEN + id.x] += dense_float(0u, id.x);
+    if !halted() && id.x < WIDTH {
+        floats[RESIDUAL + id.y * WIDTH + id.x] += dense_float(0u, id.x % HIDDEN);
     }
 }
 
@@ -42,6 +43,14 @@ fn peaks(@builtin(global_invocation_id) id: vec3<u32>) {
     }
     let at = LOGITS + args.count * VOCAB + id.y * COLUMNS + id.x;
     floats[at] = bitcast<f32>(select(bitcast<u32>(peak), bits, bits >= INFINITY_BITS));
+}
+
+// Copies `count` words of the state that is bound in place of the dense weights.
+@compute @workgroup_size(256)
+fn snapshot(@builtin(global_invocation_id) id: vec3<u32>) {
+    if !halted() && id.x < args.count {
+        memory[args.place + id.x] = dense[args.place + id.x];
+    }
 }
 
 // Ends every pass, so that the host can tell whether all have run.

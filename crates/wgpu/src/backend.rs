@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use redlite_backend::{
     Backend, Draw, Drawn, ExpertStats, Held, Memory, Options, PACED_TOKENS, PageId, Plan, Progress, Result, StateId,
-    Step, StepLayout,
+    Step, StepLayout, TableReader,
 };
 use redlite_model::{Model, Op};
 use wgpu::BindGroup;
@@ -39,8 +39,11 @@ pub struct Wgpu {
     weights: Weights,
     /// One for each image of the weights.
     groups: Vec<BindGroup>,
-    /// The embedding rows of a step's tokens.
-    embedded: (Buffer, BindGroup),
+    /// A step's rows of the embedding, and of a table of n-grams.
+    gathered: (Buffer, BindGroup),
+    table: Option<TableReader>,
+    /// Those of the embedding and of that table.
+    scales: [f32; 2],
     /// The buffers of those weights, then others that only bind groups name.
     buffers: Vec<Buffer>,
     bindings: Bindings,
@@ -117,24 +120,27 @@ impl Wgpu {
 
         let words = |count: usize| gpu.buffer(4 * count as u64);
         let (floats, ints, packed) = (words(scratch.floats)?, words(scratch.ints)?, words(scratch.packed)?);
-        let (unused, embedded) = (words(0)?, gpu.buffer(scratch.embedded)?);
+        let (unused, gathered) = (words(0)?, gpu.buffer(scratch.gathered)?);
         gpu.wait()?;
         let (library, working) = (Library::new(model, &scratch, variant), [&floats, &ints, &packed, &tables]);
-        let embedded_group = bindings.weights(&embedded, None);
-        let always = [bindings.scratch(working), embedded_group.clone(), bindings.memory(&unused)];
+        let gathered_group = bindings.weights(&gathered, None);
+        let always = [bindings.scratch(working), gathered_group.clone(), bindings.memory(&unused)];
         let pipelines = Pipelines::new(&bindings, library, always);
         held.extend([packed, unused]);
+        let table_scale = model.ngrams().map_or(Ok(1.0), |ngrams| ngrams.table.read_scale(&model.file))?;
 
         Ok(Self {
             model: model.clone(),
             conversations: Conversations::new(sizes, plan.capacity.state_budget, bindings.clone()),
             runner: Runner::new(gpu, pipelines, experts, [floats, ints], model, scratch.clone())?,
-            frequencies: scratch.turns.iter().map(|(rope, _)| rope.frequencies()).collect(),
+            frequencies: scratch.turns.iter().map(|(turns, _)| turns.rope.frequencies()).collect(),
             plan,
             scratch,
             weights,
             groups,
-            embedded: (embedded, embedded_group),
+            gathered: (gathered, gathered_group),
+            table: TableReader::new(model)?,
+            scales: [model.embedding.read_scale(&model.file)?, table_scale],
             buffers: held,
             planned,
             limit: u64::MAX,
@@ -148,9 +154,21 @@ impl Wgpu {
     }
 
     fn recorder(&mut self) -> Recorder<'_> {
-        let Self { model, scratch, weights, groups, conversations, step, program, .. } = self;
+        let Self { model, scratch, weights, groups, gathered: (_, gathered), conversations, step, program, .. } = self;
         let (pipelines, tokens, most_gemm_work) = (&mut self.runner.pipelines, step.tokens(), self.most_gemm_work);
-        Recorder { model, scratch, weights, groups, conversations, step, pipelines, program, tokens, most_gemm_work }
+        Recorder {
+            model,
+            scratch,
+            weights,
+            groups,
+            gathered,
+            conversations,
+            step,
+            pipelines,
+            program,
+            tokens,
+            most_gemm_work,
+        }
     }
 
     /// Whether a block is a mixture of experts that takes the next one's steering along, which saves a dispatch.
@@ -164,7 +182,10 @@ impl Wgpu {
         let is_moe = matches!(self.model.blocks[block].op, Op::Moe(_));
         let landing = is_moe.then(|| self.runner.experts.landing(self.model.moe_index(block))).flatten();
         let prefetches = self.runner.experts.prefetches(self.step.tokens());
-        let mut recorder = self.recorder();
+        let (table_scale, mut recorder) = (self.scales[1], self.recorder());
+        if !is_moe {
+            recorder.read_streams(block);
+        }
         match &recorder.model.blocks[block].op {
             Op::Attention(attention) => recorder.attention(block, attention),
             Op::DeltaNet(net) => recorder.delta_net(block, &net.shape),
@@ -174,7 +195,7 @@ impl Wgpu {
                 recorder.experts(block, moe, landing, next);
                 recorder.combine(block, steers);
             }
-            Op::NGrams(_) => unreachable!("the plan refuses such a model"),
+            Op::NGrams(ngrams) => recorder.ngrams(block, ngrams, table_scale),
             Op::Steer(_) if is_done => {}
             Op::Steer(_) => recorder.steer(block),
         }
@@ -208,6 +229,7 @@ impl Backend for Wgpu {
 
     fn begin(&mut self, step: &Step) -> Result<()> {
         self.runner.recover()?;
+        self.table.iter_mut().for_each(|table| table.begin(step));
         self.fit()?;
         self.measure_link()?;
         self.runner.experts.begin(&mut self.runner.gpu, step.layout())?;
@@ -219,8 +241,14 @@ impl Backend for Wgpu {
 
     fn run(&mut self, blocks: Range<usize>) -> Result<()> {
         self.runner.finish()?;
+        // A short step starts only once all of it is recorded, so its rows of a table have until then.
+        let table = blocks.clone().find(|&block| matches!(self.model.blocks[block].op, Op::NGrams(_)));
+        let rows_are_due = if self.step.tokens() <= SHORT_STEP { table.map(|_| blocks.end - 1) } else { table };
         for block in blocks.clone() {
             self.record(block, &blocks);
+            if rows_are_due == Some(block) {
+                self.load_table_rows()?;
+            }
             let layer = |block: usize| self.model.blocks[block].layer;
             self.keep_pace(block + 1 == blocks.end || layer(block + 1) != layer(block))?;
         }
@@ -246,7 +274,7 @@ impl Backend for Wgpu {
 
     fn read_hidden(&mut self) -> Result<Vec<f32>> {
         self.flush()?;
-        match self.step.tokens() * self.model.shape.hidden {
+        match self.step.tokens() * self.model.shape.residual_width() {
             len if len == self.runner.shown_hidden => Ok(self.runner.hidden().to_vec()),
             len => self.read_floats(self.scratch.residual, len),
         }

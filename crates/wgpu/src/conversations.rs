@@ -21,7 +21,7 @@ pub struct Sizes {
     /// With the padding of its parts.
     pub page_bytes: usize,
     layout: StateLayout,
-    /// A page's parts: each attention block, and how it holds keys and values.
+    /// A page's parts: each attention block without a window, and how it holds keys and values.
     parts: Vec<(usize, PageFormat)>,
     /// Of the largest part.
     part_bytes: u64,
@@ -33,7 +33,7 @@ impl Sizes {
     pub fn new(model: &Model, kv: KvType, buffer_bytes: u64) -> Self {
         let layout = StateLayout::new(model, kv);
         let parts = model.blocks.iter().enumerate().filter_map(|(number, block)| match &block.op {
-            Op::Attention(attention) => Some((number, PageFormat::new(attention.shape, kv))),
+            Op::Attention(own) if own.shape.window.is_none() => Some((number, PageFormat::new(own, kv))),
             _ => None,
         });
         let parts: Vec<_> = parts.collect();
@@ -133,9 +133,9 @@ impl Conversations {
         &self.sizes.layout
     }
 
-    /// The pages of an attention block.
-    pub fn pages(&self, block: usize) -> &BindGroup {
-        &self.buffers[self.sizes.parts.partition_point(|part| part.0 < block)].1
+    /// The pages of a block, if it has any.
+    pub fn pages(&self, block: usize) -> Option<&BindGroup> {
+        self.sizes.parts.binary_search_by_key(&block, |part| part.0).ok().map(|part| &self.buffers[part].1)
     }
 
     /// How many pages the budget allows beside the states, and `more` states.
@@ -249,9 +249,9 @@ impl Conversations {
     }
 
     /// Of each part of a page: its block, its format, its buffer, and the byte at which it starts there.
-    fn parts(&self, page: PageId) -> impl Iterator<Item = (usize, PageFormat, &Buffer, u64)> {
+    fn parts(&self, page: PageId) -> impl Iterator<Item = (usize, &PageFormat, &Buffer, u64)> {
         let (place, parts) = (u64::from(self.place(page)), self.sizes.parts.iter().zip(&self.buffers));
-        parts.map(move |(&(block, format), (buffer, _))| (block, format, buffer, place * format.bytes()))
+        parts.map(move |((block, format), (buffer, _))| (*block, format, buffer, place * format.bytes()))
     }
 
     pub fn copy_page(&mut self, gpu: &mut Gpu, from: PageId, to: PageId) -> Result<()> {
@@ -274,8 +274,8 @@ impl Conversations {
         }
         let words: Vec<u32> = gpu.read_words(&gathered, 0, self.sizes.page_bytes / 4)?;
         let (mut values, mut rest) = (vec![0.0; self.layout().page_len()], &words[..]);
-        for &(block, format) in &self.sizes.parts {
-            values[self.layout().numbers(block)].copy_from_slice(&format.decode(rest));
+        for (block, format) in &self.sizes.parts {
+            values[self.layout().numbers(*block)].copy_from_slice(&format.decode(rest));
             rest = &rest[format.words()..];
         }
         Ok(values)

@@ -21,6 +21,12 @@ pub enum Kernel {
     DeltaNet(&'static str, ShapeId),
     /// An entry point of `attention.wgsl`.
     Attention(&'static str, ShapeId),
+    /// An entry point of `indexer.wgsl`.
+    Indexer(&'static str, ShapeId),
+    /// An entry point of `ngrams.wgsl`.
+    NGrams(&'static str, ShapeId),
+    /// An entry point of `hyper.wgsl`.
+    Hyper(&'static str),
     /// An entry point of `stream.wgsl`.
     Stream(&'static str),
     Flash(ShapeId),
@@ -36,6 +42,7 @@ impl fmt::Display for Kernel {
             Self::Routing(entry, _) | Self::DeltaNet(entry, _) | Self::Attention(entry, _) | Self::Stream(entry) => {
                 f.write_str(entry)
             }
+            Self::Indexer(entry, _) | Self::NGrams(entry, _) | Self::Hyper(entry) => f.write_str(entry),
             Self::Flash(_) => f.write_str("flash"),
             Self::Claim(_) => f.write_str("claim"),
             Self::Collect(_) => f.write_str("collect"),
@@ -99,6 +106,9 @@ pub struct Part {
     pub kind: BlockType,
     pub rows: usize,
     pub cols: usize,
+    /// In a GEMV, a stored row may have so many times `cols`. Each slice then has its own row of input and of output.
+    pub slices: usize,
+    pub terms: Terms,
     pub routed: Option<Routed>,
     pub input: usize,
     pub output: usize,
@@ -108,8 +118,16 @@ pub struct Part {
 impl Part {
     /// How many such matrices a token is multiplied by.
     pub fn uses(&self) -> usize {
-        self.routed.map_or(1, |routed| routed.top_k)
+        self.routed.map_or(self.slices, |routed| routed.top_k)
     }
+}
+
+/// Where a matrix's scale and biases are, if it has them: so many bytes before it, or for the routed experts at these
+/// addresses among the dense weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Terms {
+    pub scale: Option<u32>,
+    pub bias: Option<u32>,
 }
 
 /// One matrix of each expert that a token chose.
@@ -130,20 +148,28 @@ pub enum Prologue {
     PickAndNorm,
     /// Joins its halves, which are the results of a gate and an up matrix.
     Activate(Activation),
+    /// The norm of each residual stream alone, whose factors have been measured.
+    Streams,
+    /// What lies between the two matrices of a hyper-connection.
+    Lowered,
 }
 
 /// How a product's results are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Epilogue {
     scale_bits: u32,
+    /// Whether they are added to the residual streams.
     pub adds: bool,
+    /// Whether they gate the streams that lie at the output, whose mean becomes a block's input.
+    pub mixes: bool,
 }
 
 impl Epilogue {
     pub const STORE: Self = Self::store(1.0);
+    pub const MIX: Self = Self { mixes: true, ..Self::STORE };
 
     pub const fn store(scale: f32) -> Self {
-        Self { scale_bits: scale.to_bits(), adds: false }
+        Self { scale_bits: scale.to_bits(), adds: false, mixes: false }
     }
 
     pub fn add(scale: f32) -> Self {
@@ -155,10 +181,10 @@ impl Epilogue {
     }
 }
 
-/// Query heads that one workgroup of attention takes.
-pub fn heads_together(shape: &AttentionShape) -> usize {
+/// Query heads that one workgroup of attention takes, if it has room for `most`.
+fn heads_together(shape: &AttentionShape, most: usize) -> usize {
     let group = shape.heads / shape.kv_heads;
-    (1..=8).rev().find(|&heads| group.is_multiple_of(heads)).unwrap_or(1)
+    (1..=most).rev().find(|&heads| group.is_multiple_of(heads)).unwrap_or(1)
 }
 
 /// What the kernels of one backend are built for.
@@ -198,7 +224,16 @@ impl Variant {
     /// The tokens that one workgroup of `flash` takes, if attention of this shape can use it.
     pub fn flash_tokens(&self, shape: &AttentionShape) -> Option<usize> {
         let matrices = self.matrices.filter(|_| shape.head_dim.is_multiple_of(64))?;
-        Some(2 * matrices.side / heads_together(shape))
+        Some(2 * matrices.side / heads_together(shape, 8))
+    }
+
+    /// The query heads and the tokens of one workgroup of attention. A token that `chooses` its keys shares them with
+    /// no other.
+    pub fn attention_tiling(&self, shape: &AttentionShape, chooses: bool) -> (usize, usize) {
+        match self.flash_tokens(shape).zip(self.matrices) {
+            Some((_, matrices)) if chooses => (heads_together(shape, 2 * matrices.side), 1),
+            flash => (heads_together(shape, 8), flash.map_or(1, |flash| flash.0)),
+        }
     }
 
     /// Rows of a workgroup in a GEMM.

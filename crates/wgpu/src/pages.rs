@@ -1,16 +1,26 @@
 //! One block's part of a page as `pages.wgsl` holds it, and its conversion to and from the layout of transfers.
 
 use half::f16;
-use redlite_backend::{KvType, PAGE_TOKENS, Q8Block};
-use redlite_model::AttentionShape;
+use redlite_backend::{KvType, Q8Block, page_parts};
+use redlite_model::Attention;
 
 /// Dimensions that lie together.
 const UNIT: usize = 8;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct PageFormat {
-    shape: AttentionShape,
+    parts: Vec<Part>,
     kv: KvType,
+}
+
+/// One of [`page_parts`]: a sheet for each head.
+#[derive(Clone, Copy, Debug)]
+struct Part {
+    heads: usize,
+    rows: usize,
+    dim: usize,
+    /// Whether a sheet is `[unit][row]`.
+    by_unit: bool,
 }
 
 /// Where [`KvType::BLOCK`] dimensions of one token are held.
@@ -22,21 +32,34 @@ struct Block {
 }
 
 impl PageFormat {
-    pub fn new(shape: AttentionShape, kv: KvType) -> Self {
-        Self { shape, kv }
+    pub fn new(attention: &Attention, kv: KvType) -> Self {
+        let heads = attention.shape.kv_heads;
+        let parts = page_parts(attention).into_iter().zip([(heads, true), (heads, false), (1, false), (1, true)]);
+        let parts = parts.map(|((rows, width), (heads, by_unit))| Part { heads, rows, dim: width / heads, by_unit });
+        Self { parts: parts.collect(), kv }
     }
 
     pub fn unit_words(&self) -> usize {
         self.kv.bytes_for(UNIT) / 4
     }
 
-    /// Words for the scales of one head of one token.
-    pub fn scale_words(&self) -> usize {
-        if self.kv == KvType::Q8 { self.shape.head_dim.div_ceil(2 * KvType::BLOCK) } else { 0 }
+    /// Words for the scales of one row of a sheet.
+    fn scale_words(&self, part: Part) -> usize {
+        if self.kv == KvType::Q8 { part.dim.div_ceil(2 * KvType::BLOCK) } else { 0 }
+    }
+
+    fn sheet_words(&self, part: Part) -> usize {
+        part.rows * (part.dim / UNIT * self.unit_words() + self.scale_words(part))
+    }
+
+    /// The first word of each part, and then the end of the last.
+    pub fn starts(&self) -> Vec<usize> {
+        let words = |parts: &[Part]| parts.iter().map(|&part| part.heads * self.sheet_words(part)).sum();
+        (0..=self.parts.len()).map(|count| words(&self.parts[..count])).collect()
     }
 
     pub fn words(&self) -> usize {
-        2 * PAGE_TOKENS * self.shape.kv_heads * (self.shape.head_dim / UNIT * self.unit_words() + self.scale_words())
+        self.starts()[self.parts.len()]
     }
 
     pub fn bytes(&self) -> u64 {
@@ -44,18 +67,18 @@ impl PageFormat {
     }
 
     /// In the order of transfers.
-    fn blocks(self) -> impl Iterator<Item = Block> {
-        let (heads, blocks, units) =
-            (self.shape.kv_heads, self.shape.head_dim / KvType::BLOCK, self.shape.head_dim / UNIT);
-        (0..2 * PAGE_TOKENS * heads * blocks).map(move |index| {
-            let (row, head, block) = (index / blocks / heads, index / blocks % heads, index % blocks);
-            let (side, token) = (row / PAGE_TOKENS, row % PAGE_TOKENS);
-            let start = (side * heads + head) * (self.words() / (2 * heads));
-            let place = |unit| if side == 0 { unit * PAGE_TOKENS + token } else { token * units + unit };
-            Block {
-                units: std::array::from_fn(|i| start + place(block * KvType::BLOCK / UNIT + i) * self.unit_words()),
-                scale: 2 * (start + PAGE_TOKENS * units * self.unit_words() + token * self.scale_words()) + block,
-            }
+    fn blocks(&self) -> impl Iterator<Item = Block> {
+        self.parts.iter().zip(self.starts()).flat_map(move |(&part @ Part { heads, rows, dim, by_unit }, first)| {
+            let (blocks, units) = (dim / KvType::BLOCK, dim / UNIT);
+            (0..rows * heads * blocks).map(move |index| {
+                let (row, head, block) = (index / blocks / heads, index / blocks % heads, index % blocks);
+                let start = first + head * self.sheet_words(part);
+                let place = |unit| if by_unit { unit * rows + row } else { row * units + unit };
+                Block {
+                    units: std::array::from_fn(|i| start + place(block * KvType::BLOCK / UNIT + i) * self.unit_words()),
+                    scale: 2 * (start + rows * units * self.unit_words() + row * self.scale_words(part)) + block,
+                }
+            })
         })
     }
 

@@ -1,7 +1,7 @@
 //! What things cost on a GPU, and whether it is worth using.
 
 use redlite_backend::planner::{CacheCost, Costs, Division, Fixed, GpuMemory, Link, ScratchCost, StepSize, divide};
-use redlite_backend::{Options, Plan, Result, Split};
+use redlite_backend::{Options, Plan, Result, Split, TableReader};
 use redlite_model::Model;
 use redlite_offload::Offload;
 
@@ -25,6 +25,8 @@ const CARD_DRIVER_BYTES: u64 = 384 << 20;
 const STAGING_BYTES: u64 = 32 << 20;
 /// The router's kernel keeps two words for each expert in a workgroup's memory.
 const MOST_EXPERTS: usize = 2048;
+/// Along one axis of a grid, on every GPU.
+const MOST_WORKGROUPS: usize = 65_535;
 /// With less of the experts than this in its cache, a GPU spends longer waiting for them than a CPU computing them.
 const LEAST_USEFUL_SHARE: usize = 32;
 /// Cards with less memory than this are the slowest of their generation.
@@ -45,12 +47,6 @@ pub struct Design {
 
 impl Design {
     pub fn new(model: &Model, options: &Options, hardware: &Hardware) -> Result<Self> {
-        if model.has_scales() {
-            return Err(unavailable("it has no kernels for matrices with scale tensors".to_owned()));
-        }
-        if ["gpt-oss", "qwen4exp"].contains(&model.architecture) {
-            return Err(unavailable(format!("it has no kernels for {} models", model.architecture)));
-        }
         if model.experts_per_moe() > MOST_EXPERTS {
             return Err(unavailable(format!("the model has more than {MOST_EXPERTS} experts in a layer")));
         }
@@ -139,12 +135,16 @@ impl Costs for WgpuCosts<'_> {
     }
 
     fn scratch(&self, step: StepSize) -> Result<ScratchCost> {
+        if step.tokens * self.model.shape.residual_streams > MOST_WORKGROUPS {
+            return Err(unavailable(format!("a step of {} tokens has too many residual streams", step.tokens)));
+        }
         let scratch = self.scratch_for(step);
         check_buffer(self.hardware, scratch.largest() + BUFFER_MARGIN)?;
         let driver = if self.hardware.unified { DRIVER_BYTES } else { CARD_DRIVER_BYTES };
         let splits = !self.hardware.unified && self.largest_step == STREAMED_STEP && self.options.split != Split::Never;
         let offload = if splits { Offload::host_bytes(self.model) } else { 0 };
-        let host = driver + offload + self.staging + scratch.readback_bytes() + 4 * scratch.mail.words as u64;
+        let beside = driver + offload + TableReader::bytes(self.model, step.tokens);
+        let host = beside + self.staging + scratch.readback_bytes() + 4 * scratch.mail.words as u64;
         Ok(ScratchCost { device: scratch.bytes(), host })
     }
 

@@ -1,6 +1,9 @@
-//! Turns a step into dispatches: here its products and its two ends, and in `blocks` what lies between.
+//! Turns a step into dispatches: here its products and its two ends, and in its modules what lies between.
 
+mod attention;
 mod blocks;
+mod hyper;
+mod ngrams;
 
 use std::ops::Range;
 
@@ -10,7 +13,7 @@ use redlite_model::Model;
 use wgpu::BindGroup;
 
 use crate::conversations::Conversations;
-use crate::kernel::{Epilogue, Form, Kernel, Numbers, Part, Product, Prologue, Variant};
+use crate::kernel::{Epilogue, Form, Kernel, Numbers, Part, Product, Prologue, Terms, Variant};
 use crate::program::{Args, Dispatch, MOST_WORK, Pipelines, Program};
 use crate::scratch::{SHORT_STEP, Scratch};
 use crate::weights::{Placed, Weights};
@@ -44,16 +47,27 @@ impl Multiplication {
 /// Matrices that take one input, and whose outputs lie side by side.
 pub fn side_by_side(matrices: &[Placed], input: usize, mut output: usize, output_stride: usize) -> Vec<Operand> {
     let operand = |&placed: &Placed| {
-        let Placed { kind, rows, cols, .. } = placed;
+        let Placed { kind, rows, cols, terms, .. } = placed;
         output += rows;
-        (Part { kind, rows, cols, routed: None, input, output: output - rows, output_stride }, placed)
+        (Part { kind, rows, cols, slices: 1, terms, routed: None, input, output: output - rows, output_stride }, placed)
     };
     matrices.iter().map(operand).collect()
 }
 
 /// For a kernel that has no matrix, or only one row of it at a time.
 fn one_row(kind: BlockType, cols: usize, input: usize, output: usize) -> Vec<Part> {
-    vec![Part { kind, rows: 1, cols, routed: None, input, output, output_stride: cols }]
+    let terms = Terms::default();
+    vec![Part { kind, rows: 1, cols, slices: 1, terms, routed: None, input, output, output_stride: cols }]
+}
+
+/// Rows of a table, one for each token, and where in the floats their copies go.
+#[derive(Clone, Copy)]
+struct Rows {
+    kind: BlockType,
+    cols: usize,
+    scale: f32,
+    copies: usize,
+    output: usize,
 }
 
 /// Records dispatches for the first `tokens` rows.
@@ -63,6 +77,8 @@ pub struct Recorder<'a> {
     pub weights: &'a Weights,
     /// By [`Placed::image`].
     pub groups: &'a [BindGroup],
+    /// The rows of tables that the host has gathered.
+    pub gathered: &'a BindGroup,
     pub conversations: &'a Conversations,
     pub step: &'a StepLayout,
     pub pipelines: &'a mut Pipelines,
@@ -144,18 +160,25 @@ impl Recorder<'_> {
         self.push(Kernel::Product(form, product), operands[0].1.image, args, grid).work = work(operands, rows.len());
     }
 
-    /// Decodes embeddings, from byte `at` of the first group on, into rows of the residual stream.
-    pub fn embed(&mut self, at: usize, rows: Range<usize>) {
-        let shape = self.model.shape;
-        let parts = one_row(self.model.embedding.kind, shape.hidden, 0, self.scratch.residual);
-        let product = Product { parts, prologue: Prologue::None, epilogue: Epilogue::store(shape.scales.embedding) };
-        let args = Args { first: rows.start as u32, ..self.args(&[at as u32]) };
-        self.push(Kernel::Product(Form::Embed, product), 0, args, [rows.len(), 1, 1]);
+    /// Decodes the gathered rows of some tokens, from byte `at` on.
+    fn decode(&mut self, Rows { kind, cols, scale, copies, output }: Rows, at: usize, tokens: Range<usize>) {
+        let parts = vec![Part { rows: copies, output_stride: copies * cols, ..one_row(kind, cols, 0, output)[0] }];
+        let product = Product { parts, prologue: Prologue::None, epilogue: Epilogue::store(scale) };
+        let args = Args { first: tokens.start as u32, ..self.args(&[at as u32]) };
+        self.push(Kernel::Product(Form::Embed, product), 0, args, [tokens.len(), 1, 1]).weights = self.gathered.clone();
     }
 
-    /// Replaces the embeddings by their join with the hidden states that the host has written.
-    pub fn join(&mut self) {
+    /// Sets some tokens' residual streams to their embeddings, which are gathered from byte `at` on and have a `scale`.
+    pub fn embed(&mut self, at: usize, tokens: Range<usize>, scale: f32) {
+        let (shape, kind, output) = (self.model.shape, self.model.embedding.kind, self.scratch.residual);
+        let (scale, copies) = (scale * shape.scales.embedding, shape.residual_streams);
+        self.decode(Rows { kind, cols: shape.hidden, scale, copies, output }, at, tokens);
+    }
+
+    /// Replaces the embeddings by their join with the hidden states that the host has written, stream by stream.
+    pub fn join(mut self) {
         let (pieces, scratch) = (&self.weights.join, self.scratch);
+        self.tokens *= self.model.shape.residual_streams;
         self.push(Kernel::Stream("pair"), pieces[0].image, self.args(&[0]), [self.tokens, 1, 1]);
         let operands = side_by_side(pieces, scratch.paired, scratch.residual, self.model.shape.hidden);
         self.multiply(Multiplication::plain(operands));
@@ -163,13 +186,18 @@ impl Recorder<'_> {
 
     /// The logits and their peaks, where `tokens` counts the output rows.
     pub fn head(&mut self) {
-        let (shape, pieces) = (self.model.shape, &self.weights.head);
-        self.multiply(Multiplication {
-            prologue: Prologue::PickAndNorm,
-            norm: self.weights.head_norms[usize::from(self.step.is_mtp)],
-            epilogue: Epilogue::store(shape.scales.logits),
-            ..Multiplication::plain(side_by_side(pieces, self.scratch.residual, self.scratch.work, shape.vocab))
-        });
+        let (shape, weights, scratch) = (self.model.shape, self.weights, self.scratch);
+        let (pieces, which) = (&weights.head, usize::from(self.step.is_mtp));
+        let (norm, mut prologue) = (weights.head_norms[which], Prologue::PickAndNorm);
+        if let Some(hyper) = weights.head_hypers.get(which) {
+            let grid = [shape.residual_width().div_ceil(256), self.tokens, 1];
+            self.push(Kernel::Hyper("pick"), pieces[0].image, self.args(&[]), grid);
+            self.mix_streams(hyper, scratch.picked, norm);
+            prologue = Prologue::None;
+        }
+        let (operands, epilogue) =
+            (side_by_side(pieces, scratch.input, scratch.work, shape.vocab), Epilogue::store(shape.scales.logits));
+        self.multiply(Multiplication { prologue, norm, epilogue, ..Multiplication::plain(operands) });
         let grid = [self.scratch.columns.div_ceil(64), self.tokens, 1];
         self.push(Kernel::Stream("peaks"), pieces[0].image, self.args(&[]), grid);
         self.program.outputs = self.tokens;

@@ -62,6 +62,8 @@ pub struct Runner {
     readback: Buffer,
     scratch: Scratch,
     hidden: usize,
+    /// Of all of a token's residual streams.
+    width: usize,
     vocab: usize,
     /// Words of the residual stream that the host has, as they now are.
     pub shown_hidden: usize,
@@ -103,6 +105,7 @@ impl Runner {
             readback,
             scratch,
             hidden: model.shape.hidden,
+            width: model.shape.residual_width(),
             vocab,
             shown_hidden: 0,
             flight: None,
@@ -179,7 +182,7 @@ impl Runner {
         }
         self.pipelines.compile()?;
         // An MTP head needs the residual stream after every step.
-        let hidden = Some(tokens * self.hidden).filter(|&words| words <= self.scratch.shown_hidden).unwrap_or(0);
+        let hidden = Some(tokens * self.width).filter(|&words| words <= self.scratch.shown_hidden).unwrap_or(0);
         let logits = program.outputs * (self.vocab + self.scratch.columns);
         let showing = Showing { hidden, logits, ..self.routing(tokens) };
         self.shown_hidden = 0;

@@ -1,7 +1,7 @@
 //! Where everything lies in the working buffers. Offsets are in words, and each area suits the largest block.
 
 use redlite_backend::PAGE_TOKENS;
-use redlite_model::{AttentionShape, DeltaNetShape, Model, Op, Rope};
+use redlite_model::{Attention, DeltaNetShape, IndexerShape, Model, Op, Rope};
 
 use crate::books::BOOKS;
 use crate::kernel::Numbers;
@@ -28,6 +28,21 @@ pub const ABSENT: u32 = u32::MAX;
 const MOST_RANKED: usize = 64;
 /// The host searches this many peaks of a row of logits, and then only under the highest.
 const MOST_COLUMNS: usize = 4096;
+/// An indexer takes as many tokens at a time as have this many scores, and list this many groups.
+const MOST_GROUP_SCORES: usize = 8 << 20;
+const MOST_CHOSEN_GROUPS: usize = 1 << 20;
+
+/// A conversation's length, rounded up so that one token's dispatches are nearly always those of the last.
+pub fn rounded_length(tokens: usize) -> usize {
+    tokens.max(1024).next_power_of_two()
+}
+
+/// A rotary encoding of the first position of each group of tokens, which is given to the group's last.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Turns {
+    pub rope: Rope,
+    pub group: usize,
+}
 
 /// The most that a step may hold.
 #[derive(Clone, Copy, Debug)]
@@ -90,10 +105,17 @@ impl Mail {
 /// The layout of the `floats`, `ints`, `packed` and `tables` buffers.
 #[derive(Clone, Debug)]
 pub struct Scratch {
-    /// `[token][hidden]`.
+    /// `[token][stream][hidden]`.
     pub residual: usize,
+    /// `[token][hidden]`: a block's input, and where the CPU's part of its result is added. With one stream both are
+    /// the residual stream, and the input is yet to be normed.
+    pub input: usize,
+    pub branch: usize,
+    /// `[token][stream]`: the factor of its norm, and that of the block's result.
+    pub stream_factors: usize,
+    pub stream_gates: usize,
     /// `[token][pair][cosine, sine]` of each distinct rotary encoding.
-    pub turns: Vec<(Rope, usize)>,
+    pub turns: Vec<(Turns, usize)>,
     /// `[token][experts + 1]`; the last is the shared expert's.
     pub scores: usize,
     /// The same of the next block's router, run early.
@@ -104,17 +126,26 @@ pub struct Scratch {
     pub shared_gates: usize,
     /// By row of `packed`: what its F16 numbers have been divided by.
     pub factors: usize,
-    /// The start of the area that an MTP head's join, a mixer, an FFN, the experts and the logits use in turn.
+    /// The start of the area that an MTP head's join, a hyper-connection, each operation and the logits use in turn.
     pub work: usize,
-    /// `[token][hidden]` that an MTP head takes, and `[token][2 × hidden]` that it joins.
+    /// `[output row][stream][hidden]`.
+    pub picked: usize,
+    /// A hyper-connection's products: those of down and inject, in a short step for each stream, and those of up.
+    pub lowered: usize,
+    pub lowered_stride: usize,
+    pub rank: usize,
+    pub raised: usize,
+    /// `[token][stream][hidden]` that an MTP head takes, and `[token][stream][2 × hidden]` that it joins.
     pub previous: usize,
     pub paired: usize,
     /// `[token]` of all that a mixer projects.
     pub projected: usize,
     /// `[token][channels]` in DeltaNet; `[token][split][head][head_dim + 2]` in attention.
     pub between: usize,
-    /// `[token]` of the input of a mixer's output matrix.
+    /// `[token]` of the input of a mixer's output matrix, or of a table's rows.
     pub mixed: usize,
+    /// `[token][group]` of an indexer.
+    pub group_scores: usize,
     /// `[token][gate, up][width]`, and `[token][width]` of a short step.
     pub ffn_inner: usize,
     pub ffn_activated: usize,
@@ -155,6 +186,8 @@ pub struct Scratch {
     /// `[token][position, offset of its span's pages, extent]`, and then those lists of pages. The extent is twice the
     /// tokens from this one to its span's end, plus 1 for a span's first.
     pub tokens: usize,
+    /// `[token][top_k + 1]` of an indexer.
+    pub chosen_groups: usize,
     pub ints: usize,
 
     pub packed: usize,
@@ -164,8 +197,9 @@ pub struct Scratch {
     pub tables: usize,
     pub mail: Mail,
 
-    /// Bytes of a step's embedding rows.
-    pub embedded: u64,
+    /// Bytes of a step's embedding rows, after which come those of a table of n-grams, and of both.
+    pub table_rows: usize,
+    pub gathered: u64,
     /// Peaks in a row of logits.
     pub columns: usize,
     /// Words of all rows of logits and their peaks.
@@ -183,7 +217,7 @@ impl Scratch {
         let (mut attentions, mut nets, mut ffn_width, mut moes) = (Vec::new(), Vec::new(), 0, Vec::new());
         for block in &model.blocks {
             match &block.op {
-                Op::Attention(attention) => attentions.push(attention.shape),
+                Op::Attention(attention) => attentions.push(&**attention),
                 Op::DeltaNet(net) => nets.push(net.shape),
                 Op::Ffn(ffn) => ffn_width = ffn.width().max(ffn_width),
                 Op::Moe(moe) => moes.push(&**moe),
@@ -192,25 +226,46 @@ impl Scratch {
         }
         let (shape, n, experts) = (model.shape, limits.tokens, model.experts_per_moe());
         let top_k = most(&moes, |moe| moe.router.top_k);
-        let (pairs, mut floats, mut turns) = (n * top_k, Bump::default(), Vec::<(Rope, usize)>::new());
-        let residual = floats.take(n * shape.hidden);
-        for &AttentionShape { rope, .. } in &attentions {
-            if turns.iter().all(|known| known.0 != rope) {
-                turns.push((rope, floats.take(n * rope.dims)));
+        let (pairs, mut floats, mut turns) = (n * top_k, Bump::default(), Vec::<(Turns, usize)>::new());
+        let (streams, width, ngrams) = (shape.residual_streams, shape.residual_width(), model.ngrams());
+        let indexers = Vec::from_iter(attentions.iter().flat_map(|own| &own.indexer).map(|indexer| indexer.shape));
+        let residual = floats.take(n * width);
+        let [input, branch] = [(); 2].map(|()| if streams > 1 { floats.take(n * shape.hidden) } else { residual });
+        for attention in &attentions {
+            for group in attention.indexer.iter().map(|indexer| indexer.shape.group).chain([1]) {
+                let own = Turns { rope: attention.shape.rope, group };
+                if turns.iter().all(|known| known.0 != own) {
+                    turns.push((own, floats.take(n * own.rope.dims)));
+                }
             }
         }
-        let [scores, early_scores, route_weights, shared_gates, factors] =
-            [experts + 1, experts + 1, top_k, 1, top_k.max(1)].map(|each| floats.take(n * each));
+        let [scores, early_scores, route_weights, shared_gates, factors, stream_factors, stream_gates] =
+            [experts + 1, experts + 1, top_k, 1, top_k.max(streams), streams, streams]
+                .map(|each| floats.take(n * each));
 
-        let (mut join, mut mixer, mut ffn, mut moe) = (floats, floats, floats, floats);
-        let joined = if model.mtp.is_some() { shape.hidden } else { 0 };
+        let (mut join, mut hyper, mut mixer, mut ffn, mut moe) = (floats, floats, floats, floats, floats);
+        let joined = if model.mtp.is_some() { width } else { 0 };
         let [previous, paired] = [joined, 2 * joined].map(|each| join.take(n * each));
-        let mixed_width = most(&attentions, AttentionShape::query_width).max(most(&nets, DeltaNetShape::value_width));
-        let partials = n.max(ATTENTION_PIECES) * most(&attentions, |shape| shape.heads * (shape.head_dim + 2));
-        let stride = most(&attentions, Self::attention_stride).max(most(&nets, Self::delta_net_stride));
-        let [projected, between, mixed] =
-            [n * stride, partials.max(n * most(&nets, DeltaNetShape::channels)), n * mixed_width]
-                .map(|words| mixer.take(words));
+        let (rank, gated) = model.output_hyper.as_ref().map_or((0, 0), |hyper| (hyper.down.rows, width));
+        let lowered_stride = rank + streams.next_multiple_of(4);
+        let [picked, lowered, raised] =
+            [limits.output_rows * gated, n.max(SHORT_STEP * streams) * lowered_stride, n * gated]
+                .map(|words| hyper.take(words));
+        let (table_width, table_stride) = ngrams.map_or((0, 0), |ngrams| (ngrams.key.cols, width + shape.hidden));
+        let mixed_width = most(&attentions, |own| own.shape.query_width())
+            .max(most(&nets, DeltaNetShape::value_width))
+            .max(table_width);
+        let partials = n.max(ATTENTION_PIECES) * most(&attentions, |own| own.shape.heads * (own.shape.head_dim + 2));
+        let stride = most(&attentions, |own| Self::attention_stride(own)).max(most(&nets, Self::delta_net_stride));
+        // For one token at least.
+        let within = |limit: usize, row: usize| (n * row).min(limit.max(row));
+        let [projected, between, mixed, group_scores] = [
+            n * stride.max(table_stride),
+            partials.max(n * most(&nets, DeltaNetShape::channels)),
+            n * mixed_width,
+            within(MOST_GROUP_SCORES, most(&indexers, |indexer| rounded_length(limits.context) / indexer.group)),
+        ]
+        .map(|words| mixer.take(words));
         let [ffn_inner, ffn_activated] = [2 * n, SHORT_STEP].map(|rows| ffn.take(rows * ffn_width));
         let routed_width = most(&moes, |moe| moe.router.top_k * moe.expert_width());
         let shared_width = most(&moes, |moe| moe.shared_width());
@@ -239,10 +294,25 @@ impl Scratch {
         .map(|words| ints.take(words));
 
         let collected = ints.take(SHORT_STEP * shape.hidden.max(3 * top_k));
+        let chosen_groups = ints.take(within(MOST_CHOSEN_GROUPS, most(&indexers, |indexer| indexer.top_k + 1)));
+        let table_rows = (n * model.embedding.row_bytes()).next_multiple_of(16);
+        let table_bytes = ngrams.map_or(0, |ngrams| ngrams.table.kind.bytes_for(table_width));
 
-        let widest = [shape.hidden + joined, mixed_width, ffn_width, routed_width, shared_width];
+        let widest = [width + joined, rank, mixed_width, ffn_width, routed_width, shared_width];
         Self {
             residual,
+            input,
+            branch,
+            stream_factors,
+            stream_gates,
+            picked,
+            lowered,
+            lowered_stride,
+            rank,
+            raised,
+            group_scores,
+            chosen_groups,
+            table_rows,
             turns,
             scores,
             early_scores,
@@ -271,7 +341,7 @@ impl Scratch {
             shared_inner,
             shared_outer,
             collected,
-            floats: join.0.max(mixer.0).max(ffn.0).max(moe.0).max(floats.0 + logits),
+            floats: join.0.max(hyper.0).max(mixer.0).max(ffn.0).max(moe.0).max(floats.0 + logits),
             top_k,
             history,
             chosen,
@@ -284,14 +354,19 @@ impl Scratch {
             packed: n * widest.into_iter().fold(0, usize::max),
             slots: BOOKS.words.len(),
             tables: BOOKS.words.len() + model.routed_experts() * 3,
-            embedded: (n * model.embedding.row_bytes()) as u64,
+            gathered: (table_rows + n * table_bytes) as u64,
             logits,
         }
     }
 
     /// Where one of the model's rotary encodings has its turns.
-    pub fn turns_of(&self, rope: Rope) -> usize {
-        self.turns.iter().find(|known| known.0 == rope).expect("a block has it").1
+    pub fn turns_of(&self, turns: Turns) -> usize {
+        self.turns.iter().find(|known| known.0 == turns).expect("a block has it").1
+    }
+
+    /// The most tokens that an indexer has room for, in conversations of up to `longest`.
+    pub fn indexed_at_once(indexer: IndexerShape, longest: usize) -> usize {
+        (MOST_GROUP_SCORES / (longest / indexer.group)).min(MOST_CHOSEN_GROUPS / (indexer.top_k + 1)).max(1)
     }
 
     /// Where a MoE block leaves the experts of up to [`SHORT_STEP`] last tokens, as `[token][its own top_k]`.
@@ -304,9 +379,10 @@ impl Scratch {
         self.ranked + moe * SHORT_STEP * self.most_ranked
     }
 
-    /// A token's queries, keys, values and gates.
-    pub fn attention_stride(shape: &AttentionShape) -> usize {
-        2 * (shape.query_width() + shape.kv_width())
+    /// A token's queries, keys and values, then any gates, then an indexer's queries and key.
+    pub fn attention_stride(Attention { shape, gate, indexer, .. }: &Attention) -> usize {
+        let indexed = indexer.as_ref().map_or(0, |indexer| indexer.query.rows + indexer.key.rows);
+        shape.query_width() + 2 * shape.kv_width() + gate.as_ref().map_or(0, |gate| gate.rows) + indexed
     }
 
     /// A token's channels, z, beta and alpha.
@@ -321,7 +397,7 @@ impl Scratch {
 
     /// Bytes on the device.
     pub fn bytes(&self) -> u64 {
-        4 * (self.floats + self.ints + self.packed + self.tables) as u64 + self.embedded
+        4 * (self.floats + self.ints + self.packed + self.tables) as u64 + self.gathered
     }
 
     /// Bytes in which the host sees results: two reports of routing, the residual stream, and the logits.

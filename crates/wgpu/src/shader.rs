@@ -1,5 +1,6 @@
 //! Puts a kernel's WGSL together: constants, the shared files, and code for the formats that it meets.
 
+mod attention;
 mod shapes;
 
 use std::ops::Range;
@@ -35,7 +36,8 @@ pub struct Library {
     constants: Constants,
     /// Those with each distinct shape's own, by [`ShapeId`].
     shapes: Vec<Constants>,
-    of_block: Vec<ShapeId>,
+    /// Each block's, and that of its tokens whose keys an indexer chooses.
+    of_block: Vec<[ShapeId; 2]>,
     pub variant: Variant,
 }
 
@@ -43,23 +45,32 @@ impl Library {
     pub fn new(model: &Model, scratch: &Scratch, variant: Variant) -> Self {
         let (constants, mut shapes, mut of_block) = (shapes::of_model(model, scratch, variant), Vec::new(), Vec::new());
         for block in &model.blocks {
-            let own = shapes::of_block(block, scratch, variant, constants.clone());
-            of_block.push(ShapeId(shapes.iter().position(|known| *known == own).unwrap_or_else(|| {
-                shapes.push(own);
-                shapes.len() - 1
-            })));
+            of_block.push([false, true].map(|chooses| {
+                let own = shapes::of_block(block, scratch, variant, chooses, constants.clone());
+                ShapeId(shapes.iter().position(|known| *known == own).unwrap_or_else(|| {
+                    shapes.push(own);
+                    shapes.len() - 1
+                }))
+            }));
         }
         Self { constants, shapes, of_block, variant }
     }
 
     pub fn shape_of(&self, block: usize) -> ShapeId {
-        self.of_block[block]
+        self.of_block[block][0]
+    }
+
+    pub fn choosing_shape_of(&self, block: usize) -> ShapeId {
+        self.of_block[block][1]
     }
 
     /// Threads that share a row, and rows for each thread, in a GEMV.
     fn gemv_tiling(&self, product: &Product) -> (usize, usize) {
         let rows: usize = product.parts.iter().map(|part| part.rows * part.uses()).sum();
         let most_lanes = product.groups().next_power_of_two().clamp(8, 64);
+        if product.epilogue.mixes {
+            return (most_lanes, 4);
+        }
         // Inputs that are floats take longer to load, so more rows share them.
         let each = if self.variant.integer_dots { 2 } else { 4 };
         let tilings = GEMV_LANES.map(|lanes| (lanes.min(most_lanes), each)).into_iter();
@@ -82,12 +93,16 @@ impl Library {
         let mut constants = match *kernel {
             Kernel::Routing(_, id) | Kernel::DeltaNet(_, id) | Kernel::Attention(_, id) => self.shapes[id.0].clone(),
             Kernel::Flash(id) | Kernel::Claim(id) | Kernel::Collect(id) => self.shapes[id.0].clone(),
-            Kernel::Stream(_) | Kernel::Fetch | Kernel::Product(..) => self.constants.clone(),
+            Kernel::Indexer(_, id) | Kernel::NGrams(_, id) => self.shapes[id.0].clone(),
+            Kernel::Stream(_) | Kernel::Hyper(_) | Kernel::Fetch | Kernel::Product(..) => self.constants.clone(),
         };
         let (body, entry) = match *kernel {
             Kernel::Routing(entry, _) => (wgsl!("routing").to_owned(), entry),
             Kernel::DeltaNet(entry, _) => (wgsl!("delta_net").to_owned(), entry),
-            Kernel::Attention(entry, _) => (wgsl!("pages", "attention").to_owned(), entry),
+            Kernel::Attention(entry, _) => (wgsl!("pages", "heads", "attention").to_owned(), entry),
+            Kernel::Indexer(entry, _) => (wgsl!("pages", "heads", "indexer").to_owned(), entry),
+            Kernel::NGrams(entry, _) => (wgsl!("ngrams").to_owned(), entry),
+            Kernel::Hyper(entry) => (wgsl!("hyper").to_owned(), entry),
             Kernel::Stream(entry) => (wgsl!("stream").to_owned(), entry),
             Kernel::Flash(_) => (self.with_matrices(wgsl!("pages", "flash"), FLASH_THREADS, &mut constants), "flash"),
             Kernel::Claim(_) => (wgsl!("mail", "claim").to_owned(), "claim"),
@@ -137,17 +152,24 @@ impl Library {
         // Its function in `product.wgsl`.
         let activation = match product.prologue {
             Prologue::Activate(Activation::SwiGlu) => "swiglu",
-            Prologue::Activate(Activation::ClampedSwiGlu) => unreachable!("the plan refuses such a model"),
-            Prologue::None | Prologue::Norm | Prologue::PickAndNorm => "no_activation",
+            Prologue::Activate(Activation::ClampedSwiGlu) => "clamped_swiglu",
+            _ => "no_activation",
         };
         constants.words(&[("ACTIVATION", activation)]);
         constants.integers(&[("TOP_K", product.parts.iter().map(Part::uses).fold(1, usize::max))]);
-        constants.floats(&[("OUTPUT_SCALE", product.epilogue.scale())]);
+        constants.integers(&[("SLICES", product.parts[0].slices)]);
+        let scale = product.epilogue.scale();
+        constants.floats(&[("OUTPUT_SCALE", scale), ("LIMIT", Activation::LIMIT), ("SLOPE", Activation::SLOPE)]);
         constants.flags(&[
             ("INPUT_GATED", matches!(product.prologue, Prologue::Activate(_))),
             ("INPUT_PICKED", product.prologue == Prologue::PickAndNorm),
             ("INPUT_NORMED", matches!(product.prologue, Prologue::Norm | Prologue::PickAndNorm)),
+            ("INPUT_STREAMS", product.prologue == Prologue::Streams),
+            ("INPUT_LOWERED", product.prologue == Prologue::Lowered),
             ("OUTPUT_ADDED", product.epilogue.adds),
+            ("OUTPUT_MIXED", product.epilogue.mixes),
+            ("HAS_SCALES", product.parts.iter().any(|part| part.terms.scale.is_some())),
+            ("HAS_BIASES", product.parts.iter().any(|part| part.terms.bias.is_some())),
             ("INTEGER", integer),
             ("HALVES", numbers == Some(Numbers::Halves)),
             ("HAS_FLOATS", has_floats),
@@ -156,7 +178,7 @@ impl Library {
             Form::Gemv => {
                 let (lanes, rows) = self.gemv_tiling(product);
                 // Floats take twice the room, and Apple's GPUs give a workgroup only 32 KiB.
-                let chunk = product.groups().min(if integer && !has_floats { 128 } else { 64 });
+                let chunk = product.groups().min(if integer && !has_floats { 128 } else { 96 });
                 constants.integers(&[("LANES", lanes), ("ROWS", rows), ("CHUNK", chunk)]);
                 (GEMV_THREADS, wgsl!("gemv"))
             }
@@ -178,7 +200,8 @@ impl Library {
         };
         let book_words = product.parts.iter().map(|part| BOOKS.of(part.kind).len()).fold(1, usize::max);
         constants.integers(&[("BOOK_WORDS", book_words.next_multiple_of(threads))]);
-        let text = [wgsl!("product", "formats"), &self.run_part(form, product), &decoders(product), main].concat();
+        let text =
+            [wgsl!("hyper", "product", "formats"), &self.run_part(form, product), &decoders(product), main].concat();
         if form == Form::Gemm(Numbers::Halves) {
             return self.with_matrices(&text, threads, constants);
         }
@@ -192,15 +215,21 @@ impl Library {
     fn run_part(&self, form: Form, product: &Product) -> String {
         let (mut end, mut cases) = (0, Vec::new());
         for (number, (part, count)) in product.parts.iter().zip(self.workgroups(form, product)).enumerate() {
-            let Part { kind, rows, cols, routed, input, output, output_stride } = *part;
+            let Part { kind, rows, cols, slices, terms, routed, input, output, output_stride } = *part;
             let (book, matrix) = (BOOKS.of(kind), routed.map_or(0, |routed| routed.matrix + 1));
-            let sizes = [kind as usize, rows, cols, kind.bytes_for(cols), matrix];
+            let sizes = [kind as usize, rows, cols, kind.bytes_for(slices * cols), matrix];
             let places = [input, output, output_stride, book.start, book.len()];
             let fields: String = sizes.iter().chain(&places).map(|field| format!("{field}u, ")).collect();
             let weights = format!("args.{}[{}]", ["at", "more"][number / 4], number % 4);
+            let [scale, bias] = [terms.scale, terms.bias].map(|term| match term {
+                None => "ABSENT".to_owned(),
+                Some(at) if routed.is_some() => format!("{at}u"),
+                Some(before) => format!("{weights} - {before}u"),
+            });
             let flags = format!("{}, {}", kind.is_float(), routed.is_some());
             let class = self.variant.unrolled.then_some((kind, routed.is_some(), cols));
-            cases.push((class, end..end + count, format!("part = Part({flags}, {fields}{weights}); first = {end}u;")));
+            let set = format!("part = Part({flags}, {fields}{weights}, {scale}, {bias}); first = {end}u;");
+            cases.push((class, end..end + count, set));
             end += count;
         }
         let call = |alike: &[(_, Range<usize>, String)]| {

@@ -2,9 +2,10 @@
 
 use redlite_backend::Result;
 use redlite_gguf::{BlockType, Extent};
-use redlite_model::{Block, Floats, Matrix, Model, Op};
+use redlite_model::{Block, Floats, HyperConnection, Matrix, Model, Op};
 
 use crate::gpu::{Buffer, Gpu, Payload};
+use crate::kernel::Terms;
 
 /// Consecutive rows of a matrix, in a buffer.
 #[derive(Clone, Copy, Debug)]
@@ -15,7 +16,11 @@ pub struct Placed {
     pub kind: BlockType,
     pub rows: usize,
     pub cols: usize,
+    pub terms: Terms,
 }
+
+/// A matrix, and its biases if it has any.
+type Affine<'a> = (&'a Matrix, Option<&'a Floats>);
 
 #[derive(Clone, Debug)]
 enum Item {
@@ -53,9 +58,12 @@ impl Image {
         self.bytes += len as u64;
     }
 
-    /// Places some of a matrix's rows here, in the image of this number.
-    pub fn rows(&mut self, image: usize, matrix: &Matrix, first: usize, rows: usize) -> Placed {
+    /// Places some of a matrix's rows here, in the image of this number, after its scale and their biases.
+    pub fn rows(&mut self, image: usize, (matrix, bias): Affine, first: usize, rows: usize) -> Placed {
+        let bias = bias.map(|bias| bias.slice(first, rows));
+        let lists = [&matrix.scale, &bias].map(|list| list.as_ref().map(|list| self.floats(list)));
         let at = self.align();
+        let [scale, bias] = lists.map(|list| list.map(|start| at - start));
         let (mut skip, mut left) = (first * matrix.row_bytes(), rows * matrix.row_bytes());
         for extent in &matrix.extents {
             let skipped = skip.min(extent.len);
@@ -63,7 +71,7 @@ impl Image {
             self.push(Item::Stored(extent.slice(skipped, len)), len);
             (skip, left) = (skip - skipped, left - len);
         }
-        Placed { image, at, kind: matrix.kind, rows, cols: matrix.cols }
+        Placed { image, at, kind: matrix.kind, rows, cols: matrix.cols, terms: Terms { scale, bias } }
     }
 
     fn floats(&mut self, floats: &Floats) -> u32 {
@@ -113,22 +121,32 @@ impl<'a> Placer<'a> {
         self.images.last_mut().expect("one was added at the start")
     }
 
-    fn rows_that_fit(&mut self, matrix: &Matrix) -> usize {
-        self.buffer_bytes.saturating_sub(self.last().bytes.next_multiple_of(16)) as usize / matrix.row_bytes()
+    fn rows_that_fit(&mut self, (matrix, bias): Affine) -> usize {
+        // A scale, and the padding after the biases.
+        let taken = self.last().bytes.next_multiple_of(16) + 32;
+        self.buffer_bytes.saturating_sub(taken) as usize / (matrix.row_bytes() + bias.map_or(0, |_| size_of::<f32>()))
+    }
+
+    fn matrices<'m>(&mut self, matrices: impl IntoIterator<Item = &'m Matrix>) -> Vec<Placed> {
+        self.affines(matrices.into_iter().map(|matrix| (matrix, None)))
+    }
+
+    fn hyper(&mut self, HyperConnection { down, up, inject }: &HyperConnection) -> HyperWeights {
+        HyperWeights { lower: self.matrices([down].into_iter().chain(inject)), raise: self.matrices([up]) }
     }
 
     /// The pieces of some matrices, in order. One that does not fit goes on in a new image.
-    fn matrices<'m>(&mut self, matrices: impl IntoIterator<Item = &'m Matrix>) -> Vec<Placed> {
+    fn affines<'m>(&mut self, affines: impl IntoIterator<Item = Affine<'m>>) -> Vec<Placed> {
         let mut pieces = Vec::new();
-        for matrix in matrices {
+        for affine @ (matrix, _) in affines {
             let mut first = 0;
             while first < matrix.rows {
-                if first > 0 || self.rows_that_fit(matrix) == 0 {
+                if first > 0 || self.rows_that_fit(affine) == 0 {
                     self.images.push(self.start.clone());
                 }
-                let rows = self.rows_that_fit(matrix).clamp(1, Weights::MOST_ROWS).min(matrix.rows - first);
+                let rows = self.rows_that_fit(affine).clamp(1, Weights::MOST_ROWS).min(matrix.rows - first);
                 let image = self.images.len() - 1;
-                pieces.push(self.last().rows(image, matrix, first, rows));
+                pieces.push(self.last().rows(image, affine, first, rows));
                 first += rows;
             }
         }
@@ -141,6 +159,14 @@ impl<'a> Placer<'a> {
     }
 }
 
+/// Where a hyper-connection's matrices lie.
+#[derive(Clone, Debug)]
+pub struct HyperWeights {
+    /// Down, and then inject.
+    pub lower: Vec<Placed>,
+    pub raise: Vec<Placed>,
+}
+
 /// Where one block's weights lie. Each of its images starts with its norm, or with the direction by which it steers.
 #[derive(Clone, Debug, Default)]
 pub struct BlockWeights {
@@ -148,44 +174,62 @@ pub struct BlockWeights {
     pub image: usize,
     /// A mixer's short lists, as its kernels want them in `at`.
     pub lists: Vec<u32>,
-    /// The matrices that read the residual stream, in the order in which kernels want their outputs. In a MoE block
+    /// The matrices that read its input, in the order in which kernels want their outputs. In a MoE block
     /// they are the shared expert's, as is the output.
     pub inputs: Vec<Placed>,
     pub output: Vec<Placed>,
     /// The router, and the shared expert's scalar gate as one more row.
     pub router: Vec<Placed>,
+    /// Of the routed experts' gate, up and down matrices.
+    pub routed: [Terms; 3],
+    pub hyper: Option<HyperWeights>,
 }
 
 impl BlockWeights {
     fn new(block: &Block, mut placer: Placer) -> Self {
         let mut weights = Self { image: placer.images.len() - 1, ..Self::default() };
-        let (inputs, output) = match &block.op {
+        let plain = |matrix| (matrix, None);
+        let (inputs, output): (Vec<Affine>, _) = match &block.op {
             Op::DeltaNet(net) => {
                 weights.lists = placer.lists(&[&net.conv, &net.decay_bias, &net.decay_rate, &net.norm].map(Some));
-                (vec![&net.qkv, &net.gate, &net.beta, &net.alpha], Some(&net.output))
+                ([&net.qkv, &net.gate, &net.beta, &net.alpha].map(plain).into(), Some(plain(&net.output)))
             }
             Op::Attention(a) => {
-                weights.lists = placer.lists(&[a.query_norm.as_ref(), a.key_norm.as_ref()]);
-                let [query, key, value, output] = a.linears().map(|linear| &linear.matrix);
-                ([query, key, value].into_iter().chain(&a.gate).collect(), Some(output))
+                weights.lists = placer.lists(&[&a.query_norm, &a.key_norm, &a.sinks].map(Option::as_ref));
+                let mut others = Vec::from_iter(&a.gate);
+                if let Some(indexer) = &a.indexer {
+                    weights.lists.extend(placer.lists(&[&indexer.query_norm, &indexer.key_norm].map(Some)));
+                    others.extend([&indexer.query, &indexer.key]);
+                }
+                let [query, key, value, output] = a.linears().map(|linear| (&linear.matrix, linear.bias.as_ref()));
+                ([query, key, value].into_iter().chain(others.into_iter().map(plain)).collect(), Some(output))
             }
-            Op::Ffn(ffn) => (vec![&ffn.gate, &ffn.up], Some(&ffn.down)),
+            Op::Ffn(ffn) => ([&ffn.gate, &ffn.up].map(plain).into(), Some(plain(&ffn.down))),
             Op::Moe(moe) => {
                 let (shared, image, cols) = (moe.shared.as_ref(), weights.image, moe.router.matrix.cols);
+                weights.routed = std::array::from_fn(|matrix| Terms {
+                    scale: moe.routed.tensors()[matrix].scales.as_ref().map(|scales| placer.last().floats(scales)),
+                    bias: moe.biases.as_ref().map(|biases| placer.last().floats(&biases[matrix])),
+                });
                 let scalar_gate = shared.map(|shared| placer.last().floats(&shared.scalar_gate));
-                weights.router = placer.matrices([&moe.router.matrix]);
-                weights.router.extend(scalar_gate.map(|at| Placed { image, at, kind: BlockType::F32, rows: 1, cols }));
+                let row = |at| Placed { image, at, kind: BlockType::F32, rows: 1, cols, terms: Terms::default() };
+                weights.router = placer.affines([(&moe.router.matrix, moe.router.bias.as_ref())]);
+                weights.router.extend(scalar_gate.map(row));
                 shared.map_or((Vec::new(), None), |shared| {
-                    (vec![&shared.ffn.gate, &shared.ffn.up], Some(&shared.ffn.down))
+                    ([&shared.ffn.gate, &shared.ffn.up].map(plain).into(), Some(plain(&shared.ffn.down)))
                 })
             }
-            Op::NGrams(_) => unreachable!("the plan refuses such a model"),
+            Op::NGrams(ngrams) => {
+                weights.lists = placer.lists(&[&ngrams.key_norm, &ngrams.conv_norm, &ngrams.conv].map(Some));
+                ([&ngrams.key, &ngrams.value].map(plain).into(), None)
+            }
             Op::Steer(direction) => {
                 placer.last().values(direction.iter().map(|value| value * block.scale).collect());
                 (Vec::new(), None)
             }
         };
-        Self { inputs: placer.matrices(inputs), output: placer.matrices(output), ..weights }
+        let (inputs, output) = (placer.affines(inputs), placer.affines(output));
+        Self { inputs, output, hyper: block.hyper.as_ref().map(|hyper| placer.hyper(hyper)), ..weights }
     }
 }
 
@@ -197,6 +241,8 @@ pub struct Weights {
     pub head: Vec<Placed>,
     /// In each of the head's images: the model's last norm, and that of its MTP head.
     pub head_norms: Vec<u32>,
+    /// What follows each of those, with several residual streams.
+    pub head_hypers: Vec<HyperWeights>,
     /// The first matrix of an MTP head, whose images start with the norm of the embedding.
     pub join: Vec<Placed>,
 }
@@ -218,7 +264,9 @@ impl Weights {
         });
         let (start, head_norms) =
             Image::of_norms([&model.output_norm].into_iter().chain(mtp.map(|mtp| &mtp.output_norm)));
-        let head = Placer::new(&mut images, start, buffer_bytes).matrices([&model.head]);
-        Self { images, blocks, head, head_norms, join }
+        let mut placer = Placer::new(&mut images, start, buffer_bytes);
+        let head_hypers = model.output_hypers().map(|hyper| placer.hyper(hyper)).collect();
+        let head = placer.matrices([&model.head]);
+        Self { images, blocks, head, head_norms, head_hypers, join }
     }
 }

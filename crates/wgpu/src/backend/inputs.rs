@@ -6,8 +6,8 @@ use redlite_backend::{Input, Result, Step};
 
 use super::Wgpu;
 use crate::gpu::Payload;
-use crate::record::Recorder;
 use crate::run::Runner;
+use crate::scratch::Turns;
 
 impl Wgpu {
     /// Tells the kernels of each token: its position, its pages, and whether it gets logits.
@@ -26,11 +26,16 @@ impl Wgpu {
         gpu.write_words(ints, scratch.outputs, &[words, lists].concat())?;
 
         // A GPU's own sines are too coarse, and F32 angles too, far into a conversation.
-        for ((rope, at), frequencies) in scratch.turns.iter().zip(&self.frequencies) {
-            let magnitude = f64::from(rope.magnitude());
-            let angles = step.positions().flat_map(|position| frequencies.iter().map(move |f| position as f64 * f));
-            let turns = angles.map(f64::sin_cos).flat_map(|(sin, cos)| [cos, sin].map(|x| (x * magnitude) as f32));
-            gpu.write_words(floats, *at, &turns.collect::<Vec<_>>())?;
+        for (&(Turns { rope, group }, at), frequencies) in scratch.turns.iter().zip(&self.frequencies) {
+            let (magnitude, mut turns) = (f64::from(rope.magnitude()), vec![0.0; step.tokens() * rope.dims]);
+            let rows = step.positions().zip(turns.chunks_mut(rope.dims.max(1)));
+            for (position, row) in rows.filter(|(position, _)| (position + 1) % group == 0) {
+                for (pair, frequency) in row.chunks_mut(2).zip(frequencies) {
+                    let (sin, cos) = ((position + 1 - group) as f64 * frequency).sin_cos();
+                    pair.copy_from_slice(&[cos, sin].map(|x| (x * magnitude) as f32));
+                }
+            }
+            gpu.write_words(floats, at, &turns)?;
         }
         Ok(())
     }
@@ -44,7 +49,7 @@ impl Wgpu {
         for (rows, input) in step.inputs() {
             match input {
                 Input::Embeddings(values) => {
-                    gpu.write_words(floats, self.scratch.residual + rows.start * model.shape.hidden, values)?;
+                    gpu.write_words(floats, self.scratch.residual + rows.start * model.shape.residual_width(), values)?;
                 }
                 Input::Ids(ids) => {
                     match runs.last_mut() {
@@ -58,15 +63,20 @@ impl Wgpu {
                 }
             }
         }
-        gpu.write(&self.embedded.0, &payloads)?;
-        let group = self.embedded.1.clone();
-        let groups = std::slice::from_ref(&group);
-        runs.into_iter().for_each(|(at, rows)| Recorder { groups, ..self.recorder() }.embed(at, rows));
+        gpu.write(&self.gathered.0, &payloads)?;
+        let scale = self.scales[0];
+        runs.into_iter().for_each(|(at, rows)| self.recorder().embed(at, rows, scale));
 
         if let Some(previous) = step.previous() {
             self.runner.gpu.write_words(&self.runner.floats, self.scratch.previous, previous)?;
             self.recorder().join();
         }
         Ok(())
+    }
+
+    /// Waits for the step's rows of the table of n-grams, and sends them.
+    pub(super) fn load_table_rows(&mut self) -> Result<()> {
+        let rows = Payload::Bytes(self.table.as_mut().expect("the model has a table").wait()?);
+        self.runner.gpu.write(&self.gathered.0, &[(self.scratch.table_rows as u64, rows)])
     }
 }

@@ -58,7 +58,7 @@ impl Wgpu {
 
 impl Inspect for Wgpu {
     fn write_hidden(&mut self, hidden: &[f32]) -> Result<()> {
-        if hidden.len() != self.step.tokens() * self.model.shape.hidden {
+        if hidden.len() != self.step.tokens() * self.model.shape.residual_width() {
             return Err(Error::Step("the residual stream has another length"));
         }
         self.flush()?;
@@ -89,6 +89,7 @@ impl Inspect for Wgpu {
         self.runner.gpu.write_words(&self.runner.floats, self.scratch.route_weights, weights)?;
         self.runner.gpu.write_words(&self.runner.floats, self.scratch.shared_gates, shared_gates)?;
         let landing = self.runner.experts.landing(number);
+        self.recorder().read_streams(block);
         self.recorder().experts(block, &moe, landing, None);
         self.recorder().combine(block, false);
         self.keep_pace(true)?;
@@ -106,7 +107,7 @@ impl Inspect for Wgpu {
         let mut products = vec![0.0; input.len() / cols * matrix.rows];
         for first in (0..matrix.rows).step_by(at_once) {
             let mut image = Image::default();
-            let placed = image.rows(0, matrix, first, at_once.min(matrix.rows - first));
+            let placed = image.rows(0, (matrix, None), first, at_once.min(matrix.rows - first));
             let buffer = image.load(&mut self.runner.gpu, &self.model)?;
             let groups = &[self.bindings.weights(&buffer, None)];
             for (input, products) in input.chunks(tokens * cols).zip(products.chunks_mut(tokens * matrix.rows)) {

@@ -111,7 +111,7 @@ impl Mailbox {
         (checksum(self.serial + moe as u32, &words) == load(&message[1])).then(|| Handover {
             experts: words[..pairs].to_vec(),
             weights: floats(&words[pairs..2 * pairs]),
-            residual: floats(&words[2 * pairs..]),
+            input: floats(&words[2 * pairs..]),
         })
     }
 

@@ -14,8 +14,8 @@ pub struct Handover {
     pub experts: Vec<u32>,
     /// The router's.
     pub weights: Vec<f32>,
-    /// `[token][hidden]`.
-    pub residual: Vec<f32>,
+    /// `[token][hidden]`. That of a block without a hyper-connection is yet to be normed.
+    pub input: Vec<f32>,
 }
 
 impl Handover {
@@ -29,8 +29,9 @@ impl Handover {
 
 pub struct Splitter {
     pub offload: Offload,
-    /// Of each MoE block: its norm's weights, and its scale.
-    blocks: Vec<(Vec<f32>, f32)>,
+    /// Of each MoE block: the weights of the norm that its input still needs, and its scale.
+    blocks: Vec<(Option<Vec<f32>>, f32)>,
+    hidden: usize,
     epsilon: f32,
     /// Experts that it has computed.
     pub offloaded: u64,
@@ -40,21 +41,23 @@ impl Splitter {
     /// Its `offload` is yet to be told the link's rate.
     pub fn new(model: &Model, options: &Options) -> Result<Self> {
         let moes = model.blocks.iter().filter(|block| matches!(block.op, Op::Moe(_)));
-        let blocks =
-            moes.map(|block| Ok((block.norm.as_ref().expect("it has a norm").read(&model.file)?, block.scale)));
+        let blocks = moes.map(|block| {
+            let norm = block.norm.as_ref().filter(|_| block.hyper.is_none());
+            Ok((norm.map(|norm| norm.read(&model.file)).transpose()?, block.scale))
+        });
         let (blocks, offload) = (blocks.collect::<Result<_>>()?, Offload::new(model, options, f64::INFINITY)?);
-        Ok(Self { offload, blocks, epsilon: model.shape.epsilon, offloaded: 0 })
+        Ok(Self { offload, blocks, hidden: model.shape.hidden, epsilon: model.shape.epsilon, offloaded: 0 })
     }
 
     /// Adds to `output` what its experts, which `far` has, add to the residual stream.
     fn compute(&mut self, far: &Tier, moe: usize, handover: &Handover, output: &mut [f32]) -> Result<()> {
-        let ((norm, scale), Handover { experts, weights, residual }) = (&self.blocks[moe], handover);
-        let mut normed = Vec::with_capacity(residual.len());
-        for row in residual.chunks(norm.len()) {
+        let ((norm, scale), Handover { experts, weights, input }) = (&self.blocks[moe], handover);
+        let mut normed = input.clone();
+        for (row, norm) in normed.chunks_mut(self.hidden).zip(norm.iter().cycle()) {
             let factor = (row.iter().map(|x| x * x).sum::<f32>() / row.len() as f32 + self.epsilon).sqrt().recip();
-            normed.extend(row.iter().zip(norm).map(|(x, weight)| x * factor * weight));
+            row.iter_mut().zip(norm).for_each(|(x, weight)| *x = *x * factor * weight);
         }
-        let top_k = experts.len() * norm.len() / residual.len();
+        let top_k = experts.len() * self.hidden / input.len();
         let pair = |at: usize| Pair { expert: experts[at], token: (at / top_k) as u32, weight: weights[at] * scale };
         let pairs = Vec::from_iter((0..experts.len()).filter(|&at| experts[at] != ABSENT).map(pair));
         let stored = Vec::from_iter(handover.distinct().into_iter().map(|expert| (expert, far.stored(moe, expert))));
@@ -92,7 +95,7 @@ impl Experts {
     }
 
     /// Gives the kernels of a short step what they may be waiting for in a block, once the host has its misses. Its
-    /// tokens have `chosen` some experts, and have so many floats in the residual stream.
+    /// tokens have `chosen` some experts, and have so many floats of input.
     pub fn answer(&mut self, moe: usize, chosen: &[u32], misses: &[u32], floats: usize) -> Result<()> {
         let (Some(card), far) = (&mut self.card, &self.supply.tier) else { return Ok(()) };
         if misses.is_empty() || card.mailbox.has_answered(moe, Answer::Result) {

@@ -1,41 +1,64 @@
-//! The dispatches of each kind of block. Blocks are given by their number in the model.
+//! What the dispatches of all blocks share, and those of DeltaNet and of feed-forward blocks.
+//!
+//! Blocks are given by their number in the model.
 
-use redlite_backend::PAGE_TOKENS;
+use std::ops::Range;
+
+use redlite_backend::StateId;
 use redlite_gguf::BlockType;
-use redlite_model::{Activation, Attention, DeltaNetShape, ExpertTensor, Ffn, Moe, Op};
+use redlite_model::{Activation, DeltaNetShape, ExpertTensor, Ffn, Moe, Op};
+use wgpu::BindGroup;
 
 use super::{Multiplication, Operand, Recorder, one_row, side_by_side};
 use crate::experts::Landing;
-use crate::kernel::{Epilogue, Form, Kernel, Product, Prologue, Routed, ShapeId, heads_together};
+use crate::kernel::{Epilogue, Form, Kernel, Product, Prologue, Routed, ShapeId};
 use crate::pools;
-use crate::program::{Args, Dispatch, Early, Gate, MOST_WORK};
-use crate::scratch::{ATTENTION_PIECES, MOST_SPLITS, SHORT_STEP, Scratch};
+use crate::program::{Args, Dispatch, Early, Gate};
+use crate::scratch::{SHORT_STEP, Scratch};
 use crate::shader::FETCH_VECTORS;
 use crate::weights::Placed;
-
-/// Without cooperative matrices, attention's multiply-adds take several times as long as a product's.
-const ATTENTION_COST: u64 = 4;
 
 /// The gate and up matrices of some experts, and their down matrices.
 type Branch = [Vec<Operand>; 2];
 
 impl Recorder<'_> {
     /// The buffer that has a block's short lists, and the shape of its kernels.
-    fn locate(&self, block: usize) -> (usize, ShapeId) {
+    pub(super) fn locate(&self, block: usize) -> (usize, ShapeId) {
         (self.weights.blocks[block].image, self.pipelines.library.shape_of(block))
     }
 
-    /// Multiplies the residual stream, through the norm with which the matrices' buffers start.
-    fn project_in(&mut self, matrices: &[Placed], output: usize, stride: usize) {
-        let operands = side_by_side(matrices, self.scratch.residual, output, stride);
-        self.multiply(Multiplication { prologue: Prologue::Norm, ..Multiplication::plain(operands) });
+    /// What a product does to a block's input: with one stream, the norm with which the block's buffers start.
+    fn input_prologue(&self) -> Prologue {
+        if self.model.shape.residual_streams > 1 { Prologue::None } else { Prologue::Norm }
     }
 
-    /// Adds the product of a block's last matrix to the residual stream.
-    fn project_out(&mut self, block: usize, input: usize, prologue: Prologue) {
+    /// Multiplies a block's input.
+    pub(super) fn project_in(&mut self, matrices: &[Placed], output: usize, stride: usize) {
+        let operands = side_by_side(matrices, self.scratch.input, output, stride);
+        self.multiply(Multiplication { prologue: self.input_prologue(), ..Multiplication::plain(operands) });
+    }
+
+    /// Adds the product of a block's last matrix to the residual streams.
+    pub(super) fn project_out(&mut self, block: usize, input: usize, activation: Option<Activation>) {
         let (pieces, epilogue) = (&self.weights.blocks[block].output, Epilogue::add(self.model.blocks[block].scale));
-        let operands = side_by_side(pieces, input, self.scratch.residual, self.model.shape.hidden);
+        let operands = side_by_side(pieces, input, self.scratch.residual, self.model.shape.residual_width());
+        let prologue = activation.map_or(Prologue::None, Prologue::Activate);
         self.multiply(Multiplication { prologue, epilogue, ..Multiplication::plain(operands) });
+    }
+
+    /// For a kernel that takes some tokens through a block's part of a state.
+    pub(super) fn state_args(&self, block: usize, rows: Range<usize>) -> Args {
+        let place = self.conversations.layout().in_state(block).start as u32;
+        Args { first: rows.start as u32, place, ..Args::new(rows.len(), &[]) }
+    }
+
+    /// Copies a block's part of a state into another, and gives that one's binding.
+    pub(super) fn snapshot(&mut self, block: usize, from: StateId, into: StateId) -> BindGroup {
+        let (conversations, len) = (self.conversations, self.conversations.layout().numbers(block).len());
+        let (args, into) = (self.state_args(block, 0..len), &conversations.state(into).as_memory);
+        let copy = self.push(Kernel::Stream("snapshot"), self.locate(block).0, args, [len.div_ceil(256), 1, 1]);
+        (copy.weights, copy.memory) = (conversations.state(from).as_weights.clone(), Some(into.clone()));
+        into.clone()
     }
 
     pub fn delta_net(&mut self, block: usize, net: &DeltaNetShape) {
@@ -59,43 +82,13 @@ impl Recorder<'_> {
                     }
                 }
                 if let Some(into) = snapshot {
-                    let grid = [numbers.len().div_ceil(256), 1, 1];
-                    let copy = self.push(Kernel::DeltaNet("snapshot", id), image, args, grid);
-                    copy.weights = state.as_weights.clone();
-                    copy.memory = Some(conversations.state(into).as_memory.clone());
+                    self.snapshot(block, span.state, into);
                 }
                 done = stop;
             }
         }
         self.push(Kernel::DeltaNet("gate", id), image, args, [net.value_heads, self.tokens, 1]);
-        self.project_out(block, self.scratch.mixed, Prologue::None);
-    }
-
-    pub fn attention(&mut self, block: usize, attention: &Attention) {
-        let (weights, shape, (image, id)) = (&self.weights.blocks[block], &attention.shape, self.locate(block));
-        let pages = self.conversations.pages(block);
-        self.project_in(&weights.inputs, self.scratch.projected, Scratch::attention_stride(shape));
-        let grid = [shape.heads + 2 * shape.kv_heads, self.tokens, 1];
-        self.push(Kernel::Attention("prepare", id), image, self.args(&weights.lists), grid).memory =
-            Some(pages.clone());
-
-        // Rounded, so that one token's dispatches are nearly always those of the last.
-        let longest = self.step.spans.iter().map(|span| span.end()).fold(1024, usize::max).next_power_of_two();
-        let (kernel, run, cost) = match self.variant().flash_tokens(shape) {
-            Some(run) => (Kernel::Flash(id), run, 1),
-            None => (Kernel::Attention("attend", id), 1, ATTENTION_COST),
-        };
-        let work = cost * (2 * shape.query_width() * longest) as u64;
-        let at_once = ((MOST_WORK / work) as usize / run).max(1) * run;
-        for first in (0..self.tokens).step_by(at_once) {
-            let count = at_once.min(self.tokens - first);
-            let splits = (ATTENTION_PIECES / count).clamp(1, MOST_SPLITS.min(longest / PAGE_TOKENS));
-            let args = Args { first: first as u32, ..self.args(&[splits as u32, attention.gate.is_some().into()]) };
-            let attend = self.push(kernel.clone(), image, args, [shape.heads / heads_together(shape), count, splits]);
-            (attend.memory, attend.work) = (Some(pages.clone()), work * count as u64);
-            self.push(Kernel::Attention("join", id), image, args, [shape.heads, count, 1]);
-        }
-        self.project_out(block, self.scratch.mixed, Prologue::None);
+        self.project_out(block, self.scratch.mixed, None);
     }
 
     pub fn ffn(&mut self, block: usize, ffn: &Ffn) {
@@ -103,25 +96,25 @@ impl Recorder<'_> {
         let prologue = Prologue::Activate(ffn.activation);
         self.project_in(&weights.inputs, scratch.ffn_inner, 2 * width);
         if self.tokens > SHORT_STEP {
-            return self.project_out(block, scratch.ffn_inner, prologue);
+            return self.project_out(block, scratch.ffn_inner, Some(ffn.activation));
         }
         // As the prologue of a GEMV, it would be repeated by each of hundreds of workgroups.
         let parts = one_row(BlockType::F32, width, scratch.ffn_inner, scratch.ffn_activated);
         let kernel = Kernel::Product(Form::Activate, Product { parts, prologue, epilogue: Epilogue::STORE });
         self.push(kernel, weights.image, self.args(&[]), [width.div_ceil(256), self.tokens, 1]);
-        self.project_out(block, scratch.ffn_activated, Prologue::None);
+        self.project_out(block, scratch.ffn_activated, None);
     }
 
     fn moe_args(&self, block: usize, at: &[u32]) -> Args {
         Args { place: self.model.moe_index(block) as u32, ..self.args(at) }
     }
 
-    /// The first part of a MoE block: it chooses the experts. If it `prefetches` it runs the next router too.
+    /// The first part of a MoE block: it reads its input and chooses the experts. If it `prefetches` it runs the next router too.
     pub fn route(&mut self, block: usize, moe: &Moe, prefetches: bool) -> Option<Early> {
         let (scratch, (image, id)) = (self.scratch, self.locate(block));
-        self.project_in(&self.weights.blocks[block].router, scratch.scores, moe.experts() + 1);
         let is_moe = |&next: &usize| prefetches && matches!(self.model.blocks[next].op, Op::Moe(_));
         let early = (block + 1..self.model.trunk().end).find(is_moe).map(|next| {
+            self.read_streams(next);
             self.project_in(&self.weights.blocks[next].router, scratch.early_scores, moe.experts() + 1);
             let (number, top_k) = (self.model.moe_index(block), moe.router.top_k);
             match self.tokens <= SHORT_STEP {
@@ -129,6 +122,8 @@ impl Recorder<'_> {
                 false => Early { moe: number + 1, width: top_k, at: scratch.chosen + self.tokens * top_k },
             }
         });
+        self.read_streams(block);
+        self.project_in(&self.weights.blocks[block].router, scratch.scores, moe.experts() + 1);
         let args = self.moe_args(block, &early.map_or([0; 2], |early| [early.at as u32, early.width as u32]));
         self.push(Kernel::Routing("choose", id), image, args, [self.tokens, 1 + usize::from(early.is_some()), 1]);
         early
@@ -137,15 +132,15 @@ impl Recorder<'_> {
     /// For experts of some width, whose inner and outer values lie at these offsets.
     fn branch(&self, [inputs, output]: [&[Placed]; 2], width: usize, inner: usize, outer: usize) -> Branch {
         let hidden = self.model.shape.hidden;
-        [side_by_side(inputs, self.scratch.residual, inner, 2 * width), side_by_side(output, inner, outer, hidden)]
+        [side_by_side(inputs, self.scratch.input, inner, 2 * width), side_by_side(output, inner, outer, hidden)]
     }
 
-    fn routed_branch(&self, image: usize, moe: &Moe) -> Branch {
-        let (tensors, scratch) = (moe.routed.tensors(), self.scratch);
+    fn routed_branch(&self, block: usize, moe: &Moe) -> Branch {
+        let (tensors, scratch, weights) = (moe.routed.tensors(), self.scratch, &self.weights.blocks[block]);
         let (offsets, _) = pools::offsets(tensors, false);
         let [gate, up, down] = std::array::from_fn(|matrix| {
             let ExpertTensor { kind, rows, cols, .. } = *tensors[matrix];
-            Placed { image, at: offsets[matrix] as u32, kind, rows, cols }
+            Placed { image: weights.image, at: offsets[matrix] as u32, kind, rows, cols, terms: weights.routed[matrix] }
         });
         let mut branch = self.branch([&[gate, up], &[down]], down.cols, scratch.routed_inner, scratch.routed_outer);
         for (matrix, (part, _)) in branch.iter_mut().flatten().enumerate() {
@@ -155,7 +150,7 @@ impl Recorder<'_> {
     }
 
     fn feed_forward(&mut self, branch: Branch, activation: Activation, moe: usize) {
-        for (operands, prologue) in branch.into_iter().zip([Prologue::Norm, Prologue::Activate(activation)]) {
+        for (operands, prologue) in branch.into_iter().zip([self.input_prologue(), Prologue::Activate(activation)]) {
             self.multiply(Multiplication { prologue, moe, ..Multiplication::plain(operands) });
         }
     }
@@ -164,7 +159,7 @@ impl Recorder<'_> {
     pub fn experts(&mut self, block: usize, moe: &Moe, landing: Option<Landing>, next: Option<Early>) {
         let (weights, scratch, (image, id)) = (&self.weights.blocks[block], self.scratch, self.locate(block));
         let (number, top_k) = (self.model.moe_index(block), moe.router.top_k);
-        let mut routed = self.routed_branch(image, moe);
+        let mut routed = self.routed_branch(block, moe);
         if let Some(ffn) = moe.shared.as_ref().map(|shared| &shared.ffn) {
             let matrices = [&weights.inputs[..], &weights.output];
             let shared = self.branch(matrices, ffn.width(), scratch.shared_inner, scratch.shared_outer);
@@ -217,15 +212,15 @@ impl Recorder<'_> {
     /// The last part: it adds their results to the residual stream, with the next block's direction if it `steers`.
     pub fn combine(&mut self, block: usize, steers: bool) {
         let kernel = Kernel::Routing("combine", self.locate(block).1);
-        self.for_each_float(kernel, block + usize::from(steers), &[steers.into()]);
+        self.for_each_float(kernel, block + usize::from(steers), self.model.shape.hidden, &[steers.into()]);
     }
 
     pub fn steer(&mut self, block: usize) {
-        self.for_each_float(Kernel::Stream("steer"), block, &[]);
+        self.for_each_float(Kernel::Stream("steer"), block, self.model.shape.residual_width(), &[]);
     }
 
-    fn for_each_float(&mut self, kernel: Kernel, block: usize, at: &[u32]) {
-        let grid = [self.model.shape.hidden.div_ceil(64), self.tokens, 1];
+    fn for_each_float(&mut self, kernel: Kernel, block: usize, width: usize, at: &[u32]) {
+        let grid = [width.div_ceil(64), self.tokens, 1];
         self.push(kernel, self.weights.blocks[block].image, self.args(at), grid);
     }
 }

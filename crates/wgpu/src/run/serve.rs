@@ -89,18 +89,19 @@ impl Runner {
         let len = chosen.len() / gate.top_k * self.hidden;
         let Self { gpu, experts, floats, scratch, .. } = self;
         let mut weights: Vec<f32> = gpu.read_words(floats, scratch.route_weights, chosen.len())?;
-        let mut residual = gpu.read_words(floats, scratch.residual, len)?;
+        let input = gpu.read_words(floats, scratch.input, len)?;
+        let mut branch = if scratch.branch == scratch.input { input.clone() } else { vec![0.0; len] };
         let own = chosen.iter().map(|&expert| if offloaded.contains(&expert) { expert } else { ABSENT });
-        let handover = Handover { experts: own.collect(), weights: weights.clone(), residual: residual.clone() };
+        let handover = Handover { experts: own.collect(), weights: weights.clone(), input };
         let others = Vec::from_iter(wanted.iter().copied().filter(|expert| !offloaded.contains(expert)));
         let card = experts.card.as_mut().expect("only a card's steps are split");
         card.carry(gpu, &mut experts.supply, gate.moe, &others, offloaded)?;
-        experts.compute(gate.moe, &handover, &mut residual)?;
+        experts.compute(gate.moe, &handover, &mut branch)?;
         experts.wait_for_ferry(gpu)?;
 
         self.dispatch(&dispatches[gate.products.clone()], None)?;
         weights.iter_mut().zip(&handover.experts).filter(|pair| *pair.1 != ABSENT).for_each(|pair| *pair.0 = 0.0);
         self.gpu.write_words(&self.floats, self.scratch.route_weights, &weights)?;
-        self.gpu.write_words(&self.floats, self.scratch.residual, &residual)
+        self.gpu.write_words(&self.floats, self.scratch.branch, &branch)
     }
 }

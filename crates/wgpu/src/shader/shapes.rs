@@ -1,9 +1,9 @@
 //! The constants that all of a model's kernels have, and those that depend on a block's shape.
 
-use redlite_model::{Block, HeadOrder, Model, Op, RopePairs, Weighting};
+use redlite_model::{Block, HeadOrder, Model, NGrams, Op, OutputGate, Weighting};
 
-use crate::kernel::{Variant, heads_together};
-use crate::pages::PageFormat;
+use super::attention;
+use crate::kernel::Variant;
 use crate::scratch::{HALT, MOST_SPLITS, Mail, OFFLOADED, SHORT_STEP, Scratch, TICKS, WAITS};
 use crate::wgsl::Constants;
 
@@ -11,6 +11,16 @@ pub fn of_model(model: &Model, scratch: &Scratch, variant: Variant) -> Constants
     let mut constants = Constants::default();
     constants.integers(&[
         ("HIDDEN", model.shape.hidden),
+        ("STREAMS", model.shape.residual_streams),
+        ("RANK", scratch.rank),
+        ("INPUT", scratch.input),
+        ("BRANCH", scratch.branch),
+        ("STREAM_FACTORS", scratch.stream_factors),
+        ("STREAM_GATES", scratch.stream_gates),
+        ("PICKED", scratch.picked),
+        ("LOWERED", scratch.lowered),
+        ("LOWERED_STRIDE", scratch.lowered_stride),
+        ("RAISED", scratch.raised),
         ("EXPERTS", model.experts_per_moe()),
         ("MOST_TOP_K", scratch.top_k),
         ("VOCAB", model.shape.vocab),
@@ -69,33 +79,28 @@ pub fn of_model(model: &Model, scratch: &Scratch, variant: Variant) -> Constants
 }
 
 /// Adds a block's own to the model's. Products bring their sizes themselves.
-pub fn of_block(block: &Block, scratch: &Scratch, variant: Variant, mut constants: Constants) -> Constants {
+pub fn of_block(
+    block: &Block,
+    scratch: &Scratch,
+    variant: Variant,
+    chooses: bool,
+    mut constants: Constants,
+) -> Constants {
     match &block.op {
-        Op::Attention(attention) => {
-            let (shape, page) = (attention.shape, PageFormat::new(attention.shape, variant.kv));
-            constants.integers(&[
-                ("HEADS", shape.heads),
-                ("KV_HEADS", shape.kv_heads),
-                ("HEAD_DIM", shape.head_dim),
-                ("TOGETHER", heads_together(&shape)),
-                ("RUN", variant.flash_tokens(&shape).unwrap_or(1)),
-                ("ROPE_DIMS", shape.rope.dims),
-                ("TURNS", scratch.turns_of(shape.rope)),
-                ("UNIT_WORDS", page.unit_words()),
-                ("SCALE_WORDS", page.scale_words()),
-            ]);
-            constants.floats(&[("SCORE_SCALE", shape.score_scale)]);
-            constants.flags(&[("ROPE_ADJACENT", shape.rope.pairs == RopePairs::Adjacent)]);
-        }
+        Op::Attention(own) => attention::add(own, scratch, variant, chooses, &mut constants),
         Op::DeltaNet(net) => {
             constants.integers(&[
                 ("KEY_HEADS", net.shape.key_heads),
                 ("VALUE_HEADS", net.shape.value_heads),
                 ("DIM", net.shape.dim),
-                ("STATE_LEN", net.shape.state_len()),
                 ("BATCH", if net.shape.dim > 128 { 8 } else { 16 }),
             ]);
             constants.flags(&[("HEADS_TILED", net.shape.order == HeadOrder::Tiled)]);
+            let gate = match net.shape.output_gate {
+                OutputGate::Silu => "silu",
+                OutputGate::Sigmoid => "sigmoid",
+            };
+            constants.words(&[("OUTPUT_GATE", gate)]);
         }
         Op::Moe(moe) => {
             // Its function in `routing.wgsl`.
@@ -107,7 +112,11 @@ pub fn of_block(block: &Block, scratch: &Scratch, variant: Variant, mut constant
             constants.floats(&[("BLOCK_SCALE", block.scale)]);
             constants.flags(&[("HAS_SHARED", moe.shared.is_some())]);
         }
-        Op::Ffn(_) | Op::NGrams(_) | Op::Steer(_) => {}
+        Op::NGrams(ngrams) => {
+            constants.integers(&[("TAPS", ngrams.taps), ("DILATION", ngrams.dilation()), ("KEPT", ngrams.history())]);
+            constants.floats(&[("LEAST_MATCH", NGrams::LEAST_MATCH)]);
+        }
+        Op::Ffn(_) | Op::Steer(_) => {}
     }
     constants
 }

@@ -36,13 +36,7 @@ fn conforms(case: Case, adjust: fn(Hardware) -> Hardware, cache: Cache, kv_types
     Subject { kv_types, ..Subject::new(&load, options(true), bounds) }.assert(case);
 }
 
-/// The families that the backend refuses.
-const NO_KERNELS: [Case; 2] = [Case::GptOss, Case::Qwen4Exp];
-
 fn run(case: Case) {
-    if NO_KERNELS.contains(&case) {
-        return println!("skipped: this backend has no kernels for {case:?}");
-    }
     if skipped() {
         return;
     }

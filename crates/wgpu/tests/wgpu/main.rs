@@ -5,6 +5,7 @@
 mod bounds;
 mod conformance;
 mod conversations;
+mod families;
 mod faults;
 mod formats;
 mod metal;

@@ -43,12 +43,18 @@ fn every_kernel_translates() {
     let size = Size { layers: BlockType::ALL.len(), experts: 3, ..Size::TINY };
     let (layers, granite) = (Spec { size, mix: Mix::ByLayer, ..Spec::qwen3next() }, Spec::granitemoe());
     let dense = Spec { size: Size { layers: 1, ffn_width: 25_600, ..Size::TINY }, ..Spec::qwen3() };
+    let published = |size, spec| Spec { size: Size { layers: 2, attention_every: 2, ..size }, ..spec };
+    let small = |size| Size { experts: 10, expert_width: 64, vocab: 512, ngram_rows: 200, index_budget: 32, ..size };
+    let oss = published(small(Size::GPT_OSS_120B), Spec::gpt_oss());
+    let flash_next = published(small(Size::FLASH_NEXT), Spec::qwen4exp());
     let apple = Some(Matrices { side: 8, subgroup: 32, from_vectors: false });
     for (spec, exact, matrices) in [
         (&layers, true, apple),
         (&layers, false, apple),
         (&wide, false, apple),
         (&dense, false, apple),
+        (&oss, false, apple),
+        (&flash_next, false, apple),
         (&granite, false, None),
     ] {
         let mut model = open(spec);
@@ -73,8 +79,8 @@ fn every_kernel_translates() {
     shaders.extend(backend.shaders());
 
     let entries: BTreeSet<_> = shaders.iter().map(|shader| shader.1).collect();
-    let all = "attend choose claim combine convolve fetch flash gate join main pair peaks prepare recur snapshot sort \
-               steer tick";
+    let all = "attend blend choose claim combine convolve enter fetch flash gate index join list main measure pair peaks \
+               pick prepare recall recur remember score smear snapshot sort steer tick";
     assert_eq!(entries, all.split(' ').collect());
     shaders.iter().for_each(|(source, entry)| translate(source, entry));
 }

@@ -1,0 +1,108 @@
+//! The dispatches of attention, with its window or its indexer.
+
+use std::ops::Range;
+
+use redlite_backend::{PAGE_TOKENS, ring_pages};
+use redlite_model::{Attention, AttentionShape, IndexerShape};
+
+use super::Recorder;
+use crate::kernel::Kernel;
+use crate::program::{Args, MOST_WORK};
+use crate::scratch::{ATTENTION_PIECES, MOST_SPLITS, Scratch, rounded_length};
+
+/// Without cooperative matrices, attention's multiply-adds take several times as long as a product's.
+const ATTENTION_COST: u64 = 4;
+/// The most tokens for which a workgroup of an indexer scores its groups.
+const MOST_SCORED_TOKENS: usize = 16;
+
+impl Recorder<'_> {
+    pub fn attention(&mut self, block: usize, attention: &Attention) {
+        let (weights, shape, (image, id)) = (&self.weights.blocks[block], &attention.shape, self.locate(block));
+        let (pages, args) = (self.conversations.pages(block), self.args(&weights.lists));
+        self.project_in(&weights.inputs, self.scratch.projected, Scratch::attention_stride(attention));
+        let grid = [shape.heads + 2 * shape.kv_heads, self.tokens, 1];
+        self.push(Kernel::Attention("prepare", id), image, args, grid).memory = pages.cloned();
+        if let Some(window) = shape.window {
+            self.snapshot_rings(block, shape, window);
+        }
+        let mut seeing_all = self.tokens;
+        if let Some(indexer) = attention.indexer.as_ref().map(|indexer| indexer.shape) {
+            let grid = [indexer.heads + 1, self.tokens, 1];
+            self.push(Kernel::Indexer("index", id), image, args, grid).memory = pages.cloned();
+            if let Some(first) = self.step.positions().position(|position| position >= indexer.most_seen()) {
+                seeing_all = first - first % self.variant().flash_tokens(shape).unwrap_or(1);
+                self.attend(block, attention, seeing_all..self.tokens, Some(indexer));
+            }
+        }
+        self.attend(block, attention, 0..seeing_all, None);
+        self.project_out(block, self.scratch.mixed, None);
+    }
+
+    /// Before any of the step's tokens has entered its own ring.
+    fn snapshot_rings(&mut self, block: usize, shape: &AttentionShape, window: usize) {
+        let (image, id) = self.locate(block);
+        for span in &self.step.spans {
+            for snapshot in &span.snapshots {
+                let count = snapshot.after.min(ring_pages(window) * PAGE_TOKENS);
+                let end = span.rows.start + snapshot.after;
+                let (args, grid) =
+                    (self.state_args(block, end - count..end), [shape.kv_width().div_ceil(64), count, 1]);
+                let into = self.snapshot(block, span.state, snapshot.into);
+                self.push(Kernel::Attention("enter", id), image, args, grid).memory = Some(into);
+            }
+        }
+    }
+
+    /// For some tokens, the first of which leads a run of `flash`. With an indexer they see only what it chooses.
+    fn attend(&mut self, block: usize, attention: &Attention, rows: Range<usize>, indexer: Option<IndexerShape>) {
+        let (shape, variant, (image, id)) = (&attention.shape, self.variant(), self.locate(block));
+        let id = if indexer.is_some() { self.pipelines.library.choosing_shape_of(block) } else { id };
+        let longest = rounded_length(self.step.spans.iter().map(|span| span.end()).fold(0, usize::max));
+        let most_seen = attention.indexer.as_ref().map_or(longest, |indexer| indexer.shape.most_seen().min(longest));
+        let pages = shape.window.map_or(most_seen.div_ceil(PAGE_TOKENS), ring_pages);
+        let (together, run) = variant.attention_tiling(shape, indexer.is_some());
+        let (kernel, cost) = match variant.flash_tokens(shape) {
+            Some(_) => (Kernel::Flash(id), 1),
+            None => (Kernel::Attention("attend", id), ATTENTION_COST),
+        };
+        let work = cost * (2 * shape.query_width() * pages * PAGE_TOKENS) as u64;
+        let most = indexer.map_or(usize::MAX, |indexer| Scratch::indexed_at_once(indexer, longest));
+        let at_once = ((MOST_WORK / work) as usize / run).clamp(1, most) * run;
+        for first in rows.clone().step_by(at_once) {
+            let some = first..rows.end.min(first + at_once);
+            if let Some(indexer) = indexer {
+                self.choose_groups(block, indexer, longest, some.clone());
+            }
+            // Each state has a buffer of its own, so a window takes the spans one by one.
+            let pieces = match self.conversations.pages(block) {
+                Some(pages) => vec![(some, 0, pages)],
+                None => Vec::from_iter(self.step.spans.iter().map(|span| {
+                    let own = span.rows.start.max(some.start)..span.rows.end.min(some.end);
+                    (own, span.rows.start, &self.conversations.state(span.state).as_memory)
+                })),
+            };
+            for (own, span_start, memory) in pieces.into_iter().filter(|piece| !piece.0.is_empty()) {
+                let splits = (ATTENTION_PIECES / own.len()).clamp(1, MOST_SPLITS.min(pages));
+                let at = [splits as u32, self.weights.blocks[block].lists[2], 0, 0, span_start as u32, 0, 0, 0];
+                let args = Args { at, count: self.tokens as u32, ..self.state_args(block, own.clone()) };
+                let attend = self.push(kernel.clone(), image, args, [shape.heads / together, own.len(), splits]);
+                (attend.memory, attend.work) = (Some(memory.clone()), work * own.len() as u64);
+                let join = self.push(Kernel::Attention("join", id), image, args, [shape.heads, own.len(), 1]);
+                join.memory = Some(memory.clone());
+            }
+        }
+    }
+
+    /// Lists the groups that some tokens see, in conversations of up to `longest`.
+    fn choose_groups(&mut self, block: usize, indexer: IndexerShape, longest: usize, rows: Range<usize>) {
+        let (image, id) = (self.locate(block).0, self.pipelines.library.choosing_shape_of(block));
+        let (groups, each) = (longest / indexer.group, rows.len().div_ceil(MOST_SCORED_TOKENS).min(MOST_SCORED_TOKENS));
+        let args = Args { first: rows.start as u32, ..Args::new(rows.end, &[groups as u32, each as u32]) };
+        let pages = self.conversations.pages(block).cloned();
+        let score =
+            self.push(Kernel::Indexer("score", id), image, args, [groups.div_ceil(64), rows.len().div_ceil(each), 1]);
+        (score.memory, score.work) =
+            (pages, ATTENTION_COST * (rows.len() * groups * indexer.heads * indexer.dim) as u64);
+        self.push(Kernel::Indexer("list", id), image, args, [rows.len(), 1, 1]);
+    }
+}
