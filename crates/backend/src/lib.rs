@@ -12,9 +12,11 @@ mod error;
 mod inspect;
 mod layout;
 mod options;
+mod places;
 mod plan;
 pub mod planner;
 mod q8;
+mod reading;
 pub mod sampling;
 mod state;
 mod step;
@@ -29,9 +31,11 @@ pub use error::{Error, Result};
 pub use inspect::{Inspect, Routing};
 pub use layout::{BlockState, StateLayout, page_parts, ring_pages};
 pub use options::{Options, Progress, Split};
+pub use places::{Placed, Places};
 pub use plan::{Capacity, LEAST_CONTEXT, MOST_STEP_TOKENS, MemoryPlan, Plan};
 pub use q8::Q8Block;
-pub use redlite_model::Preceding;
+pub use reading::{GoOn, Reading, TowerPass};
+pub use redlite_model::{Grid, Picture, Preceding};
 pub use sampling::{Draw, Drawn};
 pub use state::{KvType, Memory, PAGE_TOKENS, PageId, StateId};
 pub use step::{Input, MOST_CHECKED_TOKENS, Snapshot, Span, SpanLayout, Step, StepLayout};
@@ -85,6 +89,12 @@ pub trait Backend: Memory + Send {
     /// Draws tokens from output rows of the step that was last waited for, which stay as they are.
     fn sample(&mut self, draws: &[Draw]) -> Result<Vec<Drawn>> {
         draws.iter().map(|draw| sampling::draw(self.logits(draw.row)?, draw)).collect()
+    }
+
+    /// Takes a picture through the model's vision tower, between steps, until it is finished or `go_on` says no. The
+    /// tower's memory is held only during the call, and the last step's results may be lost.
+    fn read_picture(&mut self, _reading: &mut Reading, _go_on: GoOn) -> Result<()> {
+        Err(reading::cannot_see(self.plan()))
     }
 
     /// Reads a few more experts into free cache space, for callers with idle time. False when nothing is left to do.

@@ -58,4 +58,6 @@ pub struct Capacity {
     pub state_bytes: usize,
     /// Bytes of one page.
     pub page_bytes: usize,
+    /// Tokens in one picture; 0 without a vision tower, or without room for one.
+    pub picture_tokens: usize,
 }

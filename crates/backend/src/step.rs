@@ -5,11 +5,14 @@ use std::ops::Range;
 use redlite_model::Preceding;
 
 use crate::error::{Error, Result};
+use crate::places::{Placed, Places};
 use crate::plan::Plan;
 use crate::state::{PAGE_TOKENS, PageId, StateId};
 
 /// The longest span that checks drafted tokens, with the certain ones before them.
 pub const MOST_CHECKED_TOKENS: usize = 16;
+/// Tokens of a picture that are copied to all residual streams at a time.
+const COPIED_TOKENS: usize = 64;
 
 /// Consecutive tokens of one sequence. No two spans of a step share a state or write to the same page.
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +23,8 @@ pub struct Span<'a> {
     pub position: usize,
     /// The last of those, for a table of n-grams.
     pub before: Preceding,
+    /// The sequence's pictures from its start to the span's end, or further, in order.
+    pub pictures: &'a [Placed<'a>],
     /// The recurrent state after those, which the step advances.
     pub state: StateId,
     /// The pages from position 0 to the span's end, or further. Those wholly before `position` are only read.
@@ -33,7 +38,7 @@ pub struct Span<'a> {
 /// What a span's rows of the residual stream start as.
 #[derive(Clone, Copy, Debug)]
 pub enum Input<'a> {
-    /// The model's embeddings of these tokens.
+    /// The model's embeddings of these tokens, or those of a picture where one lies.
     Ids(&'a [u32]),
     /// These numbers, `[token][stream][hidden]`, as they are.
     Embeddings(&'a [f32]),
@@ -53,6 +58,10 @@ pub struct Snapshot {
 pub struct Step<'a> {
     layout: StepLayout,
     inputs: Vec<Input<'a>>,
+    /// The rows that pictures give, in order, with their embeddings.
+    pictured: Vec<(Range<usize>, &'a [f32])>,
+    /// Of a residual stream, and how many a token has.
+    widths: [usize; 2],
     previous: Option<&'a [f32]>,
 }
 
@@ -80,6 +89,7 @@ pub struct SpanLayout {
     pub rows: Range<usize>,
     pub position: usize,
     pub before: Preceding,
+    pub places: Places,
     pub state: StateId,
     /// Exactly those up to its end.
     pub pages: Vec<PageId>,
@@ -93,9 +103,9 @@ impl StepLayout {
         self.spans.last().map_or(0, |span| span.rows.end)
     }
 
-    /// Of each token in its conversation.
-    pub fn positions(&self) -> impl Iterator<Item = usize> {
-        self.spans.iter().flat_map(|span| span.position..span.end())
+    /// The [place](Places) of each token in its conversation.
+    pub fn places(&self) -> impl Iterator<Item = [usize; 3]> {
+        self.spans.iter().flat_map(|span| (span.position..span.end()).map(|position| span.places.of(position)))
     }
 }
 
@@ -118,9 +128,13 @@ fn are_distinct(mut ids: Vec<u32>) -> bool {
 impl<'a> Step<'a> {
     /// A step of the model's trunk.
     pub fn new(plan: &Plan, spans: &[Span<'a>]) -> Result<Self> {
-        let (mut layout, capacity) = (StepLayout::default(), plan.capacity);
-        let (mut states, mut written) = (Vec::new(), Vec::new());
-        for &Span { input, position, before, state, pages, snapshots, outputs } in spans {
+        Self::lay_out(plan, spans, false)
+    }
+
+    fn lay_out(plan: &Plan, spans: &[Span<'a>], is_mtp: bool) -> Result<Self> {
+        let (mut layout, capacity) = (StepLayout { is_mtp, ..StepLayout::default() }, plan.capacity);
+        let (mut states, mut written, mut pictured) = (Vec::new(), Vec::new(), Vec::new());
+        for &Span { input, position, before, pictures, state, pages, snapshots, outputs } in spans {
             let (first, len) = (layout.tokens(), input.tokens(plan)?);
             let end = position.saturating_add(len);
             require(len > 0 && outputs <= len, "a span is empty, or wants more logits than it has tokens")?;
@@ -128,26 +142,40 @@ impl<'a> Step<'a> {
             let pages = pages.get(..end.div_ceil(PAGE_TOKENS)).ok_or(Error::Step("a span lacks pages"))?;
             let rises = snapshots.is_sorted_by(|a, b| a.after < b.after);
             require(rises && snapshots.iter().all(|at| (1..=len).contains(&at.after)), "a snapshot is out of place")?;
+            let are_apart = pictures.is_sorted_by(|a, b| a.positions().end <= b.start);
+            require(are_apart && !pictures.iter().any(|at| at.positions().is_empty()), "a picture is out of place")?;
+            let pictures = &pictures[..pictures.partition_point(|picture| picture.start < end)];
+            for picture in pictures.iter().filter(|_| matches!(input, Input::Ids(_))) {
+                let (all, hidden) = (picture.positions(), plan.shape.hidden);
+                let (from, to) = (all.start.max(position), all.end.min(end));
+                if from < to && !(is_mtp && picture.embeddings.is_empty()) {
+                    require(picture.embeddings.len() / hidden == all.len(), "a picture lacks its embeddings")?;
+                    let embeddings = &picture.embeddings[(from - all.start) * hidden..(to - all.start) * hidden];
+                    pictured.push((first + from - position..first + to - position, embeddings));
+                }
+            }
             states.extend(snapshots.iter().map(|snapshot| snapshot.into.0).chain([state.0]));
             written.extend(pages[position / PAGE_TOKENS..].iter().map(|page| page.0));
             layout.outputs.extend((first + len - outputs..first + len).map(|row| row as u32));
             let (rows, pages, snapshots) = (first..first + len, pages.to_vec(), snapshots.to_vec());
-            layout.spans.push(SpanLayout { rows, position, before, state, pages, snapshots, outputs });
+            let places = Places::new(pictures);
+            layout.spans.push(SpanLayout { rows, position, before, places, state, pages, snapshots, outputs });
         }
         require((1..=capacity.step_tokens).contains(&layout.tokens()), "it has no tokens, or too many")?;
         require(layout.outputs.len().max(spans.len()) <= capacity.output_rows, "it has too many spans or logits")?;
         require(are_distinct(states) && are_distinct(written), "a state or a page is written twice")?;
-        Ok(Self { layout, inputs: spans.iter().map(|span| span.input).collect(), previous: None })
+        let (inputs, shape) = (spans.iter().map(|span| span.input).collect(), plan.shape);
+        Ok(Self { layout, inputs, pictured, widths: [shape.hidden, shape.residual_streams], previous: None })
     }
 
     /// A step of the model's [`Mtp`](redlite_model::Mtp) head: each token's embedding `e` becomes
     /// `join · [rms(e, embedding_norm), previous]`, and its logits are normed with the head's `output_norm`.
     /// `previous` is `[token][stream][hidden]`, and has been through `hidden_norm`. It leaves its spans' states as they are.
     pub fn of_mtp(plan: &Plan, spans: &[Span<'a>], previous: &'a [f32]) -> Result<Self> {
-        let mut step = Self::new(plan, spans)?.keeping_hidden(true);
+        let mut step = Self::lay_out(plan, spans, true)?.keeping_hidden(true);
         require(previous.len() == step.layout.tokens() * plan.shape.residual_width(), "it lacks hidden states")?;
         require(spans.iter().all(|span| span.snapshots.is_empty()), "an MTP head has no state to take snapshots of")?;
-        (step.layout.is_mtp, step.previous) = (true, Some(previous));
+        step.previous = Some(previous);
         Ok(step)
     }
 
@@ -168,9 +196,47 @@ impl<'a> Step<'a> {
         &self.layout
     }
 
-    /// Each span's rows, and what they start as.
+    /// Each span's rows, and its input. To fill them, use [`Step::words`] and [`Step::write_given`].
     pub fn inputs(&self) -> impl Iterator<Item = (Range<usize>, Input<'a>)> {
         self.layout.spans.iter().map(|span| span.rows.clone()).zip(self.inputs.iter().copied())
+    }
+
+    /// The runs of rows that start as the model's embeddings, in order, with their ids.
+    pub fn words(&self) -> Vec<(Range<usize>, &'a [u32])> {
+        let mut runs = Vec::new();
+        for (rows, input) in self.inputs() {
+            let Input::Ids(ids) = input else { continue };
+            let gaps = self.pictured.iter().map(|(gap, _)| gap.clone()).filter(|gap| rows.contains(&gap.start));
+            let mut from = rows.start;
+            for gap in gaps.chain(std::iter::once(rows.end..rows.end)) {
+                runs.extend(
+                    (from < gap.start).then(|| (from..gap.start, &ids[from - rows.start..gap.start - rows.start])),
+                );
+                from = gap.end;
+            }
+        }
+        runs
+    }
+
+    /// Gives `write` all the other rows, a run at a time: its first row, and its numbers as `[token][stream][hidden]`.
+    pub fn write_given(&self, mut write: impl FnMut(usize, &[f32]) -> Result<()>) -> Result<()> {
+        let [hidden, streams] = self.widths;
+        for (rows, input) in self.inputs() {
+            if let Input::Embeddings(values) = input {
+                write(rows.start, values)?;
+            }
+        }
+        for (rows, embeddings) in &self.pictured {
+            if streams == 1 {
+                write(rows.start, embeddings)?;
+                continue;
+            }
+            for (first, piece) in rows.clone().step_by(COPIED_TOKENS).zip(embeddings.chunks(COPIED_TOKENS * hidden)) {
+                let copies = piece.chunks(hidden).flat_map(|token| std::iter::repeat_n(token, streams));
+                write(first, &Vec::from_iter(copies).concat())?;
+            }
+        }
+        Ok(())
     }
 
     /// What a step of the MTP head joins to its embeddings.

@@ -10,6 +10,7 @@ const FIRST: Span = Span {
     input: Input::Ids(&[7, 8, 9]),
     position: 62,
     before: Preceding::NONE,
+    pictures: &[],
     state: StateId(0),
     pages: &PAGES,
     snapshots: &[],
@@ -18,6 +19,7 @@ const FIRST: Span = Span {
 const SECOND: Span = Span {
     input: Input::Embeddings(&[0.5; 2 * HIDDEN]),
     before: Preceding::NONE,
+    pictures: &[],
     position: 0,
     state: StateId(1),
     pages: &[PageId(9)],
@@ -41,6 +43,7 @@ fn plan() -> Plan {
             spare_state_budget: 0,
             state_bytes: 0,
             page_bytes: 0,
+            picture_tokens: 0,
         },
     }
 }
@@ -59,7 +62,7 @@ fn spans_take_rows_in_turn() {
     let step = Step::new(&plan(), &[FIRST, SECOND]).unwrap();
     let layout = step.layout();
     assert_eq!((layout.tokens(), &layout.outputs[..]), (5, &[1, 2, 4][..]));
-    assert_eq!(Vec::from_iter(layout.positions()), [62, 63, 64, 0, 1]);
+    assert_eq!(Vec::from_iter(layout.places()), [62, 63, 64, 0, 1].map(|position| [position; 3]));
     assert_eq!((layout.spans[0].end(), &layout.spans[0].pages[..]), (65, &PAGES[..2]));
     let inputs = step.inputs().map(|(rows, input)| (rows, matches!(input, Input::Ids(_))));
     assert_eq!(Vec::from_iter(inputs), [(0..3, true), (3..5, false)]);

@@ -23,6 +23,7 @@ mod scratch;
 mod sheet;
 mod simd;
 mod slab;
+mod tower;
 mod weights;
 mod workspace;
 

@@ -3,7 +3,7 @@
 use redlite_backend::planner::{CacheCost, Costs, Fixed, ScratchCost, StepSize, divide};
 use redlite_backend::{Options, Plan, Result, StateLayout};
 use redlite_experts::{ReadMode, SlotLayout};
-use redlite_model::Model;
+use redlite_model::{Model, Tower};
 
 use crate::pages::PageLayout;
 use crate::scratch::Sizes;
@@ -64,6 +64,11 @@ impl Costs for CpuCosts<'_> {
 
     fn scratch(&self, step: StepSize) -> Result<ScratchCost> {
         Ok(ScratchCost { device: Sizes::new(self.model, step.tokens, step.output_rows).bytes(), host: 0 })
+    }
+
+    fn picture(&self, tower: &Tower, tokens: usize) -> Option<ScratchCost> {
+        let picture = crate::tower::Sizes::new(tower, tokens, self.isa, self.options.exact);
+        Some(ScratchCost { device: picture.bytes() + Sizes::new(self.model, 1, 1).bytes(), host: 0 })
     }
 
     fn cache_within(&self, room: u64) -> CacheCost<()> {

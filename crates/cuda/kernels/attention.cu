@@ -12,7 +12,7 @@ template <class A, class Number> DEVICE void attention_prepare_body(const Attend
     int number = blockIdx.x * WARPS + warp_id(), token = blockIdx.y;
     Sequence sequence = p.batch.sequences[p.batch.tokens[token].sequence];
     int position = sequence.position + token - sequence.first;
-    if (threadIdx.x < p.rope_dims / 2) turns[threadIdx.x] = turn_of(p, position, threadIdx.x);
+    if (threadIdx.x < p.rope_dims / 2) turns[threadIdx.x] = turn_of(p, token, 0, threadIdx.x);
     int part = number < p.heads ? 0 : 1 + (number - p.heads) / p.kv_heads,
         head = part ? (number - p.heads) % p.kv_heads : number;
     const float* norm = part == 0 ? p.query_norm : part == 1 ? p.key_norm : nullptr;

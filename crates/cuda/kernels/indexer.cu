@@ -24,7 +24,7 @@ template <class A, class Number> DEVICE void index_prepare_body(const Attend& p,
     int position = sequence.position + token - sequence.first, first = position - position % index.group;
     bool is_key = head >= index.heads, finishes = position + 1 == first + index.group;
     for (int pair = lane_id(); pair < p.rope_dims / 2; pair += 32)
-        turns[warp_id()][pair] = turn_of(p, is_key ? first : position, pair);
+        turns[warp_id()][pair] = turn_of(p, token, is_key ? position - first : 0, pair);
     float x[EACH] = {}, weights[EACH];
     read_head(weights, is_key ? index.key_norm : index.query_norm, dim, 1);
     await_inputs(chain);

@@ -4,9 +4,11 @@
 
 constexpr int EACH = MAX_DIM / 32;
 
-// The cosine and the sine by which a pair turns.
-DEVICE float2 turn_of(const Attend& p, int position, int pair) {
-    double angle = position * p.frequencies[pair];
+// The cosine and the sine by which a pair turns, for a token or for one that is up to a page `earlier`.
+DEVICE float2 turn_of(const Attend& p, int token, int earlier, int pair) {
+    Frequency frequency = p.frequencies[pair];
+    int place = token + (p.batch.tokens[token].sequence + 1) * PAGE_TOKENS - earlier;
+    double angle = p.batch.places[3 * place + frequency.axis] * frequency.turns;
     float sine, cosine;
     sincospif(2 * (float)(angle - rint(angle)), &sine, &cosine);
     return make_float2(cosine * p.rope_magnitude, sine * p.rope_magnitude);

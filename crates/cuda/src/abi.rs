@@ -193,6 +193,15 @@ shared_with_kernels! {
         sequence: i32,
     }
 
+    /// How a rotated pair turns.
+    #[derive(Pod, Zeroable)]
+    struct Frequency {
+        /// For each step along its axis.
+        turns: f64,
+        /// Which of a place's three numbers counts.
+        axis: u64,
+    }
+
     /// A block's share of a span's queries. Row `r` is token `r / group`, head `r % group` of a KV head's group.
     #[derive(Pod, Zeroable)]
     struct QueryTile {
@@ -204,6 +213,8 @@ shared_with_kernels! {
     struct Batch {
         tokens: Ptr<Token>,
         sequences: Ptr<Sequence>,
+        /// For each span, the time, row and column of a page of tokens before it, and then of its own.
+        places: Ptr<i32>,
         checkpoints: Ptr<Checkpoint>,
         query_tiles: Ptr<QueryTile>,
         /// The tokens that get logits.
@@ -804,8 +815,7 @@ shared_with_kernels! {
         partial: Ptr<f32>,
         query_norm: Ptr<f32>,
         key_norm: Ptr<f32>,
-        /// Turns per position, for each rotated pair.
-        frequencies: Ptr<f64>,
+        frequencies: Ptr<Frequency>,
         /// Of the queries, keys, values and output. Like the sinks and the norms, any may be null.
         biases: Array<Ptr<f32>, 4>,
         sinks: Ptr<f32>,

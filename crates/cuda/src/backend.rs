@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use redlite_backend::planner::Backing;
 use redlite_backend::{
-    Backend, Draw, Drawn, ExpertStats, Held, Input, Memory, Options, PACED_TOKENS, PageId, Plan, Progress, Result,
-    StateId, Step, TableReader, sampling,
+    Backend, Draw, Drawn, ExpertStats, Held, Memory, Options, PACED_TOKENS, PageId, Plan, Progress, Result, StateId,
+    Step, TableReader, sampling,
 };
 use redlite_experts::Counters;
 use redlite_model::Model;
@@ -244,11 +244,8 @@ impl Backend for Cuda {
         let Loaded { model, geometry, scratch, .. } = &self.loaded;
         (self.batch, self.outline) =
             batch::describe(step, &self.heads, &self.conversations, geometry.multiprocessors, &mut self.message)?;
-        for (rows, input) in step.inputs() {
-            if let Input::Embeddings(values) = input {
-                self.gpu.write(scratch.residual.at(rows.start * model.shape.residual_width()), values)?;
-            }
-        }
+        let width = model.shape.residual_width();
+        step.write_given(|row, values| self.gpu.write(scratch.residual.at(row * width), values))?;
         self.pending.push(Operation::Embed);
         if let Some(previous) = step.previous() {
             self.gpu.write(scratch.projected, previous)?;

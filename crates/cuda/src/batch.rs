@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use redlite_backend::{Input, Result, SpanLayout, Step, StepLayout};
+use redlite_backend::{PAGE_TOKENS, Result, SpanLayout, Step, StepLayout};
 use redlite_model::{AttentionShape, IndexerShape, Model, Op};
 
 use crate::abi::{Batch, Checkpoint, FLASH_KEYS, Ptr, QueryTile, Sequence, TILE_ROWS, Token};
@@ -152,7 +152,8 @@ pub fn most_bytes(model: &Model, tokens: usize, spans: usize, span_chunks: usize
     // Every snapshot has a state of its own, of a chunk or more.
     let lists =
         tokens * size_of::<Token>() + query_tiles * size_of::<QueryTile>() + chunks * (size_of::<Checkpoint>() + 8);
-    lists + spans * (size_of::<Sequence>() + size_of::<i32>() + 8 * span_chunks) + 64
+    let places = (tokens + spans * PAGE_TOKENS) * size_of::<[i32; 3]>();
+    lists + places + spans * (size_of::<Sequence>() + size_of::<i32>() + 8 * span_chunks) + 64
 }
 
 /// Starts to send the description of a step. Embeddings are no part of it.
@@ -164,13 +165,14 @@ pub fn describe(
     message: &mut Message,
 ) -> Result<(Batch, Outline)> {
     let (layout, mut tokens, mut sequences, mut checkpoints) = (step.layout(), Vec::new(), Vec::new(), Vec::new());
-    let mut chunks = Vec::new();
+    let (mut chunks, mut places) = (Vec::new(), Vec::new());
     let mut list = |addresses: &mut dyn Iterator<Item = u64>| {
         let first = chunks.len() as i32;
         chunks.extend(addresses);
         first
     };
-    for ((span, (rows, input)), sequence) in layout.spans.iter().zip(step.inputs()).zip(0..) {
+    for (span, sequence) in layout.spans.iter().zip(0..) {
+        let rows = &span.rows;
         let snapshots = if conversations.chunking.state_chunks == 0 { &[] } else { &span.snapshots[..] };
         sequences.push(Sequence {
             first: rows.start as i32,
@@ -185,10 +187,12 @@ pub fn describe(
             let state = list(&mut conversations.state_addresses(snapshot.into));
             checkpoints.push(Checkpoint { after: snapshot.after as i32, state });
         }
-        match input {
-            Input::Ids(ids) => tokens.extend(ids.iter().map(|&id| Token { id: id as i32, sequence })),
-            Input::Embeddings(_) => tokens.resize(rows.end, Token { id: -1, sequence }),
-        }
+        tokens.resize(rows.end, Token { id: -1, sequence });
+        let positions = (span.position..span.end() + PAGE_TOKENS).map(|later| later.saturating_sub(PAGE_TOKENS));
+        places.extend(positions.flat_map(|position| span.places.of(position).map(|along| along as i32)));
+    }
+    for (row, &id) in step.words().into_iter().flat_map(|(rows, ids)| rows.zip(ids)) {
+        tokens[row].id = id as i32;
     }
 
     let mut tiles = Vec::new();
@@ -205,6 +209,7 @@ pub fn describe(
     let batch = Batch {
         tokens: message.add(&tokens),
         sequences: message.add(&sequences),
+        places: message.add(&places),
         checkpoints: message.add(&checkpoints),
         query_tiles: message.add(&tiles),
         outputs: message.add(&layout.outputs).cast(),

@@ -8,7 +8,7 @@ use redlite_model::{
     Matrix, Model, Moe, NGrams, Op, Rope, Weighting,
 };
 
-use crate::abi::{self, Ptr, WEIGHTING_SOFTMAX};
+use crate::abi::{self, Frequency, Ptr, WEIGHTING_SOFTMAX};
 use crate::image::Image;
 use crate::stored::{Stored, expert_parts};
 
@@ -29,8 +29,7 @@ pub struct AttentionWeights {
     /// Of the query, key, value and output. Like the norms and the sinks, each is null if there is none.
     pub biases: [Ptr<f32>; 4],
     pub sinks: Ptr<f32>,
-    /// In turns a position.
-    pub frequencies: Ptr<f64>,
+    pub frequencies: Ptr<Frequency>,
     pub indexer: Option<IndexerWeights>,
 }
 
@@ -194,7 +193,7 @@ pub struct Placer {
     start: u64,
     exact: bool,
     /// Blocks with one position encoding share its frequencies.
-    ropes: Vec<(Rope, Ptr<f64>)>,
+    ropes: Vec<(Rope, Ptr<Frequency>)>,
 }
 
 impl Placer {
@@ -226,11 +225,12 @@ impl Placer {
         floats.as_ref().map_or(Ptr::NULL, |floats| self.floats(floats))
     }
 
-    fn frequencies(&mut self, rope: Rope) -> Ptr<f64> {
+    fn frequencies(&mut self, rope: Rope) -> Ptr<Frequency> {
         if let Some(&(_, placed)) = self.ropes.iter().find(|known| known.0 == rope) {
             return placed;
         }
-        let turns: Vec<_> = rope.frequencies().into_iter().map(|radians| radians / TAU).collect();
+        let frequency = |(pair, radians)| Frequency { turns: radians / TAU, axis: rope.axis(pair) as u64 };
+        let turns: Vec<_> = rope.frequencies().into_iter().enumerate().map(frequency).collect();
         let placed = Ptr::new(self.start + self.image.add_given(&turns));
         self.ropes.push((rope, placed));
         placed

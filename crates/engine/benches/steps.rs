@@ -56,6 +56,7 @@ fn check_seconds(model: &Model) -> Result<Vec<f64>, Box<dyn Error>> {
                 input: Input::Ids(&tokens),
                 position: 32,
                 before: Default::default(),
+                pictures: &[],
                 state,
                 pages: &[page],
                 snapshots,

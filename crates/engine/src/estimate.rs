@@ -135,6 +135,7 @@ impl Probe {
             input: Input::Ids(&tokens),
             position,
             before: redlite_model::Preceding::NONE,
+            pictures: &[],
             state: self.state,
             pages: &self.pages,
             snapshots: &[],

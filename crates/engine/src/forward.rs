@@ -85,7 +85,16 @@ impl Feed<'_> {
             }
             let (tokens, outputs) = (&self.tokens[position..end], end.saturating_sub(first));
             let before = Preceding::of(&self.tokens[..position]);
-            let span = Span { input: Input::Ids(tokens), position, before, state, pages, snapshots: &[], outputs };
+            let span = Span {
+                input: Input::Ids(tokens),
+                position,
+                before,
+                pictures: &[],
+                state,
+                pages,
+                snapshots: &[],
+                outputs,
+            };
             let step = Step::new(backend.plan(), &[span]).map_err(Error::from)?.keeping_hidden(head.is_some());
             backend.forward(&step, model.trunk()).map_err(Error::from)?;
             model.file.check_unchanged().map_err(|error| Error::from(redlite_backend::Error::from(error)))?;

@@ -164,7 +164,16 @@ impl Head {
 
 /// The head has no table of n-grams, and so needs no ids but its own.
 fn span<'a>(ids: &'a [u32], position: usize, (state, pages): (StateId, &'a [PageId]), outputs: usize) -> Span<'a> {
-    Span { input: Input::Ids(ids), position, before: Preceding::NONE, state, pages, snapshots: &[], outputs }
+    Span {
+        input: Input::Ids(ids),
+        position,
+        before: Preceding::NONE,
+        pictures: &[],
+        state,
+        pages,
+        snapshots: &[],
+        outputs,
+    }
 }
 
 fn likeliest(backend: &mut dyn Backend) -> Result<u32> {

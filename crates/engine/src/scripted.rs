@@ -64,6 +64,7 @@ impl Scripted {
             spare_state_budget: 32 << 20,
             state_bytes: 64 << 10,
             page_bytes: 1 << 10,
+            picture_tokens: 0,
         };
         Self {
             capacity,

@@ -7,8 +7,10 @@ mod arch;
 mod block;
 mod directory;
 mod ops;
+mod picture;
 mod shape;
 mod steering;
+mod tower;
 mod weights;
 
 use std::ops::Range;
@@ -23,8 +25,10 @@ pub use ops::{
     IndexerShape, Moe, NGramHash, NGrams, OutputGate, Preceding, Rope, RopePairs, Router, SharedExpert, Weighting,
     Yarn,
 };
+pub use picture::{Grid, Picture};
 pub use shape::{Scales, Shape};
 pub use steering::ControlVector;
+pub use tower::{LayerNorm, Tower, TowerBlock, TowerShape};
 pub use weights::{ExpertTensor, Floats, Linear, Matrix, RoutedExperts};
 
 /// Why a file cannot be used as a model.
@@ -44,6 +48,8 @@ pub enum Error {
     Mtp { path: PathBuf, reason: String },
     #[error("{}: is not a control vector for this model: {reason}; give one that was made for it", path.display())]
     ControlVector { path: PathBuf, reason: String },
+    #[error("{}: is not a vision tower for this model: {reason}; give the mmproj file that was published with it", path.display())]
+    Tower { path: PathBuf, reason: String },
 }
 
 /// Sampling settings that the file, or failing that the model's publisher, recommends.
@@ -81,6 +87,8 @@ pub struct Model {
     pub blocks: Vec<Block>,
     /// The rest of the multi-token-prediction head, once [`Model::with_mtp`] has added it.
     pub mtp: Option<Mtp>,
+    /// What reads pictures, once [`Model::with_tower`] has added it.
+    pub tower: Option<Tower>,
     /// Weights of the RMS norm before the head.
     pub output_norm: Floats,
     /// Makes the head's input of several residual streams, after that norm.
@@ -113,6 +121,16 @@ impl Model {
     /// embedding and output matrix; a copy of them beside it is not read.
     pub fn with_mtp(self, file: Option<&Path>) -> Result<Self, Error> {
         arch::with_mtp(self, file.map(Gguf::open).transpose()?)
+    }
+
+    /// Whether it has positions for the rows and columns of a picture, and so takes a vision tower.
+    pub fn can_see(&self) -> bool {
+        self.blocks.iter().any(|block| matches!(&block.op, Op::Attention(found) if found.shape.rope.sections != [0; 2]))
+    }
+
+    /// Adds the vision tower of an `mmproj` file.
+    pub fn with_tower(self, file: &Path) -> Result<Self, Error> {
+        arch::with_tower(self, Gguf::open(file)?)
     }
 
     /// The blocks that lie between the embedding and the logits.

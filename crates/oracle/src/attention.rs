@@ -12,12 +12,13 @@ impl Oracle<'_> {
         let shape = weights.shape;
         let (dim, width) = (shape.head_dim, shape.kv_width());
         let position = cache.keys.len() / width;
+        let place = cache.place(position);
         let project = |linear: &Linear, norm: &Option<Floats>| -> Result<Vec<f64>> {
             let mut heads = self.linear(linear, y)?;
             if let Some(norm) = norm {
                 heads = self.norm(&heads, norm)?;
             }
-            heads.chunks_mut(dim).for_each(|head| rotate(head, position, shape.rope));
+            heads.chunks_mut(dim).for_each(|head| rotate(head, place, shape.rope));
             Ok(heads)
         };
         let queries = project(&weights.query, &weights.query_norm)?;
@@ -61,11 +62,11 @@ impl Oracle<'_> {
                 .skip(tokens - group)
                 .for_each(|key| add_scaled(&mut mean, 1.0 / group as f64, key));
             let mut key = self.norm(&mean, &indexer.key_norm)?;
-            rotate(&mut key, tokens - group, rope);
+            rotate(&mut key, cache.place(tokens - group), rope);
             cache.group_keys.extend(key);
         }
         let mut queries = self.norm(&self.multiply(&indexer.query, y)?, &indexer.query_norm)?;
-        queries.chunks_mut(dim).for_each(|query| rotate(query, tokens - 1, rope));
+        queries.chunks_mut(dim).for_each(|query| rotate(query, cache.place(tokens - 1), rope));
         let score = |key| queries.chunks(dim).map(|query| dot(query, key).max(0.0)).sum();
         let scores: Vec<f64> = cache.group_keys.chunks(dim).map(score).collect();
         let mut groups: Vec<_> = (0..scores.len()).collect();
@@ -75,11 +76,16 @@ impl Oracle<'_> {
     }
 }
 
-fn rotate(head: &mut [f64], position: usize, rope: Rope) {
+fn rotate(head: &mut [f64], [time, row, column]: [usize; 3], rope: Rope) {
     for pair in 0..rope.dims / 2 {
         let (i, j) = match rope.pairs {
             RopePairs::Halves => (pair, pair + rope.dims / 2),
             RopePairs::Adjacent => (2 * pair, 2 * pair + 1),
+        };
+        let position = match pair % 3 {
+            1 if pair < 3 * rope.sections[0] => row,
+            2 if pair < 3 * rope.sections[1] => column,
+            _ => time,
         };
         let (sin, cos) = (position as f64 * frequency(pair, rope)).sin_cos();
         let length = rope.yarn.map_or(1.0, |yarn| yarn.magnitude.into());

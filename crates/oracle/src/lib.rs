@@ -12,12 +12,13 @@ mod moe;
 mod mtp;
 mod ngrams;
 mod state;
+mod tower;
 mod weights;
 
 use std::ops::Range;
 
 use redlite_gguf::Error;
-use redlite_model::{Model, Op};
+use redlite_model::{Grid, Model, Op};
 
 pub use blocks::{decode, decode_into};
 pub use math::{add, narrow, round_to_8_bits, widen};
@@ -43,6 +44,20 @@ impl<'a> Oracle<'a> {
     pub fn logits(&self, tokens: &[u32]) -> Result<Vec<Vec<f64>>> {
         let mut state = State::new(self.model);
         tokens.iter().map(|&token| self.step(token, &mut state)).collect()
+    }
+
+    /// The same with pictures, each given as the position of its first token, its grid and its embeddings.
+    pub fn logits_with(&self, tokens: &[u32], pictures: &[(usize, Grid, Vec<f64>)]) -> Result<Vec<Vec<f64>>> {
+        let (mut state, shape) = (State::new(self.model), self.model.shape);
+        pictures.iter().for_each(|&(start, grid, _)| state.place_picture(start, grid));
+        let step = |(position, &token): (usize, &u32)| {
+            let seen =
+                pictures.iter().find_map(|(start, _, all)| all.chunks(shape.hidden).nth(position.checked_sub(*start)?));
+            let Some(embedding) = seen else { return self.step(token, &mut state) };
+            state.blocks.iter_mut().for_each(|block| block.show(token));
+            self.head(&self.run(self.model.trunk(), embedding.repeat(shape.residual_streams), &mut state)?)
+        };
+        tokens.iter().enumerate().map(step).collect()
     }
 
     /// Feeds one token, and gives the logits of the next.

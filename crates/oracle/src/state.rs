@@ -1,6 +1,6 @@
 //! What a conversation remembers.
 
-use redlite_model::{DeltaNetShape, Model, Op};
+use redlite_model::{DeltaNetShape, Grid, Model, Op};
 
 /// The memory of one conversation.
 #[derive(Clone, Debug, PartialEq)]
@@ -48,12 +48,38 @@ pub struct Cache {
     pub raw_keys: Vec<f64>,
     /// An indexer's, as `[finished group][dimension]`, normed and rotated.
     pub group_keys: Vec<f64>,
+    /// The position of each picture's first token, and its grid, in order.
+    pub pictures: Vec<(usize, Grid)>,
+}
+
+impl Cache {
+    /// The time, row and column of the token at a position.
+    pub(crate) fn place(&self, position: usize) -> [usize; 3] {
+        let (mut time, mut counted) = (0, 0);
+        for &(start, Grid { rows, columns }) in self.pictures.iter().filter(|picture| picture.0 <= position) {
+            time += start - counted;
+            if position < start + rows * columns {
+                return [time, time + (position - start) / columns, time + (position - start) % columns];
+            }
+            (time, counted) = (time + rows.max(columns), start + rows * columns);
+        }
+        [time + position - counted; 3]
+    }
 }
 
 impl State {
     /// The state before the first token.
     pub fn new(model: &Model) -> Self {
         Self { blocks: model.blocks.iter().map(|block| BlockState::new(&block.op)).collect() }
+    }
+
+    /// Notes a picture, after any others, and before its first token is fed.
+    pub fn place_picture(&mut self, start: usize, grid: Grid) {
+        for block in &mut self.blocks {
+            if let BlockState::Attention(cache) = block {
+                cache.pictures.push((start, grid));
+            }
+        }
     }
 }
 

@@ -86,8 +86,16 @@ fn visits(backend: &mut dyn Inspect, model: &Model, top_k: usize, ids: &[u32]) -
     for (position, tokens) in (0..).step_by(PAGE_TOKENS).zip(ids.chunks(PAGE_TOKENS)) {
         pages.push(backend.new_page()?);
         let before = Preceding::of(&ids[..position]);
-        let span =
-            Span { input: Input::Ids(tokens), position, before, state, pages: &pages, snapshots: &[], outputs: 0 };
+        let span = Span {
+            input: Input::Ids(tokens),
+            position,
+            before,
+            pictures: &[],
+            state,
+            pages: &pages,
+            snapshots: &[],
+            outputs: 0,
+        };
         backend.begin(&Step::new(backend.plan(), &[span])?.keeping_hidden(true))?;
         let (mut early, mut done) = (vec![0; tokens.len() * top_k], 0);
         for (layer, &block) in moes.iter().enumerate() {

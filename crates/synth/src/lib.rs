@@ -28,6 +28,7 @@ mod rows;
 mod size;
 mod spec;
 mod tensors;
+mod tower;
 pub mod vocabulary;
 
 pub use draft::{Data, Draft, TempModel, Tensor};
@@ -37,3 +38,4 @@ pub use random::{Random, random_blocks};
 pub use rows::Rows;
 pub use size::{PerLayer, Size};
 pub use spec::{Architecture, Spec, Yarn};
+pub use tower::{PICTURE_TOKENS, TowerSpec};

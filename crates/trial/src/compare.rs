@@ -170,7 +170,7 @@ impl Trial<'_> {
         let (position, state) = (self.position + tokens.start, self.states[0]);
         let ids = repeated(&seeded::tokens(self.model, DISTINCT), 0, tokens.end);
         let (input, before) = (Input::Ids(&ids[tokens.start..]), Preceding::of(&ids[..tokens.start]));
-        let spans = [Span { input, position, before, state, pages: &self.pages, snapshots, outputs }];
+        let spans = [Span { input, position, before, pictures: &[], state, pages: &self.pages, snapshots, outputs }];
         let step = match previous {
             Some(previous) => Step::of_mtp(self.backend.plan(), &spans, previous)?,
             None => Step::new(self.backend.plan(), &spans)?.keeping_hidden(true),

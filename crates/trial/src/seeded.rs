@@ -71,7 +71,7 @@ pub fn block_state(model: &Model, block: usize, position: usize) -> BlockState {
                 let all = (0..).flat_map(|page| page_part(rank, PARTS[part], (rows, width), page));
                 all.take(position * rows / PAGE_TOKENS * width).map(f64::from).collect()
             });
-            BlockState::Attention(Cache { keys, values, raw_keys, group_keys })
+            BlockState::Attention(Cache { keys, values, raw_keys, group_keys, pictures: Vec::new() })
         }
         Op::NGrams(ngrams) => {
             let history =

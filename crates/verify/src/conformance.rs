@@ -12,6 +12,7 @@ mod fixtures;
 mod isolation;
 mod memory;
 mod models;
+mod pictures;
 mod replay;
 pub(crate) mod suite;
 
@@ -94,6 +95,10 @@ cases! { $
     Batches: conforms_in_batches = batches::ragged;
     /// Spans of embeddings beside spans of ids.
     Embeddings: conforms_with_embeddings = batches::embeddings;
+    /// The vision tower, unless the backend plans for no picture and refuses one.
+    Tower: conforms_in_the_tower = pictures::tower;
+    /// The embeddings and the places of pictures in a conversation.
+    Pictures: conforms_with_pictures = pictures::places;
     /// A step that is set aside after each layer, while others run, gives the bits of an unbroken one.
     SetAside: conforms_when_set_aside = isolation::set_aside;
     /// One conversation's NaN reaches no other, in its step or later, and a weight's is not lost.

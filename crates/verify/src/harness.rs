@@ -1,9 +1,9 @@
 //! Conversations and steps on a bare backend, for the conformance suite and for tests of what is peculiar to a backend.
 
-use redlite_backend::{Backend, Input, PAGE_TOKENS, PageId, Result, Span, StateId, Step};
+use redlite_backend::{Backend, Grid, Input, PAGE_TOKENS, PageId, Picture, Result, Span, StateId, Step};
 use redlite_model::{Model, Preceding};
 use redlite_oracle::widen;
-use redlite_synth::{Draft, TempModel};
+use redlite_synth::{Draft, Random, TempModel};
 use redlite_trial::Difference;
 
 /// Rows of logits.
@@ -17,6 +17,13 @@ pub fn written(draft: &Draft) -> crate::Result<TempModel> {
 /// Writes a model and opens it. It outlives its file's name.
 pub fn open(draft: &Draft) -> crate::Result<Model> {
     Ok(Model::open(written(draft)?.path())?)
+}
+
+/// A picture of random pixels.
+pub fn noise(grid: Grid) -> Picture {
+    let mut pixels = vec![0; grid.tokens() * Picture::TOKEN_BYTES];
+    Random::named(0, "picture").fill(&mut pixels);
+    Picture { grid, pixels: pixels.into() }
 }
 
 /// ‖found − truth‖ / ‖truth‖. It is infinite if their lengths differ, or if either has what is not a number.
@@ -47,7 +54,16 @@ impl Conversation {
     /// Its next tokens, with logits for each.
     pub fn span<'a>(&'a self, tokens: &'a [u32]) -> Span<'a> {
         let Self { position, before, state, ref pages } = *self;
-        Span { input: Input::Ids(tokens), position, before, state, pages, snapshots: &[], outputs: tokens.len() }
+        Span {
+            input: Input::Ids(tokens),
+            position,
+            before,
+            pictures: &[],
+            state,
+            pages,
+            snapshots: &[],
+            outputs: tokens.len(),
+        }
     }
 
     /// Notes that these tokens have been run.

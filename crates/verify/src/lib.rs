@@ -33,6 +33,8 @@ pub enum Error {
     NoMatrix(String),
     #[error("this model has no shared expert; choose another stage")]
     NoSharedExpert,
+    #[error("this model has no vision tower; give its file with --mmproj, or choose another stage")]
+    NoTower,
     #[error("this model is dense, so it has no experts and no router; {0}")]
     NoExperts(&'static str),
     #[error("the text has {tokens} tokens, less than one window of {window}; give more text or a smaller --context")]

@@ -1,5 +1,7 @@
 //! What a backend tells the planner.
 
+use redlite_model::Tower;
+
 use crate::{Error, MOST_STEP_TOKENS, Result};
 
 /// What things cost on one device, for one model and one set of options. All sizes are in bytes.
@@ -12,6 +14,12 @@ pub trait Costs {
 
     /// The working space for steps of a size, or why the device cannot run them. It grows with the size.
     fn scratch(&self, step: StepSize) -> Result<ScratchCost>;
+
+    /// The working space for a picture of so many tokens, with the tower's weights, in place of a step's. `None` if the
+    /// device cannot read one.
+    fn picture(&self, _tower: &Tower, _tokens: usize) -> Option<ScratchCost> {
+        None
+    }
 
     /// The largest expert cache within `room`, or else the least that there is. A dense model's is empty and resident.
     fn cache_within(&self, room: u64) -> CacheCost<Self::Cache>;

@@ -1,7 +1,7 @@
 //! Divides memory, for every backend, from its [`Costs`].
 //!
 //! First comes the least of everything: the dense weights, the shortest step, one conversation and the smallest expert
-//! cache. A share of what is left buys a longer step. If the cache can give way, it and the conversations then both get
+//! cache. A share of what is left buys a longer step, and then room for pictures. If the cache can give way, it and the conversations then both get
 //! the rest. If not, conversations get a share, the cache what it can use, and conversations whatever remains.
 
 mod backing;
@@ -48,6 +48,7 @@ pub fn divide<C: Costs>(model: &Model, options: &Options, costs: &C) -> Result<D
     let least_states = planner.states_budget(1, options.least_context(model));
     let least_memory = costs.memory_for_states(least_states);
     let (step, scratch, free) = planner.choose_step(least_cache + least_memory)?;
+    let (picture_tokens, scratch, free) = planner.choose_picture(least_cache + least_memory, scratch, free);
 
     // What the cache and the conversations have between them.
     let both = least_cache + least_memory + free;
@@ -81,8 +82,16 @@ pub fn divide<C: Costs>(model: &Model, options: &Options, costs: &C) -> Result<D
         _ => ((Backing::File, MemoryPlan { scratch: computing.scratch + scratch.host, ..computing }), None),
     };
     let StepSize { tokens: step_tokens, output_rows } = step;
-    let capacity =
-        Capacity { step_tokens, output_rows, context, state_budget, spare_state_budget, state_bytes, page_bytes };
+    let capacity = Capacity {
+        step_tokens,
+        output_rows,
+        context,
+        state_budget,
+        spare_state_budget,
+        state_bytes,
+        page_bytes,
+        picture_tokens,
+    };
     let plan = Plan { backend, device, host, vram, shape: model.shape, capacity };
     Ok(Division { plan, step, cache: cache.cache, backing })
 }
@@ -158,5 +167,19 @@ impl<C: Costs> Planner<'_, C> {
         let possible =
             longer.take_while(|&tokens| tokens <= self.fixed.largest_step.tokens).map_while(|n| with_step(n).ok());
         Ok(possible.take_while(is_worth).last().unwrap_or(least))
+    }
+
+    /// The largest picture that is worth what it needs beyond a step's scratch, the scratch for both, and what is then free.
+    fn choose_picture(&self, others: u64, step: ScratchCost, free: u64) -> (usize, ScratchCost, u64) {
+        let chosen = self.model.tower.as_ref().and_then(|tower| {
+            let halved = |&tokens: &usize| (tokens / 2 >= tower.least_tokens.max(1)).then_some(tokens / 2);
+            std::iter::successors(Some(tower.most_tokens), halved).find_map(|tokens| {
+                let picture = self.costs.picture(tower, tokens)?;
+                let both = ScratchCost { device: step.device.max(picture.device), host: step.host.max(picture.host) };
+                let left = budget::left(self.options, &self.fixed, both, others).ok()?;
+                (free - left <= free / self.share()).then_some((tokens, both, left))
+            })
+        });
+        chosen.unwrap_or((0, step, free))
     }
 }

@@ -16,12 +16,14 @@ macro_rules! ops {
 mod blocks;
 mod inspect;
 mod memory;
+mod pictures;
 
 use std::ops::Range;
 use std::time::Duration;
 
 use redlite_backend::{
-    Backend, Error, ExpertStats, Held, Options, Plan, Progress, Result, StateLayout, Step, TableReader, Valve,
+    Backend, Error, ExpertStats, GoOn, Held, Options, Plan, Progress, Reading, Result, StateLayout, Step, TableReader,
+    Valve,
 };
 use redlite_experts::Store;
 use redlite_model::Model;
@@ -158,6 +160,10 @@ impl Backend for Cpu {
 
     fn logits(&mut self, row: usize) -> Result<&[f32]> {
         Ok(&self.scratch.logits[row * self.weights.head.rows..][..self.model.shape.vocab])
+    }
+
+    fn read_picture(&mut self, reading: &mut Reading, go_on: GoOn) -> Result<()> {
+        self.see(reading, go_on)
     }
 
     fn warm(&mut self) -> Result<bool> {

@@ -1,6 +1,6 @@
 //! The two ends of a step: embeddings in, logits out. Also what is added to the residual stream on the way.
 
-use redlite_backend::{Input, Result, Step};
+use redlite_backend::{Result, Step};
 
 use super::{Ops, add_to_rows};
 use crate::matmul::{Output, Product, decode_row, multiply};
@@ -15,13 +15,14 @@ impl Ops<'_> {
     /// A token needs one row of the embedding, so it is read from the file and the memory goes to experts.
     pub fn embed(&mut self, step: &Step) -> Result<()> {
         let (model, matrix, isa) = (self.model, &self.model.embedding, self.machine.isa);
-        let (mut rest, mut tokens, width) = (self.scratch.residual(), Vec::new(), model.shape.residual_width());
-        for (rows, input) in step.inputs() {
-            let hidden = rest.split_off_mut(..rows.len() * width).expect("the scratch is made for the step");
-            match input {
-                Input::Ids(ids) => tokens.extend(ids.iter().copied().zip(hidden.chunks_mut(width))),
-                Input::Embeddings(values) => hidden.copy_from_slice(values),
-            }
+        let (residual, width) = (self.scratch.residual(), model.shape.residual_width());
+        step.write_given(|row, values| {
+            residual[row * width..][..values.len()].copy_from_slice(values);
+            Ok(())
+        })?;
+        let (mut all, mut tokens) = (residual.chunks_mut(width).enumerate(), Vec::new());
+        for (row, &id) in step.words().into_iter().flat_map(|(rows, ids)| rows.zip(ids)) {
+            tokens.push((id, all.find(|found| found.0 == row).expect("the scratch is made for the step").1));
         }
         let scale = model.shape.scales.embedding * matrix.read_scale(&model.file)?;
         let results = self.machine.pool.map(tokens, |(token, streams)| {

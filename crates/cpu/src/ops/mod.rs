@@ -34,7 +34,7 @@ pub(crate) struct Ops<'a> {
 }
 
 /// Adds a multiple of a vector to each row of its width.
-fn add_to_rows(machine: &Machine, rows: &mut [f32], scale: f32, vector: &[f32]) {
+pub(crate) fn add_to_rows(machine: &Machine, rows: &mut [f32], scale: f32, vector: &[f32]) {
     let isa = machine.isa;
     machine
         .pool

@@ -98,7 +98,7 @@ impl Scheduler {
             let input = hidden.get(index).map_or(Input::Ids(&part.input), |hidden| Input::Embeddings(hidden));
             let (position, state, pages) = (timeline.position, timeline.state.id, timeline.all_pages());
             let before = Preceding::of(&self.running[part.sequence].task.tokens[..position]);
-            Span { input, position, before, state, pages, snapshots, outputs: part.outputs }
+            Span { input, position, before, pictures: &[], state, pages, snapshots, outputs: part.outputs }
         });
         let (backend, start) = (self.store.pool.backend.as_mut(), Instant::now());
         let is_seeded = parts.iter().any(|part| self.running[part.sequence].task.is_seeded);

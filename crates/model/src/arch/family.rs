@@ -82,6 +82,7 @@ impl Family {
             embedding: embedding?,
             blocks: layers.into_iter().collect::<Option<Vec<_>>>()?.concat(),
             mtp: None,
+            tower: None,
             output_norm,
             output_hyper,
             head: head?,

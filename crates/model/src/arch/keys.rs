@@ -1,8 +1,20 @@
-//! Keys that change llama.cpp's arithmetic without adding a tensor, and that nothing here obeys.
+//! Keys that change llama.cpp's arithmetic without adding a tensor, and that are obeyed in part or not at all.
 
 use redlite_gguf::Value;
 
 use crate::directory::Directory;
+
+const SECTIONS: &str = "rope.dimension_sections";
+
+fn has_sections(directory: &Directory) -> bool {
+    ["qwen35.", "qwen35moe.", "qwen4exp."].contains(&directory.key("").as_str())
+}
+
+/// As in [`Rope::sections`](crate::Rope::sections).
+pub(super) fn sections(directory: &Directory) -> [usize; 2] {
+    let listed = directory.file.metadata().i32s(&directory.key(SECTIONS)).filter(|_| has_sections(directory));
+    [1, 2].map(|axis| listed.and_then(|listed| usize::try_from(*listed.get(axis)?).ok()).unwrap_or(0))
+}
 
 /// Records a problem for each such key whose value is not the neutral one.
 pub(super) fn refuse_unknown_arithmetic(directory: &Directory) {
@@ -35,7 +47,7 @@ pub(super) fn refuse_unknown_arithmetic(directory: &Directory) {
             Some("rope.scaling.finetuned") if prefix.starts_with("granite") => {
                 ("attention without RoPE".into(), !is_false)
             }
-            Some("rope.dimension_sections") if prefix.starts_with("qwen35") || prefix == "qwen4exp." => {
+            Some(SECTIONS) if has_sections(directory) => {
                 let pairs =
                     own("rope.dimension_count").and_then(Value::as_u64).map_or(i64::MAX, |dims| dims as i64 / 2);
                 ("dimensions that do not turn in text".into(), metadata.i32s(key).is_some_and(|s| all_turn(s, pairs)))

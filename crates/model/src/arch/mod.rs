@@ -13,6 +13,7 @@ mod qwen35;
 mod qwen3next;
 mod qwen4exp;
 mod sizes;
+mod tower;
 
 use std::sync::Arc;
 
@@ -22,6 +23,7 @@ use crate::directory::Directory;
 use crate::{Error, Model};
 use family::Family;
 pub(crate) use family::holds_mtp;
+pub(crate) use tower::with_tower;
 
 const FAMILIES: &[Family] = &[
     qwen3next::FAMILY,

@@ -1,7 +1,4 @@
-//! Qwen3.5, dense and MoE, and their successors, for text.
-//!
-//! Their rotation has sections for time, height and width. In text all three are the token's position, which makes
-//! it the plain rotation of Qwen3-Next.
+//! Qwen3.5, dense and MoE, and their successors. In text their rotation is the plain one of Qwen3-Next.
 
 use super::family::Family;
 use super::hybrid;

@@ -1,6 +1,6 @@
 //! The sizes and constants that a file's keys give, under the names that architectures share.
 
-use super::keys::refuse_unknown_arithmetic;
+use super::keys::{refuse_unknown_arithmetic, sections};
 use crate::directory::{Directory, PerLayer};
 use crate::{AttentionShape, DeltaNetShape, Rope, RopePairs, Router, Scales, Shape, Yarn};
 
@@ -108,7 +108,8 @@ fn attention(
 
     let dims = directory.count("rope.dimension_count", Some(head_dim), 2..=head_dim)?;
     directory.require(dims.is_multiple_of(2), || format!("{} is odd", directory.key("rope.dimension_count")))?;
-    let rope = Rope { dims, base: directory.factor("rope.freq_base", Some(10_000.0))?, pairs, yarn };
+    let base = directory.factor("rope.freq_base", Some(10_000.0))?;
+    let rope = Rope { dims, base, pairs, yarn, sections: sections(directory) };
     let score_scale = directory.factor("attention.scale", Some((head_dim as f32).sqrt().recip()))?;
 
     heads.longer(&kv_heads).try_map(|layer, _| {

@@ -2,7 +2,8 @@
 
 use std::f64::consts::TAU;
 
-/// Pair `i` of a head's dimensions turns by `position × frequencies()[i]`, and is multiplied by `magnitude()`.
+/// Pair `i` of a head's dimensions turns by `place[axis(i)] × frequencies()[i]`, and is multiplied by `magnitude()`.
+/// A token's place is its time, row and column, which differ only in a picture.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rope {
     /// How many of a head's first dimensions turn. Even.
@@ -13,6 +14,8 @@ pub struct Rope {
     pub pairs: RopePairs,
     /// How it is stretched to a longer context.
     pub yarn: Option<Yarn>,
+    /// How many pairs turn by the row, and how many by the column. None do in a model that takes no pictures.
+    pub sections: [usize; 2],
 }
 
 /// Which dimensions of a head turn together.
@@ -58,6 +61,20 @@ impl Rope {
         plain.enumerate().map(slowed).collect()
     }
 
+    /// 0 for a pair that turns by the time, 1 by the row and 2 by the column. They take turns while their sections last.
+    pub fn axis(&self, pair: usize) -> usize {
+        let axis = pair % 3;
+        if axis > 0 && pair / 3 < self.sections[axis - 1] { axis } else { 0 }
+    }
+
+    /// The cosine and the sine of each pair at a place, times the magnitude.
+    pub fn turns(self, frequencies: &[f64], place: [usize; 3]) -> impl Iterator<Item = [f32; 2]> {
+        frequencies.iter().enumerate().map(move |(pair, frequency)| {
+            let (sine, cosine) = (place[self.axis(pair)] as f64 * frequency).sin_cos();
+            [cosine, sine].map(|part| (part * f64::from(self.magnitude())) as f32)
+        })
+    }
+
     /// Multiplies the dimensions that turn, in queries and in keys.
     pub fn magnitude(&self) -> f32 {
         self.yarn.map_or(1.0, |yarn| yarn.magnitude)
@@ -70,7 +87,7 @@ mod tests {
 
     #[test]
     fn the_ramp_lies_where_gpt_oss_publishes_it() {
-        let plain = Rope { dims: 64, base: 150_000.0, pairs: RopePairs::Halves, yarn: None };
+        let plain = Rope { dims: 64, base: 150_000.0, pairs: RopePairs::Halves, yarn: None, sections: [0; 2] };
         for (truncate, first, last) in [(false, 8.0928, 17.3980), (true, 8.0, 18.0)] {
             let yarn = Yarn {
                 factor: 32.0,

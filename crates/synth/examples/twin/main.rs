@@ -22,6 +22,7 @@ fn main() -> Result<()> {
     let written: io::Result<Vec<PathBuf>> = match options.part {
         Part::Checkpoint => Checkpoint::granitemoe().write(out).map(|()| vec![out.clone()]),
         Part::ControlVector => spec.control_vector().write(out),
+        Part::Tower => options.tower(spec.size.hidden).plan().write(out),
         _ if options.dequantize => {
             let decoded = |_, runs: Vec<_>| (BlockType::F32, runs.into_iter().map(Decoded).collect());
             write(&plan(&spec, &options)?.map(decoded), &options)

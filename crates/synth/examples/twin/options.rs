@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, ValueEnum};
 use redlite_gguf::BlockType;
-use redlite_synth::{Architecture, Head, Mix, Mtp, Size, Spec, Yarn, vocabulary};
+use redlite_synth::{Architecture, Head, Mix, Mtp, Size, Spec, TowerSpec, Yarn, vocabulary};
 
 const EXAMPLES: &str = "Examples:
   twin 80b.gguf                        18 GiB, as Bartowski's IQ2_XXS of Qwen3-Next-80B
@@ -117,6 +117,8 @@ pub enum Part {
     Mtp,
     /// A control vector for it
     ControlVector,
+    /// A vision tower for it, in F16 unless --mix names one type
+    Tower,
     /// A tiny Granite checkpoint in safetensors, into the folder OUT, whatever the other options
     Checkpoint,
 }
@@ -179,6 +181,16 @@ impl Preset {
 }
 
 impl Options {
+    pub fn tower(&self, hidden: usize) -> TowerSpec {
+        let is_full = matches!(self.size, Preset::Full | Preset::Wide);
+        let tower = if is_full { TowerSpec::full(hidden) } else { TowerSpec::tiny(hidden) };
+        TowerSpec {
+            kind: if let Some(Mix::All(kind)) = self.mix { kind } else { tower.kind },
+            seed: self.seed,
+            ..tower
+        }
+    }
+
     pub fn spec(&self) -> Result<Spec> {
         let (architecture, size) = (self.family, self.size.size(self.family));
         let (mix, yarn) = match architecture {

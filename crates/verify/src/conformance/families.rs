@@ -7,7 +7,7 @@ use redlite_synth::{Size, Spec, TensorLayout};
 
 use super::fixtures::{self, MICRO, SMALL, steady, steered};
 use super::suite::{EVERY_KV, POSITION, Suite};
-use super::{batches, features, isolation, memory, models};
+use super::{batches, features, isolation, memory, models, pictures};
 use crate::Result;
 use crate::harness::{self, Conversation, open, written};
 use crate::parity::Stage;
@@ -45,6 +45,7 @@ pub fn qwen4exp(suite: &mut Suite) -> Result<()> {
     suite.exactly(|suite| {
         models::whole(suite, &spec(few), 150)?;
         stages(suite, &spec(few))?;
+        pictures::places_of(suite, &spec(few))?;
         conversations(suite, &spec(steady(few)), "blk.1.ple_key.weight")
     })?;
     conversations(suite, &spec(steady(Size { attention_every: 2, ..all })), "blk.0.hc_ffn_down.weight")?;

@@ -7,12 +7,13 @@ mod judge;
 mod matrices;
 mod report;
 mod stage;
+mod tower;
 mod trace;
 
 use std::ops::Range;
 
 use redlite_backend::Inspect;
-use redlite_model::{Model, Op, Router};
+use redlite_model::{Model, Op, Router, Tower};
 use redlite_trial::indexer_leeway;
 
 pub use redlite_trial::{Difference, Limit};
@@ -32,7 +33,8 @@ pub struct Check {
     pub tensor: Option<String>,
     /// How many tokens seem to have come before.
     pub position: usize,
-    /// Tokens in the step. One takes the decode kernels, and more those of a batch or a prompt.
+    /// Tokens in the step. One takes the decode kernels, and more those of a batch or a prompt. For
+    /// [`Stage::Tower`]: tokens in the picture.
     pub tokens: usize,
     /// The backend was loaded without exact arithmetic, so the looser limits hold.
     pub fast: bool,
@@ -47,7 +49,8 @@ impl Default for Check {
 impl Check {
     /// Refuses what the model rules out, so that no weights are loaded for nothing.
     pub fn validate(&self, model: &Model) -> Result<()> {
-        within("--layer", self.layer.unwrap_or(0), 0..=last_layer(model))?;
+        let last = self.tower(model).map_or(last_layer(model), |tower| tower.blocks.len() - 1);
+        within("--layer", self.layer.unwrap_or(0), 0..=last)?;
         within("--tokens", self.tokens, 1..=model.shape.context)?;
         within("--position", self.position, 0..=model.shape.context - self.tokens)?;
         self.stage.require(model)?;
@@ -57,6 +60,9 @@ impl Check {
     /// Checks a backend that was loaded from `model`.
     pub fn run(&self, model: &Model, backend: &mut dyn Inspect) -> Result<Report> {
         self.validate(model)?;
+        if let Some(tower) = self.tower(model) {
+            return tower::compare(model, tower, backend, self);
+        }
         let capacity = backend.plan().capacity;
         within("--tokens", self.tokens, 1..=capacity.step_tokens.min(capacity.context))?;
         within("--position", self.position, 0..=capacity.context - self.tokens)?;
@@ -74,6 +80,11 @@ impl Check {
             Limit::NormRel(limit) => Limit::NormRel(limit + leeways.fold(0.0, f64::max)),
             exact => exact,
         }
+    }
+
+    /// The model's, if that is what it checks.
+    fn tower<'a>(&self, model: &'a Model) -> Option<&'a Tower> {
+        model.tower.as_ref().filter(|_| self.stage == Stage::Tower)
     }
 
     fn layers(&self, model: &Model) -> Range<usize> {

@@ -21,6 +21,8 @@ pub enum Stage {
     Mixer,
     /// A whole layer.
     Block,
+    /// Each part of the vision tower.
+    Tower,
     /// From the embedding to the logits, each side with its own residual stream.
     #[default]
     Stack,
@@ -30,7 +32,7 @@ pub enum Stage {
 
 impl Stage {
     /// Every stage, the smallest first.
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Matrix,
         Self::Router,
         Self::Routed,
@@ -38,13 +40,14 @@ impl Stage {
         Self::Ffn,
         Self::Mixer,
         Self::Block,
+        Self::Tower,
         Self::Stack,
         Self::Mtp,
     ];
 
     /// Its name on the command line.
     pub fn name(self) -> &'static str {
-        ["matrix", "router", "routed", "shared", "ffn", "mixer", "block", "stack", "mtp"][self as usize]
+        ["matrix", "router", "routed", "shared", "ffn", "mixer", "block", "tower", "stack", "mtp"][self as usize]
     }
 
     /// The stages that a model has the parts for.
@@ -59,6 +62,7 @@ impl Stage {
                 Err(Error::NoExperts("--stage ffn checks its feed-forward networks"))
             }
             Self::Shared if model.moes().all(|moe| moe.shared.is_none()) => Err(Error::NoSharedExpert),
+            Self::Tower if model.tower.is_none() => Err(Error::NoTower),
             Self::Mtp if model.mtp.is_none() => {
                 Err(redlite_model::Error::NoMtp { path: model.file.path().into() }.into())
             }
@@ -69,7 +73,7 @@ impl Stage {
     /// Whether it runs blocks with this operation.
     pub(super) fn covers(self, op: &Op) -> bool {
         match self {
-            Self::Matrix => false,
+            Self::Matrix | Self::Tower => false,
             Self::Router | Self::Routed | Self::Shared => matches!(op, Op::Moe(_)),
             Self::Ffn => matches!(op, Op::Moe(_) | Op::Ffn(_)),
             Self::Mixer => op.is_mixer(),

@@ -85,7 +85,7 @@ impl Backend for Nosy {
         let spans = layout.spans.iter().zip(step.inputs()).zip(&embeddings).map(|((span, (_, input)), values)| {
             let SpanLayout { position, before, state, ref pages, ref snapshots, outputs, .. } = *span;
             let input = if values.is_empty() { input } else { Input::Embeddings(values) };
-            Span { input, position, before, state, pages, snapshots, outputs }
+            Span { input, position, before, pictures: &[], state, pages, snapshots, outputs }
         });
         let spans: Vec<_> = spans.collect();
         self.outputs = layout.outputs.len();
@@ -123,6 +123,7 @@ impl Backend for Nosy {
     }
 
     pass_on! {
+        read_picture(reading: &mut Reading, go_on: GoOn) -> Result<()>;
         head() -> Result<()>;
         submit() -> Result<()>;
         wait() -> Result<()>;

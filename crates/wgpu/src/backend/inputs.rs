@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use redlite_backend::{Input, Result, Step};
+use redlite_backend::{Result, Step};
 
 use super::Wgpu;
 use crate::gpu::Payload;
@@ -27,12 +27,12 @@ impl Wgpu {
 
         // A GPU's own sines are too coarse, and F32 angles too, far into a conversation.
         for (&(Turns { rope, group }, at), frequencies) in scratch.turns.iter().zip(&self.frequencies) {
-            let (magnitude, mut turns) = (f64::from(rope.magnitude()), vec![0.0; step.tokens() * rope.dims]);
-            let rows = step.positions().zip(turns.chunks_mut(rope.dims.max(1)));
-            for (position, row) in rows.filter(|(position, _)| (position + 1) % group == 0) {
-                for (pair, frequency) in row.chunks_mut(2).zip(frequencies) {
-                    let (sin, cos) = ((position + 1 - group) as f64 * frequency).sin_cos();
-                    pair.copy_from_slice(&[cos, sin].map(|x| (x * magnitude) as f32));
+            let mut turns = vec![0.0; step.tokens() * rope.dims];
+            let tokens = step.spans.iter().flat_map(|span| (span.position + 1..=span.end()).map(move |end| (span, end)));
+            for ((span, end), row) in tokens.zip(turns.chunks_mut(rope.dims.max(1))) {
+                if end % group == 0 {
+                    let own = rope.turns(frequencies, span.places.of(end - group));
+                    row.as_chunks_mut().0.iter_mut().zip(own).for_each(|(into, turn)| *into = turn);
                 }
             }
             gpu.write_words(floats, at, &turns)?;
@@ -46,21 +46,16 @@ impl Wgpu {
         let (stored, len) = (model.embedding.extents[0], model.embedding.row_bytes());
         // Neighbouring spans of ids share a dispatch. Each run has its first byte among the stored rows.
         let (mut payloads, mut runs) = (Vec::new(), Vec::<(usize, Range<usize>)>::new());
-        for (rows, input) in step.inputs() {
-            match input {
-                Input::Embeddings(values) => {
-                    gpu.write_words(floats, self.scratch.residual + rows.start * model.shape.residual_width(), values)?;
-                }
-                Input::Ids(ids) => {
-                    match runs.last_mut() {
-                        Some((_, run)) if run.end == rows.start => run.end = rows.end,
-                        _ => runs.push((payloads.len() * len, rows)),
-                    }
-                    for &id in ids {
-                        let row = Payload::File(&model.file, stored.slice(id as usize * len, len));
-                        payloads.push(((payloads.len() * len) as u64, row));
-                    }
-                }
+        let (residual, width) = (self.scratch.residual, model.shape.residual_width());
+        step.write_given(|row, values| gpu.write_words(floats, residual + row * width, values))?;
+        for (rows, ids) in step.words() {
+            match runs.last_mut() {
+                Some((_, run)) if run.end == rows.start => run.end = rows.end,
+                _ => runs.push((payloads.len() * len, rows)),
+            }
+            for &id in ids {
+                let row = Payload::File(&model.file, stored.slice(id as usize * len, len));
+                payloads.push(((payloads.len() * len) as u64, row));
             }
         }
         gpu.write(&self.gathered.0, &payloads)?;

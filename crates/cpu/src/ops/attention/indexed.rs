@@ -110,7 +110,7 @@ fn store<S: Simd>(
                 rows::add_scaled::<S>(&mut mean, (group as f32).recip(), &raw);
             }
             rows::rms_norm::<S>(&mut mean, &indexer.key_norm, epsilon);
-            set_turns(&mut turns, position + 1 - group, &frequencies, shape.rope);
+            set_turns(&mut turns, span.places.of(position + 1 - group), &frequencies, shape.rope);
             turn(&mut mean, &turns, shape.rope);
             part.store::<S>(page, group_keys + slot / group * dim, &mean);
         }

@@ -112,8 +112,8 @@ impl Ops<'_> {
             return;
         }
         let frequencies = rope.frequencies();
-        let tokens = self.batch.layout.positions().zip(self.scratch.turns.chunks_mut(rope.dims));
-        self.machine.pool.for_each(tokens, |(position, turns)| set_turns(turns, *position, &frequencies, rope));
+        let tokens = self.batch.layout.places().zip(self.scratch.turns.chunks_mut(rope.dims));
+        self.machine.pool.for_each(tokens, |(place, turns)| set_turns(turns, *place, &frequencies, rope));
     }
 
     /// Adds the biases, norms and rotates the queries and keys, and scales the queries, of which a token has `queries` floats.
@@ -146,12 +146,9 @@ impl Ops<'_> {
     }
 }
 
-/// Writes the cosine and the sine of each pair at a position.
-fn set_turns(turns: &mut [f32], position: usize, frequencies: &[f64], rope: Rope) {
-    for (turn, frequency) in turns.as_chunks_mut().0.iter_mut().zip(frequencies) {
-        let (sine, cosine) = (position as f64 * frequency).sin_cos();
-        *turn = [cosine, sine].map(|part| (part * f64::from(rope.magnitude())) as f32);
-    }
+/// Writes the cosine and the sine of each pair at a place.
+fn set_turns(turns: &mut [f32], place: [usize; 3], frequencies: &[f64], rope: Rope) {
+    turns.as_chunks_mut().0.iter_mut().zip(rope.turns(frequencies, place)).for_each(|(into, turn)| *into = turn);
 }
 
 #[inline(always)]
