@@ -66,7 +66,7 @@ impl Costs for CpuCosts<'_> {
         Ok(ScratchCost { device: Sizes::new(self.model, step.tokens, step.output_rows).bytes(), host: 0 })
     }
 
-    fn picture(&self, tower: &Tower, tokens: usize) -> Option<ScratchCost> {
+    fn picture(&self, tower: &Tower, tokens: usize, _: StepSize) -> Option<ScratchCost> {
         let picture = crate::tower::Sizes::new(tower, tokens, self.isa, self.options.exact);
         Some(ScratchCost { device: picture.bytes() + Sizes::new(self.model, 1, 1).bytes(), host: 0 })
     }

@@ -124,6 +124,13 @@ shared_with_kernels! {
     /// An entry of the IQ1 grid has its levels from this bit on, the highest at which a half is still linear in them.
     const IQ1_FIRST_BIT = 4;
 
+    /// The vision tower's heads are padded to this many numbers.
+    const PATCH_DIM = 80;
+    /// Pixels along a patch.
+    const PATCH_SIDE = 16;
+    /// Queries in a block of its attention, which has as many threads.
+    const PATCH_QUERIES = 128;
+
     const PAGE_TOKENS = 64;
     /// Dimensions of a key or value that share a scale, in a page of bytes.
     const KV_BLOCK = 32;
@@ -839,6 +846,44 @@ shared_with_kernels! {
         rope_adjacent: i32,
         rope_magnitude: f32,
         splits: i32,
+        score_scale: f32,
+        epsilon: f32,
+    }
+
+    /// A picture in the vision tower. A launch takes the `count` patches from `first`.
+    struct Patches {
+        /// `[patch][row, column]`.
+        places: Ptr<i32>,
+        /// `[row or column][dim / 4][cosine, sine]`.
+        turns: Ptr<f32>,
+        /// For each row and then each column: where it lies in the table, as a whole number and a fraction.
+        taps: Ptr<f32>,
+        pixels: Ptr<u8>,
+        /// `[patch][width]`.
+        residual: Ptr<f32>,
+        /// Activations, as `[queries, keys, values][head][patch][PATCH_DIM]`.
+        heads_of_all: Ptr<u8>,
+        /// What the last product gave, and the next one's activations, for the launch's patches.
+        projected: Ptr<f32>,
+        output: Ptr<u8>,
+        /// A norm's, or the table of positions.
+        weights: Ptr<f32>,
+        bias: Ptr<f32>,
+        /// Null, or what a norm adds to the residual stream once it has read it.
+        added: Ptr<f32>,
+        /// For each colour, a factor and an offset.
+        standardizing: Array<f32, 6>,
+        first: i32,
+        count: i32,
+        /// The picture's, in patches.
+        rows: i32,
+        columns: i32,
+        width: i32,
+        heads: i32,
+        table_side: i32,
+        /// Numbers in a row of `projected`, for a GELU.
+        inner: i32,
+        is_erf: i32,
         score_scale: f32,
         epsilon: f32,
     }

@@ -15,9 +15,9 @@ pub trait Costs {
     /// The working space for steps of a size, or why the device cannot run them. It grows with the size.
     fn scratch(&self, step: StepSize) -> Result<ScratchCost>;
 
-    /// The working space for a picture of so many tokens, with the tower's weights, in place of a step's. `None` if the
-    /// device cannot read one.
-    fn picture(&self, _tower: &Tower, _tokens: usize) -> Option<ScratchCost> {
+    /// The working space while a picture of so many tokens is read, with the tower's weights and whatever it cannot
+    /// borrow of the space for steps. `None` if the device cannot read one.
+    fn picture(&self, _tower: &Tower, _tokens: usize, _step: StepSize) -> Option<ScratchCost> {
         None
     }
 

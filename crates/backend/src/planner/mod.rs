@@ -27,6 +27,8 @@ const SPARE_STATES: usize = 2;
 const SHARE: u64 = 2;
 /// The same where experts that they displace for good must come from the disk, and for room that is seldom needed.
 const SMALL_SHARE: u64 = 5;
+/// The same for pictures, where their room is lost to the experts for good.
+const PICTURE_SHARE: u64 = 12;
 /// The share of a cache that gives way to idle conversations. It costs about a tenth more misses.
 const IDLE_SHARE: u64 = 6;
 
@@ -48,7 +50,7 @@ pub fn divide<C: Costs>(model: &Model, options: &Options, costs: &C) -> Result<D
     let least_states = planner.states_budget(1, options.least_context(model));
     let least_memory = costs.memory_for_states(least_states);
     let (step, scratch, free) = planner.choose_step(least_cache + least_memory)?;
-    let (picture_tokens, scratch, free) = planner.choose_picture(least_cache + least_memory, scratch, free);
+    let (picture_tokens, scratch, free) = planner.choose_picture(least_cache + least_memory, (step, scratch, free));
 
     // What the cache and the conversations have between them.
     let both = least_cache + least_memory + free;
@@ -170,14 +172,22 @@ impl<C: Costs> Planner<'_, C> {
     }
 
     /// The largest picture that is worth what it needs beyond a step's scratch, the scratch for both, and what is then free.
-    fn choose_picture(&self, others: u64, step: ScratchCost, free: u64) -> (usize, ScratchCost, u64) {
+    fn choose_picture(
+        &self,
+        others: u64,
+        (size, step, free): (StepSize, ScratchCost, u64),
+    ) -> (usize, ScratchCost, u64) {
+        let share = if self.is_dense() || self.fixed.resting_scratch.is_some() { SHARE } else { PICTURE_SHARE };
         let chosen = self.model.tower.as_ref().and_then(|tower| {
             let halved = |&tokens: &usize| (tokens / 2 >= tower.least_tokens.max(1)).then_some(tokens / 2);
             std::iter::successors(Some(tower.most_tokens), halved).find_map(|tokens| {
-                let picture = self.costs.picture(tower, tokens)?;
+                let picture = self.costs.picture(tower, tokens, size)?;
                 let both = ScratchCost { device: step.device.max(picture.device), host: step.host.max(picture.host) };
                 let left = budget::left(self.options, &self.fixed, both, others).ok()?;
-                (free - left <= free / self.share()).then_some((tokens, both, left))
+                if let Some(link) = self.fixed.gpu.and_then(|gpu| gpu.link).filter(|_| both.host > step.host) {
+                    backing::behind_card(self.model, self.options, link, both.host, self.is_dense()).ok()?;
+                }
+                (free - left <= free / share).then_some((tokens, both, left))
             })
         });
         chosen.unwrap_or((0, step, free))

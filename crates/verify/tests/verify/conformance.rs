@@ -67,6 +67,13 @@ fn a_feature_that_is_ignored_or_misplaced_fails() {
             attention.shape.rope.yarn.as_mut().unwrap().factor = 1.0;
         });
     });
+    fails_if_altered(Case::Tower, "embeddings", |model| model.tower.as_mut().unwrap().blocks.reverse());
+    fails_if_altered(Case::Pictures, "pictures and the text after", |model| {
+        each_op(model, |op| {
+            let Op::Attention(attention) = op else { return };
+            attention.shape.rope.sections[1] = 0;
+        });
+    });
     fails_if_altered(Case::BlockShapes, "qwen3 ", |model| {
         each_op(model, |op| {
             if let Op::Ffn(ffn) = op {
