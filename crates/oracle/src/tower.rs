@@ -121,11 +121,12 @@ fn attend(TowerShape { width, heads, .. }: TowerShape, grid: Grid, mut qkv: Vec<
             }
         }
     }
-    let attend = |index: usize| {
+    let attend = |index: usize| -> Vec<f64> {
         let part =
             |part: usize| qkv.chunks(3 * width).map(move |all| &all[part * width + index % heads * dim..][..dim]);
         let q = part(0).nth(index / heads).expect("it is one of the patches");
-        let (scores, mut o) = (Vec::from_iter(part(1).map(|k| dot(q, k) / (dim as f64).sqrt())), vec![0.0; dim]);
+        let scores: Vec<_> = part(1).map(|k| dot(q, k) / (dim as f64).sqrt()).collect();
+        let mut o = vec![0.0; dim];
         softmax(&scores).into_iter().zip(part(2)).for_each(|(weight, v)| add_scaled(&mut o, weight, v));
         o
     };
