@@ -28,7 +28,8 @@ impl Wgpu {
         // A GPU's own sines are too coarse, and F32 angles too, far into a conversation.
         for (&(Turns { rope, group }, at), frequencies) in scratch.turns.iter().zip(&self.frequencies) {
             let mut turns = vec![0.0; step.tokens() * rope.dims];
-            let tokens = step.spans.iter().flat_map(|span| (span.position + 1..=span.end()).map(move |end| (span, end)));
+            let tokens =
+                step.spans.iter().flat_map(|span| (span.position + 1..=span.end()).map(move |end| (span, end)));
             for ((span, end), row) in tokens.zip(turns.chunks_mut(rope.dims.max(1))) {
                 if end % group == 0 {
                     let own = rope.turns(frequencies, span.places.of(end - group));
