@@ -103,7 +103,12 @@ impl StepLayout {
         self.spans.last().map_or(0, |span| span.rows.end)
     }
 
-    /// The [place](Places) of each token in its conversation.
+    /// Of each token in its conversation.
+    pub fn positions(&self) -> impl Iterator<Item = usize> {
+        self.spans.iter().flat_map(|span| span.position..span.end())
+    }
+
+    /// The [place](Places) of each, by which it is rotated.
     pub fn places(&self) -> impl Iterator<Item = [usize; 3]> {
         self.spans.iter().flat_map(|span| (span.position..span.end()).map(|position| span.places.of(position)))
     }
