@@ -81,9 +81,7 @@ KERNEL(THREADS) place(ARGUMENTS(Place)) {
 
     int queued = traffic.uploads_begun - traffic.uploads_done;
     auto is_filling = [&](const Slot& slot) { return queued && slot.upload - traffic.uploads_done - 1 < (u32)queued; };
-    auto address = [&](int slot) {
-        return slot < p.kept ? p.kept_at + (u64)slot * p.stride : p.lent_at + (u64)(slot - p.kept) * p.stride;
-    };
+    auto address = [&](u32 slot) { return p.pool_at + slot / p.across * p.row_bytes + slot % p.across * p.stride; };
     for (int expert = threadIdx.x; expert < p.experts; expert += THREADS) {
         if (!last_use[expert]) continue;
         u32 entry = expert < THREADS ? first_entry : p.table[first_key + expert];
@@ -100,7 +98,7 @@ KERNEL(THREADS) place(ARGUMENTS(Place)) {
 
     int computed = max(arriving, min(misses, (int)(share.slope * (misses + queued + 1) - share.offset)));
     int linked = misses - computed, found = 0;
-    int needed = linked + min(computed - arriving, max(p.most_uploads - queued, 0));
+    int needed = linked + min(computed - arriving, max((int)round.most_uploads - queued, 0));
     ROLLED for (int were_used = 0; were_used < 2; were_used++) {
         ROLLED for (int first = 0; first < offered && found < needed; first += THREADS) {
             bool exists = first + threadIdx.x < offered;
@@ -121,7 +119,7 @@ KERNEL(THREADS) place(ARGUMENTS(Place)) {
         }
     }
     found = min(found, needed);
-    // There are uploads only while the overflow area is lent, and they may have left too few slots.
+    // There are uploads only in steps without an overflow area, and they may have left too few slots.
     if (queued) linked = min(linked, found), computed = misses - linked;
     int uploaded = max(found - linked, 0);
     bool may_ask = linked && !p.sources[0], may_call = (computed || may_ask) && !traffic.has_stopped;
@@ -132,7 +130,7 @@ KERNEL(THREADS) place(ARGUMENTS(Place)) {
         u32 order = missed[i], expert = order % 4096;
         int rank = 0;
         for (int other = 0; other < misses; other++) rank += missed[other] > order;
-        u64 to = p.overflow_at + (rank - found) * p.stride;
+        u64 to = round.overflow_at + (rank - found) * p.stride;
         if (rank < found) {
             u32 slot = taken[rank], upload = traffic.uploads_begun + max(rank - linked + 1, 0);
             if (victims[rank]) p.table[victims[rank] - 1] = 0;

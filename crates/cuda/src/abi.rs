@@ -99,7 +99,7 @@ shared_with_kernels! {
     /// How long a kernel waits for the host: enough for a disk to spin up.
     const PATIENCE_SECONDS = 20;
     /// Words of a [`Round`].
-    const ROUND_WORDS = 4;
+    const ROUND_WORDS = 8;
     const GROUPED_WARPS = 8;
     /// Columns whose inputs a warp of the grouped GEMM keeps in registers.
     const GROUPED_COLS = 2 * SPAN_COLS;
@@ -568,6 +568,10 @@ shared_with_kernels! {
         number: u64,
         /// The first round of which the host did not know.
         since: u64,
+        /// Where experts go that find no slot.
+        overflow_at: u64,
+        /// That may be under way.
+        most_uploads: u64,
     }
 
     #[derive(Pod, Zeroable)]
@@ -678,18 +682,14 @@ shared_with_kernels! {
         inputs: Ptr<u8>,
         /// An expert that is all zeros, which stands in for those that the CPU computes.
         zeros_at: u64,
-        /// The first `kept` slots lie in order from `kept_at`, and the others from `lent_at`.
-        kept_at: u64,
-        lent_at: u64,
-        /// Where experts go that find no slot.
-        overflow_at: u64,
+        /// The pool's slots lie in rows, `across` of them in each.
+        pool_at: u64,
+        row_bytes: u64,
         stride: u64,
-        kept: i32,
+        across: u32,
         mixture: i32,
         experts: i32,
         input_bytes: i32,
-        /// The most that may be under way.
-        most_uploads: i32,
         /// Whether to look in the directory, and wait for the transfers that it lacks. If not, the host launches all.
         waits: i32,
         scale: f32,

@@ -1,6 +1,7 @@
 //! The backend: it records a step's operations, and runs or replays them.
 
 mod inspect;
+mod lending;
 mod pressure;
 
 use std::collections::{BTreeSet, HashMap};
@@ -15,6 +16,7 @@ use redlite_backend::{
 use redlite_experts::Counters;
 use redlite_model::Model;
 
+use self::lending::Scratches;
 use crate::abi::Batch;
 use crate::batch::{self, Heads, Message, Outline};
 use crate::conversations::Conversations;
@@ -23,10 +25,9 @@ use crate::experts::{CacheSize, RoutedMemory};
 use crate::host::Supply;
 use crate::image::{Loader, Meter};
 use crate::ledger::Ledger;
-use crate::plan::{Design, driver_bytes};
+use crate::plan::{Borrowed, Design, driver_bytes};
 use crate::queue::{Label, Queue};
 use crate::sampler::{MOST_DRAWS, Rows, Sampler};
-use crate::scratch::{Bump, Scratch};
 use crate::step::{Encoder, Loaded, Operation};
 use crate::stored::columns;
 use crate::weights::{OpWeights, Placer};
@@ -52,6 +53,7 @@ pub struct Cuda {
     loaded: Loaded,
     _memory: [DeviceMemory; 2],
     conversations: Conversations,
+    scratches: Scratches,
     heads: BTreeSet<Heads>,
     message: Message,
     table: Option<TableReader>,
@@ -80,13 +82,12 @@ pub struct Cuda {
 
 impl Cuda {
     pub fn load(gpu: Arc<Gpu>, model: &Model, options: &Options, progress: Progress) -> Result<Self> {
-        let Design { plan, geometry, limits, chunking, chunks, cache, backing, dense_bytes, scratch_bytes } =
-            Design::new(model, options, &gpu.info)?;
+        let design = Design::new(model, options, &gpu.info)?;
+        let Design { geometry, limits, chunks, cache, backing, dense_bytes, scratch_bytes, borrowed, .. } = design;
         let mut queue = Queue::new(&gpu, options.exact)?;
         let memory = [DeviceMemory::new(&gpu, dense_bytes)?, DeviceMemory::new(&gpu, scratch_bytes)?];
         let mut placer = Placer::new(memory[0].start().0, options.exact);
         let dense = placer.model(model);
-        let scratch = Scratch::new(&mut Bump(memory[1].start().0), model, &dense, limits);
         gpu.clear(memory[1].start(), scratch_bytes as usize)?;
 
         let is_pinned = matches!(backing, Backing::Pinned(_));
@@ -95,11 +96,14 @@ impl Cuda {
         let meter = Meter::new(placer.image.bytes() as u64 + expert_bytes, progress);
         let loader = Loader { gpu: &gpu, file: &model.file, threads: options.threads, meter };
         placer.image.upload(&loader, memory[0].start())?;
-        let routed = RoutedMemory::load(&loader, model, cache)?;
+        let routed = RoutedMemory::load(&loader, model, cache, borrowed.map(Borrowed::bytes))?;
+        let scratches = Scratches::new(model, &dense, &design, memory[1].start().0, &routed);
+        let (scratch, Design { plan, chunking, .. }) = (scratches.own, design);
+        let top = borrowed.filter(|borrowed| borrowed.conversations > 0).map(|_| routed.at(routed.bytes()));
         let behind = if let Backing::Pinned(bytes) | Backing::Cache(bytes) = backing { Some(bytes) } else { None };
         let mut supply = behind.map(|bytes| Supply::new(&gpu, model, scratch, options, bytes)).transpose()?;
         if let Some(supply) = supply.as_mut().filter(|_| !gpu.info.is_integrated) {
-            supply.calibrate(&mut queue, model, options, routed.overflow_at())?;
+            supply.calibrate(&mut queue, model, options, routed.at(0))?;
         }
 
         let (vocab, stride) = (model.shape.vocab, columns(&[dense.head])[1]);
@@ -124,7 +128,8 @@ impl Cuda {
                 leaders: sampler.leaders(),
             },
             _memory: memory,
-            conversations: Conversations::new(&gpu, chunking, chunks),
+            conversations: Conversations::new(&gpu, chunking, chunks, top),
+            scratches,
             heads: Heads::of_model(model),
             message,
             table: TableReader::new(model)?,
@@ -241,6 +246,7 @@ impl Backend for Cuda {
         self.gpu.wait()?;
         self.table.iter_mut().for_each(|table| table.begin(step));
         self.fit()?;
+        self.make_room_for_step(step.layout().tokens())?;
         let Loaded { model, geometry, scratch, .. } = &self.loaded;
         (self.batch, self.outline) =
             batch::describe(step, &self.heads, &self.conversations, geometry.multiprocessors, &mut self.message)?;
@@ -252,10 +258,10 @@ impl Backend for Cuda {
             self.pending.push(Operation::Join);
         }
         self.queue.labels.clear();
-        let (lends, missed) = (!self.loaded.overflows(self.outline.tokens), std::mem::take(&mut self.ledger.misses));
+        let (overflows, missed) = (self.ledger.extent.overflows, std::mem::take(&mut self.ledger.misses));
         if let Some(supply) = self.cache_supply() {
             missed.into_iter().for_each(|missed| supply.note(missed));
-            self.outline.is_split = supply.begin(step.layout(), lends)?;
+            self.outline.is_split = supply.begin(step.layout(), overflows)?;
         }
         self.ledger.begin(&self.loaded, self.outline.tokens)
     }
@@ -369,6 +375,7 @@ impl Backend for Cuda {
 
 impl Memory for Cuda {
     fn new_state(&mut self) -> Result<StateId> {
+        self.make_room_for_chunks(self.conversations.chunking.state_chunks)?;
         self.conversations.new_state()
     }
 
@@ -389,6 +396,7 @@ impl Memory for Cuda {
     }
 
     fn new_page(&mut self) -> Result<PageId> {
+        self.make_room_for_chunks(1)?;
         self.conversations.new_page()
     }
 

@@ -12,15 +12,25 @@ use crate::abi::{KV_BLOCK, Ptr};
 use crate::chunking::Chunking;
 use crate::driver::{DeviceMemory, Gpu};
 
-/// The live states and pages. Memory is taken from the device as they grow, and then kept for reuse unless it is
-/// the host's too.
+#[derive(Debug)]
+struct Slab {
+    /// Absent if it is the expert cache's.
+    memory: Option<DeviceMemory>,
+    /// Chunks in use.
+    used: usize,
+}
+
+/// The live states and pages. Memory is taken as they grow, from the device or from the expert cache, and then kept for
+/// reuse unless it is the host's too.
 #[derive(Debug)]
 pub struct Conversations {
     gpu: Arc<Gpu>,
     pub chunking: Chunking,
     most_chunks: usize,
-    /// Each with how many of its chunks are in use. One that was given back keeps its place and its chunks' ids.
-    slabs: Vec<Option<(DeviceMemory, usize)>>,
+    /// If slabs are taken from the expert cache: the end of its memory, below which they lie.
+    top: Option<u64>,
+    /// One that was given back keeps its place and its chunks' ids.
+    slabs: Vec<Option<Slab>>,
     /// Every chunk's address. A page's id is that of its chunk.
     addresses: Vec<u64>,
     /// The lowest are taken first, so that the last slabs empty.
@@ -30,9 +40,9 @@ pub struct Conversations {
 }
 
 impl Conversations {
-    pub fn new(gpu: &Arc<Gpu>, chunking: Chunking, most_chunks: usize) -> Self {
+    pub fn new(gpu: &Arc<Gpu>, chunking: Chunking, most_chunks: usize, top: Option<u64>) -> Self {
         let (slabs, addresses, free_chunks, states, free_states) = Default::default();
-        Self { gpu: gpu.clone(), chunking, most_chunks, slabs, addresses, free_chunks, states, free_states }
+        Self { gpu: gpu.clone(), chunking, most_chunks, top, slabs, addresses, free_chunks, states, free_states }
     }
 
     pub fn page_address(&self, page: PageId) -> u64 {
@@ -43,9 +53,16 @@ impl Conversations {
         self.states[state.0 as usize].iter().map(|&chunk| self.addresses[chunk as usize])
     }
 
-    /// The device memory that it holds.
+    /// The memory that it has from the device.
     pub fn bytes(&self) -> u64 {
-        self.slabs.iter().flatten().map(|slab| slab.0.bytes()).sum()
+        self.slabs.iter().flatten().flat_map(|slab| &slab.memory).map(DeviceMemory::bytes).sum()
+    }
+
+    /// What it will have from the expert cache once it has taken so many more chunks.
+    pub fn cache_bytes_with(&self, chunks: usize) -> u64 {
+        let each = self.chunking.slab_chunks();
+        let slabs = self.slabs.len() + chunks.saturating_sub(self.free_chunks.len()).div_ceil(each);
+        self.top.map_or(0, |_| self.chunking.bytes_for(self.most_chunks.min(slabs * each)))
     }
 
     /// The ids of a slab's chunks.
@@ -64,14 +81,20 @@ impl Conversations {
                 let reason = "conversations fill their part of the GPU's memory".into();
                 return Err(Error::OutOfMemory { bytes: (count * chunk_bytes) as u64, reason });
             }
-            let slab = DeviceMemory::new(&self.gpu, (chunks.len() * chunk_bytes) as u64)?;
+            let (start, memory) = match self.top {
+                Some(top) => (top - self.chunking.bytes_for(chunks.end), None),
+                None => {
+                    let memory = DeviceMemory::new(&self.gpu, (chunks.len() * chunk_bytes) as u64)?;
+                    (memory.start().0, Some(memory))
+                }
+            };
             self.addresses.resize(self.addresses.len().max(chunks.end), 0);
             for (index, chunk) in chunks.enumerate() {
-                self.addresses[chunk] = slab.start().at(index * chunk_bytes).0;
+                self.addresses[chunk] = start + (index * chunk_bytes) as u64;
                 self.free_chunks.insert(chunk as u32);
             }
             self.slabs.resize_with(self.slabs.len().max(number + 1), || None);
-            self.slabs[number] = Some((slab, 0));
+            self.slabs[number] = Some(Slab { memory, used: 0 });
         }
         let taken: Vec<_> = self.free_chunks.iter().copied().take(count).collect();
         for &chunk in &taken {
@@ -79,7 +102,7 @@ impl Conversations {
         }
         for chunk in &taken {
             self.free_chunks.remove(chunk);
-            self.slabs[*chunk as usize / self.chunking.slab_chunks()].iter_mut().for_each(|slab| slab.1 += 1);
+            self.slabs[*chunk as usize / self.chunking.slab_chunks()].iter_mut().for_each(|slab| slab.used += 1);
         }
         Ok(taken)
     }
@@ -87,8 +110,8 @@ impl Conversations {
     fn give_back(&mut self, chunk: u32) {
         let number = chunk as usize / self.chunking.slab_chunks();
         self.free_chunks.insert(chunk);
-        self.slabs[number].iter_mut().for_each(|slab| slab.1 -= 1);
-        if self.slabs[number].take_if(|slab| slab.1 == 0 && self.gpu.info.is_integrated).is_some() {
+        self.slabs[number].iter_mut().for_each(|slab| slab.used -= 1);
+        if self.slabs[number].take_if(|slab| slab.used == 0 && self.gpu.info.is_integrated).is_some() {
             self.chunks_of(number).for_each(|chunk| _ = self.free_chunks.remove(&(chunk as u32)));
         }
     }

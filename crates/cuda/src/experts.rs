@@ -9,7 +9,7 @@ use crate::driver::{DeviceMemory, GRANULE};
 use crate::image::{Image, Loader};
 use crate::stored::expert_stride;
 
-/// The device's cache of experts. Every layer adds the same number of slots to its [`Pool`].
+/// The device's cache of experts, in slots for each layer.
 ///
 /// A long step wants more of a layer's experts than it has slots, and the rest pass through an overflow area.
 /// Short steps use that area for further slots, which it lends until the next long one.
@@ -21,6 +21,7 @@ pub struct CacheSize {
 }
 
 /// The sizes of a model's experts.
+#[derive(Clone, Copy, Debug)]
 pub struct ExpertSizes {
     pub count: usize,
     /// Of one expert in every layer.
@@ -63,13 +64,24 @@ impl ExpertSizes {
 }
 
 /// The slots that layers share if their experts have one size.
+///
+/// Slots lie in rows, each of which has some of every pool. So the cache grows and shrinks at its end, a row at a time.
 #[derive(Clone, Copy, Debug)]
 pub struct Pool {
-    pub layers: usize,
-    /// The bytes of one expert in every layer of the pools before it.
+    /// Its slots in a row.
+    pub across: usize,
+    /// Where they start in it, in bytes.
     offset: u64,
     /// Where its part of the device's list of slots starts.
     pub first_slot: usize,
+}
+
+/// How far the cache reaches in one step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Extent {
+    pub rows: usize,
+    /// Whether the step may want more than a layer's share of the slots, so that an overflow area follows the rows.
+    pub overflows: bool,
 }
 
 #[derive(Debug)]
@@ -80,28 +92,48 @@ pub struct RoutedMemory {
     offsets: Vec<u64>,
     pub pools: Vec<Pool>,
     pub pool_of_layer: Vec<usize>,
+    pub row_bytes: u64,
+    /// The rows that make a slot for each layer.
+    rows_in_slot: usize,
+    sizes: ExpertSizes,
     pub size: CacheSize,
+    /// What may be borrowed from others, who have it at the end of the memory; `None` if the size was asked for.
+    borrowed: Option<u64>,
     /// Whether every expert is on the device.
     pub is_resident: bool,
 }
 
 impl RoutedMemory {
-    pub fn load(loader: &Loader, model: &Model, size: CacheSize) -> Result<Self> {
-        let mut offsets = vec![0];
-        for moe in model.moes() {
-            offsets.push(offsets[offsets.len() - 1] + expert_stride(&moe.routed));
-        }
+    pub fn load(loader: &Loader, model: &Model, size: CacheSize, borrowed: Option<u64>) -> Result<Self> {
         let strides: Vec<_> = model.moes().map(|moe| expert_stride(&moe.routed)).collect();
-        let sizes = Vec::from_iter(BTreeSet::from_iter(strides.iter().copied()));
+        let mut routed = Self::new(&strides, ExpertSizes::new(model), size, borrowed);
+        routed.replace(loader, model, size).map(|()| routed)
+    }
+
+    /// With no memory yet.
+    fn new(strides: &[u64], sizes: ExpertSizes, size: CacheSize, borrowed: Option<u64>) -> Self {
+        let offsets = (0..=strides.len()).map(|layer| strides[..layer].iter().sum()).collect();
+        let distinct = Vec::from_iter(BTreeSet::from_iter(strides.iter().copied()));
+        let layers_with = |size: u64| strides.iter().filter(|&&stride| stride == size).count();
+        let divides_all = |rows: &usize| distinct.iter().all(|&size| layers_with(size).is_multiple_of(*rows));
+        let rows_in_slot = (1..=strides.len()).rfind(divides_all).unwrap_or(1);
         let pool = |&size: &u64| {
             let before = strides.iter().filter(|&&stride| stride < size);
-            let layers = strides.iter().filter(|&&stride| stride == size).count();
-            Pool { layers, offset: before.clone().sum(), first_slot: before.count() * model.experts_per_moe() }
+            let offset = before.clone().sum::<u64>() / rows_in_slot as u64;
+            Pool { across: layers_with(size) / rows_in_slot, offset, first_slot: before.count() * sizes.count }
         };
-        let pools = sizes.iter().map(pool).collect();
-        let pool_of_layer = strides.iter().map(|stride| sizes.partition_point(|size| size < stride)).collect();
-        let mut routed = Self { memory: None, offsets, pools, pool_of_layer, size, is_resident: false };
-        routed.replace(loader, model, size).map(|()| routed)
+        Self {
+            memory: None,
+            offsets,
+            pools: distinct.iter().map(pool).collect(),
+            pool_of_layer: strides.iter().map(|stride| distinct.partition_point(|size| size < stride)).collect(),
+            row_bytes: sizes.slot / rows_in_slot as u64,
+            rows_in_slot,
+            sizes,
+            size,
+            borrowed,
+            is_resident: false,
+        }
     }
 
     /// Frees the device's slots, and then makes new ones: full if there is one for every expert, and otherwise empty.
@@ -110,7 +142,7 @@ impl RoutedMemory {
         if size.bytes == 0 {
             return Ok(());
         }
-        let memory = DeviceMemory::new(loader.gpu, size.bytes)?;
+        let memory = DeviceMemory::new(loader.gpu, size.bytes + self.borrowed.unwrap_or(0))?;
         if self.is_resident {
             Image::of_experts(model.moes()).upload(loader, memory.start())?;
         }
@@ -126,32 +158,64 @@ impl RoutedMemory {
         self.offsets[layer + 1] - self.offsets[layer]
     }
 
-    /// The slots of each pool, with or without those that are lent.
-    pub fn slots(&self, with_lent: bool) -> Vec<usize> {
-        let each = self.size.kept + if with_lent { self.size.lent } else { 0 };
-        self.pools.iter().map(|pool| pool.layers * each).collect()
+    /// The extent for a step that wants up to so many experts of a layer, while others use the last `taken` bytes.
+    pub fn extent(&self, wanted: usize, taken: u64) -> Extent {
+        let most = self.rows_in_slot * if self.borrowed.is_some() { self.sizes.count } else { self.size.kept };
+        let rows_in = |bytes: u64| (bytes.checked_div(self.row_bytes).unwrap_or(0) as usize).min(most);
+        let free = self.size.bytes + self.borrowed.unwrap_or(0) - taken;
+        let overflows = wanted * self.rows_in_slot > rows_in(free);
+        // Rounded, so that it seldom moves.
+        let overflowing = if overflows { wanted.next_power_of_two().min(self.sizes.count) } else { 0 };
+        Extent { rows: rows_in(free - overflowing as u64 * self.sizes.largest), overflows }
     }
 
-    fn after(&self, offset: u64) -> u64 {
-        self.memory.as_ref().expect("a step has begun").start().0 + self.size.kept as u64 * offset
+    /// The slots of each pool in so many rows.
+    pub fn slots(&self, rows: usize) -> Vec<usize> {
+        self.pools.iter().map(|pool| pool.across * rows).collect()
+    }
+
+    /// The address of a byte of the memory.
+    pub fn at(&self, offset: u64) -> u64 {
+        self.memory.as_ref().expect("a step has begun").start().0 + offset
     }
 
     /// The address of a layer's first expert, if every expert is on the device.
     pub fn resident_at(&self, layer: usize) -> u64 {
-        self.after(self.offsets[layer])
+        self.at(self.size.kept as u64 * self.offsets[layer])
     }
 
     /// The address of a pool's first slot.
-    pub fn kept_at(&self, pool: Pool) -> u64 {
-        self.after(pool.offset)
+    pub fn pool_at(&self, pool: Pool) -> u64 {
+        self.at(pool.offset)
     }
+}
 
-    pub fn overflow_at(&self) -> u64 {
-        self.after(self.offsets[self.offsets.len() - 1])
-    }
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    /// The address of a pool's first slot in the overflow area.
-    pub fn lent_at(&self, pool: Pool) -> u64 {
-        self.overflow_at() + self.size.lent as u64 * pool.offset
+    #[test]
+    fn slots_overlap_neither_each_other_nor_what_others_use() {
+        const MIB: u64 = 1 << 20;
+        let strides = [3, 2, 2, 2, 3, 2].map(|mebibytes| mebibytes * MIB);
+        let sizes = ExpertSizes { count: 24, slot: strides.iter().sum(), largest: 3 * MIB };
+        let (size, borrowed) = (sizes.within(100 * MIB), 50 * MIB);
+        let routed = RoutedMemory::new(&strides, sizes, size, Some(borrowed));
+        for (wanted, taken) in (1..=24).flat_map(|wanted| [0, 9 * MIB, borrowed].map(|taken| (wanted, taken))) {
+            let Extent { rows, overflows } = routed.extent(wanted, taken);
+            let mut places = Vec::new();
+            for ((pool, slots), stride) in routed.pools.iter().zip(routed.slots(rows)).zip([2 * MIB, 3 * MIB]) {
+                let layers = strides.iter().filter(|&&other| other == stride).count();
+                assert!(overflows || slots >= wanted * layers);
+                let starts = (0..slots).map(|slot| [slot / pool.across, slot % pool.across].map(|n| n as u64));
+                places.extend(starts.map(|[row, i]| (pool.offset + row * routed.row_bytes + i * stride, stride)));
+            }
+            places.push((rows as u64 * routed.row_bytes, u64::from(overflows) * wanted as u64 * sizes.largest));
+            places.push((size.bytes + borrowed - taken, taken));
+            places[..routed.slots(rows).iter().sum()].sort_unstable();
+            assert!(places.windows(2).all(|pair| pair[0].0 + pair[0].1 <= pair[1].0), "{wanted}, {taken}: {places:?}");
+        }
+        assert_eq!([0, borrowed].map(|taken| routed.extent(2, taken).rows), [21, 14]);
+        assert_eq!(RoutedMemory::new(&strides, sizes, size, None).extent(2, 0).rows, 2 * size.kept);
     }
 }

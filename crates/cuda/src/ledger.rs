@@ -12,7 +12,8 @@ use redlite_model::Model;
 
 use crate::abi::{ENTRY_WORDS, Exchange, ROUND_WORDS, Round, Slot};
 use crate::driver::{Gpu, LaunchConfig, Pinned};
-use crate::host::Missed;
+use crate::experts::Extent;
+use crate::host::{MOST_UPLOADS, Missed};
 use crate::queue::Queue;
 use crate::scratch::{log_words, offer_words};
 use crate::step::{EXCHANGE, Loaded};
@@ -37,8 +38,7 @@ pub struct Ledger {
     offered: usize,
     /// The most that each of the last short steps could want in a layer.
     recent: [usize; RECENT_STEPS],
-    /// Whether the overflow area is lent as slots.
-    is_lending: bool,
+    pub extent: Extent,
     /// Of each entry that has been followed, until they are taken.
     pub misses: Vec<Missed>,
 }
@@ -69,7 +69,7 @@ impl Ledger {
             round: 0,
             offered: 0,
             recent: [0; RECENT_STEPS],
-            is_lending: false,
+            extent: Extent::default(),
             misses: Vec::new(),
         })
     }
@@ -78,34 +78,38 @@ impl Ledger {
     pub fn clear(&mut self, loaded: &Loaded) -> Result<()> {
         let Loaded { model, scratch, routed, .. } = loaded;
         self.catch_up(loaded)?;
-        (self.offered, self.is_lending) = (0, false);
-        self.residency.lay_out(&routed.pool_of_layer, &routed.slots(false));
+        (self.offered, self.extent) = (0, Extent::default());
+        self.residency.lay_out(&routed.pool_of_layer, &routed.slots(0));
         self.gpu.clear(scratch.table, model.routed_experts())?;
         self.gpu.clear(scratch.slots, model.routed_experts())?;
         self.gpu.clear(scratch.offers, offer_words(model))
     }
 
-    /// Gets ready for a step. The device must be idle.
+    /// Changes the cache's extent, and withdraws the offers. No upload may be under way.
+    pub fn resize(&mut self, loaded: &Loaded, extent: Extent) -> Result<()> {
+        self.empty_log(loaded)?;
+        (self.offered, self.extent) = (0, extent);
+        self.residency.resize(&loaded.routed.slots(extent.rows));
+        if self.residency.take_changes().is_empty() {
+            return Ok(());
+        }
+        self.publish(loaded).inspect_err(|_| drop(self.clear(loaded)))
+    }
+
+    /// Gets ready for a step, for which the cache has the right extent. The device must be idle.
     pub fn begin(&mut self, loaded: &Loaded, tokens: usize) -> Result<()> {
         self.is_under_way = false;
         if loaded.routed.is_resident {
             return Ok(());
         }
-        let (wanted, lends) = (loaded.most_wanted(tokens), !loaded.overflows(tokens));
+        let wanted = loaded.most_wanted(tokens);
         self.recent.rotate_right(1);
-        self.recent[0] = if lends { wanted } else { 0 };
-        if lends == self.is_lending && wanted <= self.offered && self.logged == 0 {
+        self.recent[0] = if self.extent.overflows { 0 } else { wanted };
+        if wanted <= self.offered && self.logged == 0 {
             return Ok(());
         }
         self.empty_log(loaded)?;
-        if lends != self.is_lending {
-            (self.offered, self.is_lending) = (0, lends);
-            self.residency.resize(&loaded.routed.slots(lends));
-            if !self.residency.take_changes().is_empty() {
-                self.publish(loaded).inspect_err(|_| drop(self.clear(loaded)))?;
-            }
-        }
-        let words = self.next_round(self.round + 1);
+        let words = self.next_round(loaded, self.round + 1);
         self.gpu.write(loaded.scratch.offers, &words).inspect_err(|_| self.offered = 0)
     }
 
@@ -135,7 +139,7 @@ impl Ledger {
         }
         self.is_unread = false;
         urgent(queue);
-        let words = self.next_round(self.round);
+        let words = self.next_round(loaded, self.round);
         urgent(queue);
         self.offers.bytes_mut()[..4 * words.len()].copy_from_slice(bytemuck::cast_slice(&words));
         let exchange = Exchange {
@@ -199,14 +203,20 @@ impl Ledger {
     }
 
     /// Starts a round, and gives its offers as the kernel reads them. The host has followed the rounds before `since`.
-    fn next_round(&mut self, since: u64) -> Vec<u32> {
+    fn next_round(&mut self, Loaded { routed, .. }: &Loaded, since: u64) -> Vec<u32> {
+        let Extent { rows, overflows } = self.extent;
         self.round += 1;
-        self.offered = if self.is_lending { self.recent.into_iter().fold(0, usize::max) } else { usize::MAX };
+        self.offered = if overflows { usize::MAX } else { self.recent.into_iter().fold(0, usize::max) };
         let Offers { slots, of_layer } =
-            if self.is_lending { self.residency.offers(self.offered) } else { self.residency.offers_by_layer() };
+            if overflows { self.residency.offers_by_layer() } else { self.residency.offers(self.offered) };
         let first = ROUND_WORDS + 2 * of_layer.len();
         let ranges = of_layer.into_iter().flat_map(|range| [first + range.start, range.len()]);
-        let round: [u32; ROUND_WORDS] = bytemuck::cast(Round { number: self.round, since });
+        let round: [u32; ROUND_WORDS] = bytemuck::cast(Round {
+            number: self.round,
+            since,
+            overflow_at: routed.at(rows as u64 * routed.row_bytes),
+            most_uploads: if overflows { 0 } else { MOST_UPLOADS as u64 },
+        });
         round.into_iter().chain(ranges.map(|word| word as u32)).chain(slots).collect()
     }
 

@@ -13,7 +13,7 @@ use crate::experts::{CacheSize, ExpertSizes};
 use crate::geometry::Geometry;
 use crate::host::{RUN, Supply};
 use crate::image::LOADING_BYTES;
-use crate::scratch::{Bump, Limits, Scratch, log_words, offer_words};
+use crate::scratch::{Limits, Scratch, log_words, offer_words};
 use crate::weights::{DenseWeights, OpWeights, Placer};
 use crate::{NAME, batch, sampler, unavailable};
 
@@ -21,6 +21,9 @@ use crate::{NAME, batch, sampler, unavailable};
 const MARGIN: u64 = 256 << 20;
 /// Host memory that the driver takes for itself.
 const DRIVER_HOST_BYTES: u64 = 384 << 20;
+
+/// The scratch of longer steps is lent to the expert cache between them.
+const SHORT_STEP_TOKENS: usize = 256;
 
 /// Device memory that the driver takes for a process: its context, the kernels and graphs, and a stack for every
 /// thread that the GPU can hold.
@@ -39,7 +42,25 @@ pub struct Design {
     pub cache: CacheSize,
     pub backing: Backing,
     pub dense_bytes: u64,
+    /// The scratch that has memory of its own, and the most tokens that it serves.
     pub scratch_bytes: u64,
+    pub scratch_tokens: usize,
+    /// Absent if the cache's size was asked for.
+    pub borrowed: Option<Borrowed>,
+}
+
+/// Memory that a card's expert cache uses while its owners do not. It follows the cache's own, in this order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Borrowed {
+    /// What longer steps need of their own, less what the shorter ones' scratch has taken from the cache's room.
+    pub scratch: u64,
+    pub conversations: u64,
+}
+
+impl Borrowed {
+    pub fn bytes(self) -> u64 {
+        self.scratch + self.conversations
+    }
 }
 
 impl Design {
@@ -59,10 +80,32 @@ impl Design {
 
         let Division { plan, step, cache, backing } = divide(model, options, &costs)?;
         let backing = Some(costs.passing_bytes()).filter(|&bytes| bytes > 0).map_or(backing, Backing::Cache);
-        let (limits, scratch_bytes) = (costs.limits(step), costs.scratch(step)?.device);
+        let (limits, mut scratch_bytes) = (costs.limits(step), costs.scratch(step)?.device);
+        let chunks = plan.capacity.state_budget as usize / costs.chunking.chunk_bytes;
+        let (mut borrowed, mut scratch_tokens) = (options.cache.is_none().then(Borrowed::default), limits.tokens);
+        if let Some(borrowed) = borrowed.as_mut().filter(|_| !info.is_integrated && cache.kept < experts.count) {
+            borrowed.conversations = costs.chunking.bytes_for(chunks);
+            let [lasting, short] = Scratch::bytes(model, &costs.dense, limits, SHORT_STEP_TOKENS);
+            let own = (lasting + short).next_multiple_of(GRANULE);
+            // A long step still needs its overflow area.
+            if own < scratch_bytes && cache.bytes >= experts.bytes(0) + short + 2 * GRANULE {
+                (borrowed.scratch, scratch_bytes, scratch_tokens) = (scratch_bytes - own, own, SHORT_STEP_TOKENS);
+            }
+        }
         let CudaCosts { chunking, .. } = costs;
-        let chunks = plan.capacity.state_budget as usize / chunking.chunk_bytes;
-        Ok(Self { plan, geometry, limits, chunking, chunks, cache, backing, dense_bytes, scratch_bytes })
+        Ok(Self {
+            plan,
+            geometry,
+            limits,
+            chunking,
+            chunks,
+            cache,
+            backing,
+            dense_bytes,
+            scratch_bytes,
+            scratch_tokens,
+            borrowed,
+        })
     }
 }
 
@@ -133,8 +176,8 @@ impl Costs for CudaCosts<'_> {
     }
 
     fn scratch(&self, step: StepSize) -> Result<ScratchCost> {
-        let (limits, mut memory) = (self.limits(step), Bump(0));
-        Scratch::new(&mut memory, self.model, &self.dense, limits);
+        let limits = self.limits(step);
+        let device: u64 = Scratch::bytes(self.model, &self.dense, limits, limits.tokens).iter().sum();
         let words = self.model.shape.vocab + log_words(self.model) + offer_words(self.model);
         let pinned = limits.message_bytes + sampler::reply_bytes(step.output_rows) + 4 * words;
         // The host's cache is empty while the weights are loaded.
@@ -144,7 +187,7 @@ impl Costs for CudaCosts<'_> {
             + pinned as u64
             + self.passing_bytes()
             + TableReader::bytes(self.model, step.tokens);
-        Ok(ScratchCost { device: memory.0.next_multiple_of(GRANULE), host })
+        Ok(ScratchCost { device: device.next_multiple_of(GRANULE), host })
     }
 
     fn cache_within(&self, room: u64) -> CacheCost<CacheSize> {
@@ -216,9 +259,9 @@ mod tests {
         assert!(design(least - 1).is_err());
         let mut cached = 0;
         for vram in (least..least + (200 << 20)).step_by(3 << 20) {
-            let Design { plan, chunking, chunks, cache, backing, dense_bytes, scratch_bytes, .. } =
+            let Design { plan, chunking, chunks, cache, backing, dense_bytes, scratch_bytes, borrowed, .. } =
                 design(vram).unwrap();
-            let experts = cache.bytes;
+            let experts = cache.bytes + borrowed.unwrap().scratch;
             cached += usize::from(backing != Backing::File);
             assert!(driver_bytes(&gpu(0)) + dense_bytes + scratch_bytes + experts + chunking.bytes_for(chunks) <= vram);
             assert!(chunking.chunks_for(1, plan.capacity.context) <= chunks && plan.capacity.context >= LEAST_CONTEXT);

@@ -6,8 +6,9 @@ use crate::abi::{
     Bundles, CpuShare, ENTRY_WORDS, GEMM_TOKENS, GEMM_WARPS, LOGGED_TOKENS, MMA_TOKENS, Ptr, ROUND_WORDS,
     SCORED_GROUPS, Slot, TILE_ROWS, Traffic, Transfer,
 };
+use crate::experts::ExpertSizes;
 use crate::geometry::MOST_SPLIT_BLOCKS;
-use crate::stored::{Stored, columns, expert_stride};
+use crate::stored::{Stored, columns};
 use crate::weights::{
     AttentionWeights, DeltaNetWeights, DenseWeights, HyperWeights, MoeWeights, MtpWeights, OpWeights,
 };
@@ -188,8 +189,23 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    pub fn new(memory: &mut Bump, model: &Model, dense: &DenseWeights, limits: Limits) -> Self {
-        let Limits { tokens, output_rows, activation_bytes, message_bytes, .. } = limits;
+    /// The bytes that it takes from each of the memories of [`Scratch::new`].
+    pub fn bytes(model: &Model, dense: &DenseWeights, limits: Limits, tokens: usize) -> [u64; 2] {
+        let mut memories = [Bump(0), Bump(0)];
+        Self::new(&mut memories, model, dense, limits, tokens);
+        memories.map(|memory| memory.0)
+    }
+
+    /// For steps of up to so many `tokens`. What grows with them and is forgotten after a step comes from the second
+    /// memory. The first is laid out by the limits alone, so that scratches for short and long steps can share it.
+    pub fn new(
+        [memory, passing]: &mut [Bump; 2],
+        model: &Model,
+        dense: &DenseWeights,
+        limits: Limits,
+        tokens: usize,
+    ) -> Self {
+        let Limits { output_rows, activation_bytes, message_bytes, .. } = limits;
         let Shape { hidden, residual_streams: streams, .. } = model.shape;
         let (experts, moes) = (model.experts_per_moe(), dense.moes().count());
         let blocks = dense.blocks.iter().map(|block| Needs::of(&block.op, hidden, limits));
@@ -203,23 +219,23 @@ impl Scratch {
             dense.blocks.iter().flat_map(|block| &block.hyper).map(|hyper| Needs::of_hyper(hyper, activation_bytes));
         let needs: Vec<_> = blocks.chain(dense.mtp.iter().map(joining)).chain(hypers).collect();
         let most = |part: fn(&Needs) -> usize| needs.iter().map(part).max().unwrap_or(0);
-        let (most_pairs, logits) = (tokens * most(|needs| needs.pairs), output_rows * columns(&[dense.head])[1]);
+        let (most_pairs, logits) = (limits.tokens * most(|needs| needs.pairs), output_rows * columns(&[dense.head])[1]);
         let split_sums = MOST_SPLIT_BLOCKS * 2 * GEMM_WARPS * TILE_ROWS * GEMM_TOKENS;
         let (residual, most_scores) =
-            (memory.take(tokens * streams * hidden), tokens.min(SCORED_TOKENS) * most(|needs| needs.scores));
+            (passing.take(tokens * streams * hidden), limits.tokens.min(SCORED_TOKENS) * most(|needs| needs.scores));
         Self {
             residual,
-            branch: if streams > 1 { memory.take(tokens * hidden) } else { residual },
-            gates: memory.take(tokens * streams),
+            branch: if streams > 1 { passing.take(tokens * hidden) } else { residual },
+            gates: passing.take(tokens * streams),
             scores: memory.take(most_scores),
             most_scores,
-            chosen_groups: memory.take(tokens * most(|needs| needs.chosen_groups)),
-            table_rows: memory.take(tokens * most(|needs| needs.table_bytes)),
-            normed: memory.take(tokens * hidden * activation_bytes),
-            projected: memory.take(logits.max(tokens * most(|needs| needs.projected))),
-            inner: memory.take(tokens * most(|needs| needs.inner_bytes)),
-            inner_scales: memory.take(tokens),
-            mixed: memory.take(tokens * most(|needs| needs.mixed) * activation_bytes),
+            chosen_groups: passing.take(tokens * most(|needs| needs.chosen_groups)),
+            table_rows: passing.take(tokens * most(|needs| needs.table_bytes)),
+            normed: passing.take(tokens * hidden * activation_bytes),
+            projected: passing.take(logits.max(tokens * most(|needs| needs.projected))),
+            inner: passing.take(tokens * most(|needs| needs.inner_bytes)),
+            inner_scales: passing.take(tokens),
+            mixed: passing.take(tokens * most(|needs| needs.mixed) * activation_bytes),
             partial: memory.take(split_sums.max(PARTIAL_ROWS * most(|needs| needs.partial))),
             arrivals: memory.take(MOST_SPLIT_BLOCKS * GEMM_WARPS),
             chosen: memory.take(moes * most_pairs),
@@ -227,7 +243,8 @@ impl Scratch {
             route_weights: memory.take(most_pairs),
             bundles: Bundles {
                 count: memory.take(1),
-                list: memory.take(dense.moes().map(|moe| most_bundles(moe, tokens, MMA_TOKENS)).max().unwrap_or(0)),
+                list: memory
+                    .take(dense.moes().map(|moe| most_bundles(moe, limits.tokens, MMA_TOKENS)).max().unwrap_or(0)),
                 pairs: memory.take(most_pairs),
             },
             logits: memory.take(logits),
@@ -237,7 +254,7 @@ impl Scratch {
             transfers: memory.take(experts),
             traffic: memory.take(1),
             shares: memory.take(moes),
-            zeros: memory.take(model.moes().map(|moe| expert_stride(&moe.routed) as usize).max().unwrap_or(0)),
+            zeros: memory.take(ExpertSizes::new(model).largest as usize),
             table: memory.take(moes * experts),
             slots: memory.take(moes * experts),
             offers: memory.take(offer_words(model)),

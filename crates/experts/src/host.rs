@@ -7,8 +7,8 @@ const STEPS_IN_TICK: u64 = 4;
 /// Misses of a layer that are recorded in any case.
 const LEAST_RECORDED: usize = 16;
 
-/// Whole layers that are pinned, so that kernels can fetch from them, and a store for the other layers. It may lack
-/// either. A `P` is a layer's pinned memory.
+/// Whole layers that are pinned, so that kernels can fetch from them, and a store for the other layers. A `P`
+/// is a layer's pinned memory.
 #[derive(Debug)]
 pub struct HostTier<P> {
     /// The first layers.
@@ -17,12 +17,12 @@ pub struct HostTier<P> {
     pinned_bytes: Vec<u64>,
     /// How many have stayed pinned since loading.
     original: usize,
-    store: Option<Store>,
+    store: Store,
 }
 
 impl<P> HostTier<P> {
     /// With nothing pinned.
-    pub fn new(store: Option<Store>) -> Self {
+    pub fn new(store: Store) -> Self {
         Self { pinned: Vec::new(), pinned_bytes: Vec::new(), original: 0, store }
     }
 
@@ -37,24 +37,14 @@ impl<P> HostTier<P> {
         &self.pinned
     }
 
-    /// The same, to be filled.
-    pub fn pinned_mut(&mut self) -> &mut [P] {
-        &mut self.pinned
-    }
-
-    /// What serves the other layers, unless the file does.
-    pub fn store(&self) -> Option<&Store> {
-        self.store.as_ref()
-    }
-
-    /// The same, to be warmed.
-    pub fn store_mut(&mut self) -> Option<&mut Store> {
-        self.store.as_mut()
+    /// What serves the other layers.
+    pub fn store(&self) -> &Store {
+        &self.store
     }
 
     /// The memory that it takes from the system now.
     pub fn held_bytes(&self) -> u64 {
-        self.bytes_of(self.pinned.len()) + self.store().map_or(0, Store::held_bytes)
+        self.bytes_of(self.pinned.len()) + self.store.held_bytes()
     }
 
     fn bytes_of(&self, layers: usize) -> u64 {
@@ -65,16 +55,16 @@ impl<P> HostTier<P> {
     pub fn layers_within(&self, room: u64) -> usize {
         // A store keeps only what is used, so it gets room for half of the layers that are not pinned.
         let all = self.bytes_of(self.pinned_bytes.len());
-        let mut left = if self.store.is_some() { room.saturating_mul(2).saturating_sub(all) } else { room };
+        let mut left = room.saturating_mul(2).saturating_sub(all);
         self.pinned_bytes.iter().take_while(|&&bytes| left.checked_sub(bytes).map(|rest| left = rest).is_some()).count()
     }
 
     /// Tells the store of the experts that the device missed in a step, the latest wanted first. Only so many count
     /// as fill half of the layer's share of the slots, or a long prompt would sweep out all that the store has.
     pub fn record(&self, layer: usize, missed: &[u32], step: u64) {
-        if let Some(store) = self.store().filter(|_| layer >= self.pinned.len() && !missed.is_empty()) {
-            let most = (store.share_of_slots(layer) / 2).max(LEAST_RECORDED);
-            store.record_at(layer, &missed[..missed.len().min(most)], step / STEPS_IN_TICK);
+        if layer >= self.pinned.len() && !missed.is_empty() {
+            let most = (self.store.share_of_slots(layer) / 2).max(LEAST_RECORDED);
+            self.store.record_at(layer, &missed[..missed.len().min(most)], step / STEPS_IN_TICK);
         }
     }
 
@@ -87,7 +77,7 @@ impl<P> HostTier<P> {
 
     /// The slots that [`HostTier::fit`] gives each of the store's pools.
     pub fn store_slots_within(&self, room: u64) -> Vec<usize> {
-        self.store().map_or_else(Vec::new, |store| store.slots_within(self.store_room(room)))
+        self.store.slots_within(self.store_room(room))
     }
 
     /// Shrinks to `room`, or grows within it by a layer at most, so that no step waits long. `pin` gives a layer's
@@ -96,12 +86,11 @@ impl<P> HostTier<P> {
         let (next, wanted, left) = (self.pinned.len(), self.layers_within(room), self.store_room(room));
         self.pinned.truncate(wanted);
         self.original = self.original.min(wanted);
-        self.store.iter_mut().for_each(|store| store.resize(left));
+        self.store.resize(left);
         if next < wanted {
             match pin(next)? {
                 Some(layer) => self.pinned.push(layer),
-                None if self.store.is_some() => self.pin_all(Vec::new()),
-                None => {}
+                None => self.pin_all(Vec::new()),
             }
         }
         Ok(())
@@ -110,6 +99,6 @@ impl<P> HostTier<P> {
     /// Drops what was read after loading.
     pub fn forget(&mut self) {
         self.pinned.truncate(self.original);
-        self.store.iter_mut().for_each(Store::forget);
+        self.store.forget();
     }
 }

@@ -1,6 +1,6 @@
 //! The books of a device's slots, and the host memory behind them.
 
-use redlite_experts::{Counters, HostTier, Report, Residency, Slot};
+use redlite_experts::{Counters, HostTier, ReadMode, Report, Residency, Slot, Store};
 use redlite_model::Model;
 use redlite_synth::{Size, Spec};
 
@@ -67,14 +67,22 @@ fn room_is_made_from_the_coldest_experts_that_may_go() {
 
 #[test]
 fn pinned_layers_go_at_once_and_come_back_one_at_a_time() {
-    let mut tier = HostTier::new(None);
-    tier.pin_all((0..4).map(|layer| (layer, 10)).collect());
-    let mut fit = |room, is_refused: bool| {
-        tier.fit(room, |layer| Ok::<_, ()>((!is_refused).then_some(layer))).unwrap();
-        tier.held_bytes()
+    let file = Spec { size: Size::MICRO, ..Spec::qwen3next() }.temp();
+    let store = Store::new(&Model::open(file.path()).unwrap(), 1 << 20, ReadMode::Cached).unwrap();
+    let mut tier = HostTier::new(store);
+    tier.pin_all((0..4).map(|layer| (layer, 10 << 20)).collect());
+    let mut fit = |mebibytes: u64, is_refused: bool| {
+        tier.fit(mebibytes << 20, |layer| Ok::<_, ()>((!is_refused).then_some(layer))).unwrap();
+        tier.pinned().to_vec()
     };
-    assert_eq!([fit(19, false), fit(99, true), fit(99, false), fit(99, false)], [10, 10, 20, 30]);
-    assert_eq!(tier.pinned(), [0, 1, 2]);
+    // The store has room for half of the other three.
+    assert_eq!([fit(25, false), fit(99, false), fit(99, false)], [&[0][..], &[0, 1], &[0, 1, 2]]);
+    assert!(fit(99, true).is_empty() && fit(99, false).is_empty());
+
+    tier.pin_all((0..4).map(|layer| (layer, 10 << 20)).collect());
+    for room in [25 << 20, 99 << 20] {
+        tier.fit(room, |layer| Ok::<_, ()>(Some(layer))).unwrap();
+    }
     tier.forget();
     assert_eq!(tier.pinned(), [0]);
 }

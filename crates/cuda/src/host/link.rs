@@ -13,6 +13,7 @@ use redlite_model::Model;
 use super::mailbox::Mailbox;
 use crate::abi::{Fetch, Narrow, Ptr, Traffic, Transfer};
 use crate::driver::{Gpu, Kernel, LaunchConfig, Pinned, SideStream};
+use crate::experts::ExpertSizes;
 use crate::queue::{Queue, Release};
 use crate::scratch::Scratch;
 use crate::stored::{expert_parts, expert_stride};
@@ -43,7 +44,7 @@ impl Parts {
 
 /// The experts that the staging area holds, and the bytes of each.
 pub fn staging(model: &Model) -> (usize, usize) {
-    let largest = model.moes().map(|moe| expert_stride(&moe.routed)).max().unwrap_or(0);
+    let largest = ExpertSizes::new(model).largest;
     let top_k = model.moes().map(|moe| moe.router.top_k).max().unwrap_or(0);
     let experts = (STAGING_BYTES / largest.max(1)) as usize;
     (experts.min(model.experts_per_moe()).max(top_k).max(2), largest as usize)

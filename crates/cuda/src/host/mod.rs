@@ -63,11 +63,7 @@ fn layer_bytes(moe: &Moe) -> u64 {
 }
 
 fn origin(tier: &HostTier<PinnedBuffer>, layer: usize) -> Origin<'_> {
-    tier.pinned().get(layer).map_or_else(|| Origin::Store(store(tier)), |pinned| Origin::Pinned(pinned.bytes()))
-}
-
-fn store(tier: &HostTier<PinnedBuffer>) -> &Store {
-    tier.store().expect("it was made with one")
+    tier.pinned().get(layer).map_or(Origin::Store(tier.store()), |pinned| Origin::Pinned(pinned.bytes()))
 }
 
 impl Supply {
@@ -90,7 +86,7 @@ impl Supply {
                 Pins::new(gpu, model, &store),
                 model.experts_per_moe(),
             )?,
-            tier: HostTier::new(Some(store)),
+            tier: HostTier::new(store),
             rates: None,
             shares: scratch.shares,
             is_split: false,
@@ -124,7 +120,7 @@ impl Supply {
     }
 
     pub fn bytes_read(&self) -> u64 {
-        store(&self.tier).bytes_read()
+        self.tier.store().bytes_read()
     }
 
     pub fn totals(&self) -> Totals {
@@ -139,7 +135,7 @@ impl Supply {
     /// Shrinks to `room`, or grows within it. Call it between steps.
     pub fn fit(&mut self, loader: &Loader, model: &Model, room: u64) -> Result<()> {
         let slots = self.tier.store_slots_within(room);
-        let stays = store(&self.tier).pools().map(|pool| pool.slots).eq(slots.iter().copied());
+        let stays = self.tier.store().pools().map(|pool| pool.slots).eq(slots.iter().copied());
         if stays && self.tier.layers_within(room) == self.pinned_layers() {
             return Ok(());
         }
@@ -165,6 +161,11 @@ impl Supply {
         self.courier.link.reset().and(self.courier.settle())
     }
 
+    /// Waits until no slot is being filled beside the steps.
+    pub fn finish_uploads(&mut self) -> Result<()> {
+        self.courier.link.finish_uploads()
+    }
+
     /// Takes note of a mixture's misses in an earlier step.
     pub fn note(&mut self, Missed { layer, tokens, count, arrived }: Missed) {
         self.tier.record(layer, &arrived, self.steps);
@@ -172,9 +173,9 @@ impl Supply {
     }
 
     /// Starts a step while the device is idle, and says whether it is split. Uploads go on only into one that is,
-    /// and that `lends` the overflow area.
-    pub fn begin(&mut self, step: &StepLayout, lends: bool) -> Result<bool> {
-        let (Courier { link, pins, offload, .. }, store) = (&mut self.courier, store(&self.tier));
+    /// and that has no overflow area.
+    pub fn begin(&mut self, step: &StepLayout, overflows: bool) -> Result<bool> {
+        let (Courier { link, pins, offload, .. }, store) = (&mut self.courier, self.tier.store());
         // SAFETY: the store is dropped after the pins, has no valve, and shrinks only in `fit` and `forget`.
         unsafe { pins.follow(store, || link.finish_uploads().map(|()| link.mailbox.clear_directory())) }?;
         self.steps += 1;
@@ -182,7 +183,7 @@ impl Supply {
             offload.set_link(1.0 / (1.0 / link + (1.0 - pins.share(store)) / staging));
             offload.begin(step)
         });
-        if !(self.is_split && lends) {
+        if overflows || !self.is_split {
             link.finish_uploads()?;
         }
         self.write_shares().map(|()| self.is_split)
@@ -213,7 +214,7 @@ impl Supply {
     /// Whether a step can be replayed, if it wants up to so many experts of a layer. Each of its calls must be answered
     /// at once, with no wait for the device to make room.
     pub fn can_replay(&self, wanted: usize) -> bool {
-        let (Courier { link, pins, .. }, store) = (&self.courier, store(&self.tier));
+        let (Courier { link, pins, .. }, store) = (&self.courier, self.tier.store());
         let fits = |layer| store.slots(layer) >= wanted + 2 * MOST_UPLOADS;
         self.is_whole()
             || (self.pinned_layers()..link.parts.len()).all(fits)
@@ -256,7 +257,7 @@ impl Supply {
             return self.courier.link.fetch(queue, layer);
         }
         self.request = self.next()?;
-        self.request.iter().try_for_each(|request| self.courier.send(queue, store(&self.tier), request))
+        self.request.iter().try_for_each(|request| self.courier.send(queue, self.tier.store(), request))
     }
 
     /// Computes the CPU's share of a layer in a split step that is being launched, and says whether it had any.

@@ -5,7 +5,6 @@ use redlite_backend::Result;
 use super::{Encoder, Loaded, one_block};
 use crate::abi::{Choose, Merge, Place, Ptr};
 use crate::driver::{Kernel, LaunchConfig};
-use crate::host::MOST_UPLOADS;
 use crate::queue::Release;
 use crate::shared_memory::choice_bytes;
 use crate::weights::{BlockWeights, MoeWeights};
@@ -37,15 +36,13 @@ impl Encoder<'_> {
             share: if self.outline.is_split { scratch.shares.at(layer) } else { Ptr::NULL },
             inputs: scratch.normed,
             zeros_at: scratch.zeros.0,
-            kept_at: routed.kept_at(pool),
-            lent_at: routed.lent_at(pool),
-            overflow_at: routed.overflow_at(),
+            pool_at: routed.pool_at(pool),
+            row_bytes: routed.row_bytes,
             stride: routed.stride(layer),
-            kept: (routed.size.kept * pool.layers) as i32,
+            across: pool.across as u32,
             mixture: layer as i32,
             experts: experts as i32,
             input_bytes: (tokens * model.shape.hidden * geometry.activation_bytes()) as i32,
-            most_uploads: if self.loaded.overflows(tokens) { 0 } else { MOST_UPLOADS as i32 },
             waits: self.is_captured.into(),
             scale: block.scale,
         };

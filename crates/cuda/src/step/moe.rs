@@ -49,11 +49,6 @@ impl Loaded {
         self.dense.moes().map(|moe| (tokens * moe.top_k).min(moe.experts())).max().unwrap_or(0)
     }
 
-    /// Whether that is more than a mixture's share of the slots, so that the step needs the overflow area.
-    pub fn overflows(&self, tokens: usize) -> bool {
-        self.most_wanted(tokens) > self.routed.size.kept + self.routed.size.lent
-    }
-
     /// Whether the host must count the experts that a step wants, since no kernel sees all its pairs.
     pub fn counts_on_host(&self, tokens: usize) -> bool {
         tokens == 1 && self.routed.is_resident

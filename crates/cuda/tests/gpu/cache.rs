@@ -1,6 +1,6 @@
 //! The expert cache and what lies behind it.
 
-use redlite_backend::{Error, Options};
+use redlite_backend::{Backend, Error, Options, Span};
 use redlite_cuda::Restrictions;
 use redlite_gguf::BlockType;
 use redlite_model::Model;
@@ -99,6 +99,42 @@ fn steps_of_changing_sizes_keep_their_bits_in_a_large_pool() {
         assert!(found == expected, "{options:?}");
         assert!(stats.evictions > 0 && stats.hits + stats.misses == resident.hits, "{stats:?}");
     }
+}
+
+#[test]
+fn the_cache_borrows_what_conversations_and_long_steps_leave_idle() {
+    if no_gpu() {
+        return;
+    }
+    let size = Size { hidden: 256, expert_width: 128, experts: 512, top_k: 16, ..Size::MICRO };
+    let file = Spec { size: Size { layers: 4, ..size }, mix: Mix::All(BlockType::Q8_0), ..Spec::qwen3next() }.temp();
+    let model = Model::open(file.path()).unwrap();
+    let tokens = Random::new(6).tokens(330, model.shape.vocab);
+    let answers = |options: &Options| {
+        let backend = &mut *load(WHOLE_GPU, &model, options);
+        let cached = |backend: &mut dyn Backend| backend.cached_experts().unwrap().iter().filter(|&&is| is).count();
+        let mut conversation = Conversation::new(backend, tokens.len()).unwrap();
+        let mut rows = conversation.feed(backend, &model, &tokens[..4], 1).unwrap();
+        rows.extend(step(backend, &model, &[Span { outputs: 1, ..conversation.span(&tokens[4..264]) }]).unwrap());
+        conversation.advance(&tokens[4..264]);
+        let after_prompt = cached(backend);
+        rows.extend(conversation.feed(backend, &model, &tokens[264..320], 4).unwrap());
+        let after_answer = cached(backend);
+        if options.vram.is_some() {
+            while backend.new_page().is_ok() {}
+        }
+        let beside_others = cached(backend);
+        rows.extend(conversation.feed(backend, &model, &tokens[320..], 2).unwrap());
+        assert!(options.vram.is_none_or(|vram| backend.peak_device_bytes() <= vram));
+        (rows, [after_prompt, after_answer, beside_others])
+    };
+    let within = |vram| Options { vram: Some(vram), ..options(false) };
+    let has_long_steps = |options: &Options| redlite_cuda::plan(&model, options).unwrap().capacity.step_tokens >= 1024;
+    let small = (least(&model, within(1))..).step_by(1 << 20).map(within).find(has_long_steps).unwrap();
+    let (found, [after_prompt, after_answer, beside_others]) = answers(&small);
+    assert!(found == answers(&options(false)).0);
+    let counts = [after_prompt, after_answer, beside_others];
+    assert!(after_prompt < after_answer && beside_others < after_answer, "{counts:?}");
 }
 
 #[test]
