@@ -13,6 +13,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,26 +32,39 @@ def keep_indexers() -> None:
 
     def with_published_names(*arguments: object, **options: object) -> object:
         settings = load(*arguments, **options)
-        if settings.get("indexer_budget"):
-            kinds = settings["layer_types"]
-            settings["layer_types"] = [kind if kind == "linear_attention" else "full_attention" for kind in kinds]
+        if (text := settings.get("text_config", settings)).get("indexer_budget"):
+            kinds = text["layer_types"]
+            text["layer_types"] = [kind if kind == "linear_attention" else "full_attention" for kind in kinds]
         return settings
 
     base.load_hparams = staticmethod(with_published_names)
 
 
+def random_model(name: str, config: dict[str, Any]) -> Any:  # noqa: ANN401
+    torch.manual_seed(1)
+    torch.set_num_threads(1)
+    kind = getattr(transformers, name)
+    model = kind(kind.config_class(**config)).eval()
+    with torch.no_grad():
+        # Every branch then weighs on the logits, and no norm is the identity.
+        for part, weights in model.named_parameters():
+            spread = 0.1 if weights.dim() == 1 else weights.shape[-1] ** -0.5
+            weights += torch.randn_like(weights) * SPREADS.get(part.rpartition(".")[2], spread)
+    return model
+
+
+def convert(source: Path, checkpoint: str, out: Path, *options: str) -> None:
+    sys.argv[1:] = [checkpoint, "--outtype", "f32", "--outfile", str(out), *options]
+    sys.path.insert(0, str(source))
+    keep_indexers()
+    runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
+
+
 def main() -> None:
     source, folder = map(Path, sys.argv[1:])
     case = json.loads((folder / "case.json").read_text())
-    torch.manual_seed(1)
-    torch.set_num_threads(1)
-    kind = getattr(transformers, case["class"])
-    model = kind(kind.config_class(**case["config"])).eval()
+    model = random_model(case["class"], case["config"])
     with torch.no_grad():
-        # Every branch then weighs on the logits, and no norm is the identity.
-        for name, weights in model.named_parameters():
-            spread = 0.1 if weights.dim() == 1 else weights.shape[-1] ** -0.5
-            weights += torch.randn_like(weights) * SPREADS.get(name.rpartition(".")[2], spread)
         np.save(folder / "logits.npy", model(torch.tensor([case["ids"]])).logits[0].numpy())
     with tempfile.TemporaryDirectory() as checkpoint:
         model.save_pretrained(checkpoint)
@@ -58,10 +72,7 @@ def main() -> None:
         for name in ["tokenizer.json", "tokenizer_config.json"]:
             shutil.copy(hf_hub_download(REPOSITORY, name), checkpoint)
         no_mtp = ["--no-mtp"] * ("linear_num_key_heads" in case["config"])
-        sys.argv[1:] = [checkpoint, "--outtype", "f32", "--outfile", str(folder / "model.gguf"), *no_mtp]
-        sys.path.insert(0, str(source))
-        keep_indexers()
-        runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
+        convert(source, checkpoint, folder / "model.gguf", *no_mtp)
 
 
 if __name__ == "__main__":

@@ -59,17 +59,23 @@ MODELS = {
 }
 
 
-def converted(name):
-    """A GGUF and its true logits. They are kept, so a copy of `converted` serves a machine with a GPU but no torch."""
-    kind, config = MODELS[name]
-    case = json.dumps({"class": kind, "config": COMMON | config, "ids": IDS})
-    script = Path(__file__).with_name("convert_random.py")
-    folder = CACHE / "converted" / f"{name}-{hashlib.sha256(script.read_bytes() + case.encode()).hexdigest()[:16]}"
+def made_by(script, name, case):
+    """The folder that a script fills. It is kept, so a copy of `converted` serves a machine with a GPU but no torch."""
+    case, script = json.dumps(case), Path(__file__).with_name(script)
+    sources = b"".join(path.read_bytes() for path in sorted({script, script.with_name("convert_random.py")}))
+    folder = CACHE / "converted" / f"{name}-{hashlib.sha256(sources + case.encode()).hexdigest()[:16]}"
     if not folder.exists():
         partial(folder).mkdir(exist_ok=True)
         (partial(folder) / "case.json").write_text(case)
         run(TORCH / "bin" / "python", script, llama_source(), partial(folder), env={"HF_HOME": str(CACHE / "hub")})
         partial(folder).rename(folder)
+    return folder
+
+
+def converted(name):
+    """A GGUF and its true logits."""
+    kind, config = MODELS[name]
+    folder = made_by("convert_random.py", name, {"class": kind, "config": COMMON | config, "ids": IDS})
     return folder / "model.gguf", np.load(folder / "logits.npy")
 
 

@@ -15,7 +15,7 @@ use std::sync::Mutex;
 use std::{env, fs, thread};
 
 /// The slowest to compile first.
-const UNITS: [&str; 14] = [
+const UNITS: [&str; 15] = [
     "gemv_batch",
     "gemv",
     "grouped_gemm",
@@ -23,6 +23,7 @@ const UNITS: [&str; 14] = [
     "hyper",
     "attention",
     "indexer",
+    "tower",
     "window",
     "delta",
     "rows",

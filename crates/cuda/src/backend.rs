@@ -2,6 +2,7 @@
 
 mod inspect;
 mod lending;
+mod pictures;
 mod pressure;
 
 use std::collections::{BTreeSet, HashMap};
@@ -10,7 +11,7 @@ use std::sync::Arc;
 
 use redlite_backend::planner::Backing;
 use redlite_backend::{
-    Backend, Draw, Drawn, ExpertStats, Held, Memory, Options, PACED_TOKENS, PageId, Plan, Progress, Result, StateId,
+    Backend, Draw, Drawn, ExpertStats, GoOn, Held, Memory, Options, PACED_TOKENS, PageId, Plan, Progress, Reading, Result, StateId,
     Step, TableReader, sampling,
 };
 use redlite_experts::Counters;
@@ -23,7 +24,7 @@ use crate::conversations::Conversations;
 use crate::driver::{DeviceMemory, Gpu, Graph, Pace, Pinned, go_on_call};
 use crate::experts::{CacheSize, RoutedMemory};
 use crate::host::Supply;
-use crate::image::{Loader, Meter};
+use crate::image::{Lanes, Loader, Meter};
 use crate::ledger::Ledger;
 use crate::plan::{Borrowed, Design, driver_bytes};
 use crate::queue::{Label, Queue};
@@ -52,6 +53,8 @@ pub struct Cuda {
     queue: Queue,
     loaded: Loaded,
     _memory: [DeviceMemory; 2],
+    /// For the vision tower's weights, from the first picture on.
+    lanes: Option<Lanes>,
     conversations: Conversations,
     scratches: Scratches,
     heads: BTreeSet<Heads>,
@@ -128,6 +131,7 @@ impl Cuda {
                 leaders: sampler.leaders(),
             },
             _memory: memory,
+            lanes: None,
             conversations: Conversations::new(&gpu, chunking, chunks, top),
             scratches,
             heads: Heads::of_model(model),
@@ -321,6 +325,10 @@ impl Backend for Cuda {
             }
         }
         Ok(drawn)
+    }
+
+    fn read_picture(&mut self, reading: &mut Reading, go_on: GoOn) -> Result<()> {
+        self.see(reading, go_on)
     }
 
     fn held(&self) -> Held {

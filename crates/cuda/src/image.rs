@@ -7,13 +7,14 @@ use std::thread;
 use bytemuck::Pod;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use rayon::prelude::*;
 use redlite_backend::{Error, Progress, Result};
 use redlite_experts::Buffer;
 use redlite_gguf::{Extent, Gguf};
 use redlite_model::{Floats, Moe};
 
 use crate::abi::Ptr;
-use crate::driver::{Gpu, Pinned, PinnedBuffer};
+use crate::driver::{Gpu, Pinned, PinnedBuffer, SideStream};
 
 /// A thread fills this much at a time: enough to reach the link's speed.
 const RUN_BYTES: usize = 2 << 20;
@@ -33,6 +34,8 @@ enum Contents {
     Floats(Floats, bool),
     /// Numbers that are not in the file.
     Given(Vec<u8>),
+    /// The rows of another piece, so many bytes long, each followed by zeros up to so many.
+    Padded(Box<Piece>, [usize; 2]),
 }
 
 #[derive(Debug)]
@@ -52,6 +55,14 @@ impl Piece {
                 (floats, true)
             }
             Contents::Floats(floats, narrow) => (floats.read(file)?, *narrow),
+            Contents::Padded(rows, [len, padded]) => {
+                rows.fill(file, &mut into[..rows.len])?;
+                for row in (0..rows.len / len).rev() {
+                    into.copy_within(row * len..(row + 1) * len, row * padded);
+                    into[row * padded + len..(row + 1) * padded].fill(0);
+                }
+                return Ok(());
+            }
             Contents::Given(bytes) => {
                 into.copy_from_slice(bytes);
                 return Ok(());
@@ -138,6 +149,19 @@ impl Image {
         offset as u64
     }
 
+    /// Adds rows, given the bytes of one as it is stored, as it is kept (which narrows F32 numbers if it is less), and
+    /// with the zeros after it. Gives their offset.
+    pub fn add_padded(&mut self, extent: Extent, [stored, kept, padded]: [usize; 3]) -> u64 {
+        self.end = self.bytes();
+        let (offset, step) = (self.end, RUN_BYTES / padded * stored);
+        for part in (0..extent.len).step_by(step).map(|start| extent.slice(start, step.min(extent.len - start))) {
+            let contents = if kept < stored { Contents::Narrowed(part) } else { Contents::Stored(part) };
+            let rows = Piece { offset: 0, len: part.len / stored * kept, contents };
+            self.push(part.len / stored * padded, Contents::Padded(Box::new(rows), [kept, padded]));
+        }
+        offset as u64
+    }
+
     /// Adds numbers, to be kept as F32 or with `narrow` as F16, and gives their offset.
     pub fn add_floats(&mut self, floats: &Floats, narrow: bool) -> u64 {
         self.end = self.bytes();
@@ -206,6 +230,30 @@ impl Image {
     }
 }
 
+/// Pinned memory and streams, through which images reach the device while its kernels run.
+#[derive(Debug)]
+pub struct Lanes(Vec<(SideStream, Pinned)>);
+
+impl Lanes {
+    pub fn new(gpu: &Arc<Gpu>, threads: usize) -> Result<Self> {
+        let lane = |_| Ok((SideStream::new(gpu)?, Pinned::new(gpu, RUN_BYTES)?));
+        (0..threads.clamp(1, MOST_THREADS)).map(lane).collect::<Result<_>>().map(Self)
+    }
+
+    /// Fills memory on the device that no kernel is using.
+    pub fn send(&mut self, image: &Image, file: &Gguf, start: Ptr<u8>) -> Result<()> {
+        let runs = Mutex::new(image.runs());
+        let next = || runs.lock().expect("no panic while it is held").next();
+        self.0.par_iter_mut().with_max_len(1).try_for_each(|(stream, staging)| {
+            std::iter::from_fn(next).try_for_each(|run| {
+                run.read(file, staging.bytes_mut())?;
+                // SAFETY: the bytes stay as they are until the wait, which follows whatever happens.
+                unsafe { stream.send(start.at(run.start), &staging.items()[..run.len]) }.and(stream.wait())
+            })
+        })
+    }
+}
+
 struct Run<'a> {
     pieces: &'a [Piece],
     start: usize,
@@ -213,10 +261,12 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
+    fn read(&self, file: &Gguf, into: &mut [u8]) -> Result<()> {
+        self.pieces.iter().try_for_each(|piece| piece.fill(file, &mut into[piece.offset - self.start..][..piece.len]))
+    }
+
     fn fill(&self, loader: &Loader, into: &mut [u8]) -> Result<()> {
-        for piece in self.pieces {
-            piece.fill(loader.file, &mut into[piece.offset - self.start..][..piece.len])?;
-        }
+        self.read(loader.file, into)?;
         loader.meter.add(self.len);
         Ok(())
     }

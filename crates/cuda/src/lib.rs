@@ -24,6 +24,7 @@ mod scratch;
 mod shared_memory;
 mod step;
 mod stored;
+mod tower;
 mod weights;
 
 use redlite_backend::{Device, Error, Inspect, Options, Plan, Progress, Result};

@@ -5,7 +5,7 @@ use redlite_backend::planner::{
 };
 use redlite_backend::{Options, Plan, Result, StateLayout, TableReader};
 use redlite_experts::SlotLayout;
-use redlite_model::Model;
+use redlite_model::{Model, Tower};
 
 use crate::chunking::Chunking;
 use crate::driver::{GRANULE, Info};
@@ -14,6 +14,7 @@ use crate::geometry::Geometry;
 use crate::host::{RUN, Supply};
 use crate::image::LOADING_BYTES;
 use crate::scratch::{Limits, Scratch, log_words, offer_words};
+use crate::tower::Room;
 use crate::weights::{DenseWeights, OpWeights, Placer};
 use crate::{NAME, batch, sampler, unavailable};
 
@@ -80,7 +81,10 @@ impl Design {
 
         let Division { plan, step, cache, backing } = divide(model, options, &costs)?;
         let backing = Some(costs.passing_bytes()).filter(|&bytes| bytes > 0).map_or(backing, Backing::Cache);
-        let (limits, mut scratch_bytes) = (costs.limits(step), costs.scratch(step)?.device);
+        let tower = model.tower.as_ref().filter(|_| plan.capacity.picture_tokens > 0);
+        let picture_bytes = tower.map_or(0, |tower| Room::bytes(tower, plan.capacity.picture_tokens, options.exact));
+        let limits = Limits { picture_bytes, ..costs.limits(step) };
+        let mut scratch_bytes = costs.scratch_bytes(limits);
         let chunks = plan.capacity.state_budget as usize / costs.chunking.chunk_bytes;
         let (mut borrowed, mut scratch_tokens) = (options.cache.is_none().then(Borrowed::default), limits.tokens);
         if let Some(borrowed) = borrowed.as_mut().filter(|_| !info.is_integrated && cache.kept < experts.count) {
@@ -144,7 +148,11 @@ impl CudaCosts<'_> {
         let step = batch::most_bytes(model, tokens, output_rows, span_chunks, snapshot_chunks);
         let message_bytes = step.max(sampler::most_bytes(model.shape.vocab));
         let context = self.options.longest_context(model);
-        Limits { tokens, output_rows, context, activation_bytes: self.geometry.activation_bytes(), message_bytes }
+        Limits { tokens, output_rows, context, activation_bytes: self.geometry.activation_bytes(), message_bytes, picture_bytes: 0 }
+    }
+
+    fn scratch_bytes(&self, limits: Limits) -> u64 {
+        Scratch::bytes(self.model, &self.dense, limits, limits.tokens).iter().sum::<u64>().next_multiple_of(GRANULE)
     }
 
     fn cost_of(&self, cache: CacheSize) -> CacheCost<CacheSize> {
@@ -177,7 +185,6 @@ impl Costs for CudaCosts<'_> {
 
     fn scratch(&self, step: StepSize) -> Result<ScratchCost> {
         let limits = self.limits(step);
-        let device: u64 = Scratch::bytes(self.model, &self.dense, limits, limits.tokens).iter().sum();
         let words = self.model.shape.vocab + log_words(self.model) + offer_words(self.model);
         let pinned = limits.message_bytes + sampler::reply_bytes(step.output_rows) + 4 * words;
         // The host's cache is empty while the weights are loaded.
@@ -187,7 +194,12 @@ impl Costs for CudaCosts<'_> {
             + pinned as u64
             + self.passing_bytes()
             + TableReader::bytes(self.model, step.tokens);
-        Ok(ScratchCost { device: device.next_multiple_of(GRANULE), host })
+        Ok(ScratchCost { device: self.scratch_bytes(limits), host })
+    }
+
+    fn picture(&self, tower: &Tower, tokens: usize, step: StepSize) -> Option<ScratchCost> {
+        let limits = Limits { picture_bytes: Room::bytes(tower, tokens, self.options.exact), ..self.limits(step) };
+        Some(ScratchCost { device: self.scratch_bytes(limits), host: self.scratch(step).ok()?.host + LOADING_BYTES })
     }
 
     fn cache_within(&self, room: u64) -> CacheCost<CacheSize> {

@@ -46,6 +46,8 @@ pub struct Limits {
     pub activation_bytes: usize,
     /// Bytes of a step's description, or of requests to the sampler.
     pub message_bytes: usize,
+    /// What the vision tower borrows of the longest step's scratch, from its residual stream on.
+    pub picture_bytes: u64,
 }
 
 /// The most bundles of `size` that a step's pairs can make.
@@ -223,7 +225,7 @@ impl Scratch {
         let split_sums = MOST_SPLIT_BLOCKS * 2 * GEMM_WARPS * TILE_ROWS * GEMM_TOKENS;
         let (residual, most_scores) =
             (passing.take(tokens * streams * hidden), limits.tokens.min(SCORED_TOKENS) * most(|needs| needs.scores));
-        Self {
+        let scratch = Self {
             residual,
             branch: if streams > 1 { passing.take(tokens * hidden) } else { residual },
             gates: passing.take(tokens * streams),
@@ -259,6 +261,10 @@ impl Scratch {
             slots: memory.take(moes * experts),
             offers: memory.take(offer_words(model)),
             log: memory.take(log_words(model)),
+        };
+        if tokens >= limits.tokens {
+            passing.0 = passing.0.max(residual.0 + limits.picture_bytes);
         }
+        scratch
     }
 }

@@ -208,12 +208,23 @@ impl Placer {
         Stored::new(address, if narrow { BlockType::F16 } else { matrix.kind }, matrix.rows, matrix.cols)
     }
 
+    /// The same for a matrix that is stored whole, with zeros after each row up to a multiple of 32.
+    pub fn padded(&mut self, matrix: &Matrix) -> Stored {
+        let (narrow, cols) = (matrix.kind == BlockType::F32 && !self.exact, matrix.cols.next_multiple_of(32));
+        let kind = if narrow { BlockType::F16 } else { matrix.kind };
+        if cols == matrix.cols {
+            return self.matrix(matrix);
+        }
+        let row_bytes = [matrix.row_bytes(), kind.bytes_for(matrix.cols), kind.bytes_for(cols)];
+        Stored::new(self.start + self.image.add_padded(matrix.extents[0], row_bytes), kind, matrix.rows, cols)
+    }
+
     fn row(&mut self, floats: &Floats, cols: usize) -> Stored {
         let address = self.start + self.image.add_floats(floats, !self.exact);
         Stored::new(address, if self.exact { BlockType::F32 } else { BlockType::F16 }, 1, cols)
     }
 
-    fn floats(&mut self, floats: &Floats) -> Ptr<f32> {
+    pub fn floats(&mut self, floats: &Floats) -> Ptr<f32> {
         Ptr::new(self.start + self.image.add_floats(floats, false))
     }
 
@@ -221,7 +232,7 @@ impl Placer {
         matrices.into_iter().map(|matrix| self.matrix(matrix)).collect()
     }
 
-    fn optional(&mut self, floats: &Option<Floats>) -> Ptr<f32> {
+    pub fn optional(&mut self, floats: &Option<Floats>) -> Ptr<f32> {
         floats.as_ref().map_or(Ptr::NULL, |floats| self.floats(floats))
     }
 

@@ -9,7 +9,7 @@ use redlite_backend::Result;
 use super::{Gpu, check, draining};
 use crate::abi::Ptr;
 
-const DOING: &str = "uploading an expert";
+const DOING: &str = "uploading weights";
 
 #[derive(Debug)]
 pub struct SideStream {

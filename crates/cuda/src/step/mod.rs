@@ -98,6 +98,11 @@ impl<'a> Encoder<'a> {
         Self { loaded, queue, supply, is_captured: false, batch, outline, normed: false, is_owed: false }
     }
 
+    /// Launches a kernel that is no part of a model's blocks.
+    pub fn launch<A>(&mut self, kernel: Kernel<A>, config: LaunchConfig, arguments: &A) -> Result<()> {
+        self.queue.launch(kernel, config, Release::Early, arguments)
+    }
+
     pub fn encode(&mut self, operations: &[Operation]) -> Result<()> {
         for (index, &operation) in operations.iter().enumerate() {
             match operation {
