@@ -95,7 +95,7 @@ cases! { $
     Batches: conforms_in_batches = batches::ragged;
     /// Spans of embeddings beside spans of ids.
     Embeddings: conforms_with_embeddings = batches::embeddings;
-    /// The vision tower, unless the backend plans for no picture and refuses one.
+    /// The vision tower, in one go and put aside after each stage.
     Tower: conforms_in_the_tower = pictures::tower;
     /// The embeddings and the places of pictures in a conversation.
     Pictures: conforms_with_pictures = pictures::places;

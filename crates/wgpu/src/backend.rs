@@ -3,14 +3,15 @@
 mod inputs;
 mod inspect;
 mod link;
+mod pictures;
 mod pressure;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use redlite_backend::{
-    Backend, Draw, Drawn, ExpertStats, Held, Memory, Options, PACED_TOKENS, PageId, Plan, Progress, Result, StateId,
-    Step, StepLayout, TableReader,
+    Backend, Draw, Drawn, ExpertStats, GoOn, Held, Memory, Options, PACED_TOKENS, PageId, Plan, Progress, Reading,
+    Result, StateId, Step, StepLayout, TableReader,
 };
 use redlite_model::{Model, Op};
 use wgpu::BindGroup;
@@ -108,7 +109,7 @@ impl Wgpu {
         };
         let (mut held, mut groups) = (Vec::new(), Vec::new());
         for image in &weights.images {
-            let buffer = image.load(&mut gpu, model)?;
+            let buffer = image.load(&mut gpu, &model.file)?;
             groups.push(bindings.weights(&buffer, image.moe.map(|moe| &experts.near().shelf(moe).buffer)));
             held.push(buffer);
             advance(image.bytes);
@@ -292,6 +293,10 @@ impl Backend for Wgpu {
             .iter()
             .map(|draw| peaks::draw(self.runner.logits(draw.row), self.runner.peaks(draw.row, rows), draw))
             .collect()
+    }
+
+    fn read_picture(&mut self, reading: &mut Reading, go_on: GoOn) -> Result<()> {
+        self.see(reading, go_on)
     }
 
     fn held(&self) -> Held {

@@ -8,6 +8,18 @@ use redlite_model::{Activation, AttentionShape};
 
 use crate::hardware::{Class, Hardware, Matrices};
 
+/// All that the vision tower's kernels are compiled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Workbench {
+    pub width: usize,
+    pub heads: usize,
+    pub epsilon_bits: u32,
+    pub score_scale_bits: u32,
+    /// Where in the floats a chunk's rows are before a product, and after it.
+    pub inputs: usize,
+    pub products: usize,
+}
+
 /// One of a model's distinct shapes of blocks. Its sizes are constants of the kernels that are compiled for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ShapeId(pub usize);
@@ -29,6 +41,8 @@ pub enum Kernel {
     Hyper(&'static str),
     /// An entry point of `stream.wgsl`.
     Stream(&'static str),
+    /// An entry point of `tower.wgsl`.
+    Tower(&'static str, Workbench),
     Flash(ShapeId),
     Claim(ShapeId),
     Fetch,
@@ -46,6 +60,7 @@ impl fmt::Display for Kernel {
             Self::Flash(_) => f.write_str("flash"),
             Self::Claim(_) => f.write_str("claim"),
             Self::Collect(_) => f.write_str("collect"),
+            Self::Tower(entry, _) => f.write_str(entry),
             Self::Fetch => f.write_str("fetch"),
             Self::Product(form, product) => {
                 write!(f, "{form:?}")?;

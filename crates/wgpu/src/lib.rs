@@ -20,6 +20,7 @@ mod record;
 mod run;
 mod scratch;
 mod shader;
+mod tower;
 mod trace;
 mod weights;
 mod wgsl;

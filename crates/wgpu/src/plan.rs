@@ -2,13 +2,14 @@
 
 use redlite_backend::planner::{CacheCost, Costs, Division, Fixed, GpuMemory, Link, ScratchCost, StepSize, divide};
 use redlite_backend::{Options, Plan, Result, Split, TableReader};
-use redlite_model::Model;
+use redlite_model::{Model, Tower};
 use redlite_offload::Offload;
 
 use crate::conversations::Sizes;
 use crate::hardware::{BUFFER_MARGIN, Class, Hardware, SLACK};
 use crate::pools::Pools;
 use crate::scratch::{Limits, Scratch};
+use crate::tower::{Room, stage_bytes};
 use crate::weights::Weights;
 use crate::{NAME, unavailable};
 
@@ -71,7 +72,11 @@ impl Design {
         if let Some(behind) = &behind {
             (plan.host.experts, plan.host.expert_slots) = (behind.bytes(), behind.slots());
         }
-        Ok(Self { plan, weights, scratch: costs.scratch_for(step), pools, behind, sizes, staging })
+        let scratch = match (&model.tower, plan.capacity.picture_tokens) {
+            (Some(tower), tokens @ 1..) => costs.with_picture(tower, tokens, step),
+            _ => costs.scratch_for(step),
+        };
+        Ok(Self { plan, weights, scratch, pools, behind, sizes, staging })
     }
 
     /// Refuses, with the reason, if the CPU would probably be faster. False if either may be.
@@ -110,6 +115,14 @@ struct WgpuCosts<'a> {
 }
 
 impl WgpuCosts<'_> {
+    /// A step's scratch, enlarged as far as a picture needs.
+    fn with_picture(&self, tower: &Tower, tokens: usize, step: StepSize) -> Scratch {
+        let mut scratch = self.scratch_for(step);
+        let Room { floats, packed, .. } = Room::new(tower.shape, tokens, step.tokens, scratch.work);
+        (scratch.floats, scratch.packed) = (floats.max(scratch.floats), packed.max(scratch.packed));
+        scratch
+    }
+
     fn scratch_for(&self, StepSize { tokens, output_rows }: StepSize) -> Scratch {
         Scratch::new(self.model, Limits { tokens, output_rows, context: self.options.longest_context(self.model) })
     }
@@ -146,6 +159,13 @@ impl Costs for WgpuCosts<'_> {
         let beside = driver + offload + TableReader::bytes(self.model, step.tokens);
         let host = beside + self.staging + scratch.readback_bytes() + 4 * scratch.mail.words as u64;
         Ok(ScratchCost { device: scratch.bytes(), host })
+    }
+
+    fn picture(&self, tower: &Tower, tokens: usize, step: StepSize) -> Option<ScratchCost> {
+        let (scratch, stage) = (self.with_picture(tower, tokens, step), stage_bytes(tower));
+        check_buffer(self.hardware, scratch.largest().max(stage) + BUFFER_MARGIN).ok()?;
+        // The host reads the first stage's numbers whole.
+        Some(ScratchCost { device: scratch.bytes() + 2 * stage, host: self.scratch(step).ok()?.host + stage })
     }
 
     fn cache_within(&self, room: u64) -> CacheCost<Pools> {

@@ -95,6 +95,7 @@ impl Library {
             Kernel::Flash(id) | Kernel::Claim(id) | Kernel::Collect(id) => self.shapes[id.0].clone(),
             Kernel::Indexer(_, id) | Kernel::NGrams(_, id) => self.shapes[id.0].clone(),
             Kernel::Stream(_) | Kernel::Hyper(_) | Kernel::Fetch | Kernel::Product(..) => self.constants.clone(),
+            Kernel::Tower(..) => self.constants.clone(),
         };
         let (body, entry) = match *kernel {
             Kernel::Routing(entry, _) => (wgsl!("routing").to_owned(), entry),
@@ -107,6 +108,10 @@ impl Library {
             Kernel::Flash(_) => (self.with_matrices(wgsl!("pages", "flash"), FLASH_THREADS, &mut constants), "flash"),
             Kernel::Claim(_) => (wgsl!("mail", "claim").to_owned(), "claim"),
             Kernel::Collect(_) => (wgsl!("mail", "collect").to_owned(), "collect"),
+            Kernel::Tower(entry, bench) => {
+                bench.declare(&mut constants);
+                (wgsl!("tower").to_owned(), entry)
+            }
             Kernel::Fetch => {
                 constants.integers(&[("FETCH_VECTORS", FETCH_VECTORS)]);
                 (wgsl!("fetch").to_owned(), "fetch")

@@ -1,7 +1,7 @@
 //! The dense weights: a buffer for each block and one for the head, or several where a device's buffers are too small.
 
 use redlite_backend::Result;
-use redlite_gguf::{BlockType, Extent};
+use redlite_gguf::{BlockType, Extent, Gguf};
 use redlite_model::{Block, Floats, HyperConnection, Matrix, Model, Op};
 
 use crate::gpu::{Buffer, Gpu, Payload};
@@ -74,28 +74,28 @@ impl Image {
         Placed { image, at, kind: matrix.kind, rows, cols: matrix.cols, terms: Terms { scale, bias } }
     }
 
-    fn floats(&mut self, floats: &Floats) -> u32 {
+    pub fn floats(&mut self, floats: &Floats) -> u32 {
         let at = self.align();
         self.push(Item::Floats(floats.clone()), floats.extent.len / floats.kind.block_bytes() * size_of::<f32>());
         at
     }
 
-    fn values(&mut self, values: Vec<f32>) {
+    pub fn values(&mut self, values: Vec<f32>) {
         let len = size_of_val(&values[..]);
         self.align();
         self.push(Item::Values(values), len);
     }
 
     /// Reads it all into a new buffer.
-    pub fn load(&self, gpu: &mut Gpu, model: &Model) -> Result<Buffer> {
+    pub fn load(&self, gpu: &mut Gpu, file: &Gguf) -> Result<Buffer> {
         let widen = |(_, item): &(u64, Item)| match item {
-            Item::Floats(floats) => floats.read(&model.file),
+            Item::Floats(floats) => floats.read(file),
             Item::Values(values) => Ok(values.clone()),
             Item::Stored(_) => Ok(Vec::new()),
         };
         let widened = self.items.iter().map(widen).collect::<std::result::Result<Vec<_>, _>>()?;
         let payloads = self.items.iter().zip(&widened).map(|((at, item), floats)| match item {
-            Item::Stored(extent) => (*at, Payload::File(&model.file, *extent)),
+            Item::Stored(extent) => (*at, Payload::File(file, *extent)),
             Item::Floats(_) | Item::Values(_) => (*at, Payload::Bytes(bytemuck::cast_slice(floats))),
         });
         let buffer = gpu.weights(self.bytes)?;

@@ -36,10 +36,7 @@ fn read(suite: &mut Suite, model: &Model, grid: Grid) -> Result<()> {
     let truth: Vec<_> = Oracle::new(model).see(&picture)?.chunks(hidden).map(<[_]>::to_vec).collect();
     suite.each(model, &USUAL_KV, |suite, backend| {
         let (before, mut whole) = (harness::logits(backend, model, &ids, 3)?, Reading::new(picture.clone()));
-        match backend.read_picture(&mut whole, &mut |_| true) {
-            Err(Error::Unavailable { .. }) if backend.plan().capacity.picture_tokens == 0 => return Ok(()),
-            outcome => outcome?,
-        }
+        backend.read_picture(&mut whole, &mut |_| true)?;
         let tokens = |reading: Reading| -> Vec<_> {
             reading.into_embeddings().unwrap_or_default().chunks(hidden).map(<[_]>::to_vec).collect()
         };

@@ -108,7 +108,7 @@ impl Inspect for Wgpu {
         for first in (0..matrix.rows).step_by(at_once) {
             let mut image = Image::default();
             let placed = image.rows(0, (matrix, None), first, at_once.min(matrix.rows - first));
-            let buffer = image.load(&mut self.runner.gpu, &self.model)?;
+            let buffer = image.load(&mut self.runner.gpu, &self.model.file)?;
             let groups = &[self.bindings.weights(&buffer, None)];
             for (input, products) in input.chunks(tokens * cols).zip(products.chunks_mut(tokens * matrix.rows)) {
                 let (tokens, operands) = (input.len() / cols, side_by_side(&[placed], work, output, placed.rows));
