@@ -1,6 +1,8 @@
 //! How a step is laid out, and what it refuses.
 
-use redlite_backend::{Capacity, Error, Input, MemoryPlan, PageId, Plan, Result, Snapshot, Span, StateId, Step};
+use redlite_backend::{
+    Capacity, Error, Grid, Input, MemoryPlan, PageId, Placed, Plan, Result, Snapshot, Span, StateId, Step,
+};
 use redlite_model::{Preceding, Scales, Shape};
 
 const HIDDEN: usize = 32;
@@ -125,4 +127,37 @@ fn a_step_of_the_mtp_head_has_a_hidden_state_for_each_token_and_no_snapshots() {
     assert!(step.layout().is_mtp && step.layout().keeps_hidden && step.previous() == Some(&previous[..]));
     is_refused(Step::of_mtp(&plan(), &[FIRST], &previous[HIDDEN..]), "lacks hidden states");
     is_refused(Step::of_mtp(&plan(), &[Span { snapshots: &snapshots([(1, 5)]), ..FIRST }], &previous), "no state");
+}
+
+/// Two rows of three tokens, from position 1, and then one token at position 8.
+const PICTURES: [Placed; 2] = [
+    Placed { start: 1, grid: Grid { rows: 2, columns: 3 }, embeddings: &[0.25; 6 * HIDDEN] },
+    Placed { start: 8, grid: Grid { rows: 1, columns: 1 }, embeddings: &[0.75; HIDDEN] },
+];
+const SEEING: Span = Span { input: Input::Ids(&[1, 2, 3, 4, 5, 6, 7]), position: 3, pictures: &PICTURES, ..FIRST };
+
+#[test]
+fn pictures_give_their_rows_and_move_what_follows() {
+    let step = Step::new(&plan(), &[SEEING]).unwrap();
+    let places = [[1, 1, 3], [1, 2, 1], [1, 2, 2], [1, 2, 3], [4; 3], [5; 3], [6; 3]];
+    assert_eq!(Vec::from_iter(step.layout().places()), places);
+    assert_eq!(step.words(), [(4..5, &[5][..]), (6..7, &[7])]);
+    let mut given = Vec::new();
+    let note = |row, numbers: &[f32]| {
+        given.push((row, numbers.len() / HIDDEN, numbers[0]));
+        Ok(())
+    };
+    step.write_given(note).unwrap();
+    assert_eq!(given, [(0, 4, 0.25), (5, 1, 0.75)]);
+}
+
+#[test]
+fn only_an_mtp_head_may_lack_a_picture_s_embeddings() {
+    let bare = PICTURES.map(|picture| Placed { embeddings: &[], ..picture });
+    let span = Span { pictures: &bare, ..SEEING };
+    is_refused(Step::new(&plan(), &[span]), "lacks its embeddings");
+    assert_eq!(Step::of_mtp(&plan(), &[span], &[0.0; 7 * HIDDEN]).unwrap().words().len(), 1);
+    assert!(Step::new(&plan(), &[Span { position: 9, ..span }]).is_ok());
+    let overlapping = [PICTURES[0], Placed { start: 6, ..PICTURES[1] }];
+    is_refused(Step::new(&plan(), &[Span { pictures: &overlapping, ..SEEING }]), "out of place");
 }

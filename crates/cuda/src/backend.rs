@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 use redlite_backend::planner::Backing;
 use redlite_backend::{
-    Backend, Draw, Drawn, ExpertStats, GoOn, Held, Memory, Options, PACED_TOKENS, PageId, Plan, Progress, Reading, Result, StateId,
-    Step, TableReader, sampling,
+    Backend, Draw, Drawn, ExpertStats, GoOn, Held, Memory, Options, PACED_TOKENS, PageId, Plan, Progress, Reading,
+    Result, StateId, Step, TableReader, sampling,
 };
 use redlite_experts::Counters;
 use redlite_model::Model;

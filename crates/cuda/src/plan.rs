@@ -148,7 +148,14 @@ impl CudaCosts<'_> {
         let step = batch::most_bytes(model, tokens, output_rows, span_chunks, snapshot_chunks);
         let message_bytes = step.max(sampler::most_bytes(model.shape.vocab));
         let context = self.options.longest_context(model);
-        Limits { tokens, output_rows, context, activation_bytes: self.geometry.activation_bytes(), message_bytes, picture_bytes: 0 }
+        Limits {
+            tokens,
+            output_rows,
+            context,
+            activation_bytes: self.geometry.activation_bytes(),
+            message_bytes,
+            picture_bytes: 0,
+        }
     }
 
     fn scratch_bytes(&self, limits: Limits) -> u64 {

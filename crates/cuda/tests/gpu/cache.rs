@@ -1,11 +1,11 @@
 //! The expert cache and what lies behind it.
 
-use redlite_backend::{Backend, Error, Options, Span};
+use redlite_backend::{Backend, Error, Grid, Options, Reading, Span};
 use redlite_cuda::Restrictions;
 use redlite_gguf::BlockType;
 use redlite_model::Model;
-use redlite_synth::{Mix, Random, Size, Spec, TempModel};
-use redlite_verify::harness::{Conversation, logits, step};
+use redlite_synth::{Architecture, Mix, Random, Size, Spec, TempModel, TowerSpec};
+use redlite_verify::harness::{Conversation, logits, noise, step};
 
 use crate::{NO_PINNING, WHOLE_GPU, load, no_gpu, options};
 
@@ -102,13 +102,15 @@ fn steps_of_changing_sizes_keep_their_bits_in_a_large_pool() {
 }
 
 #[test]
-fn the_cache_borrows_what_conversations_and_long_steps_leave_idle() {
+fn the_cache_borrows_what_conversations_long_steps_and_pictures_leave_idle() {
     if no_gpu() {
         return;
     }
     let size = Size { hidden: 256, expert_width: 128, experts: 512, top_k: 16, ..Size::MICRO };
-    let file = Spec { size: Size { layers: 4, ..size }, mix: Mix::All(BlockType::Q8_0), ..Spec::qwen3next() }.temp();
-    let model = Model::open(file.path()).unwrap();
+    let (architecture, mix) = (Architecture::Qwen35Moe, Mix::All(BlockType::Q8_0));
+    let file = Spec { architecture, size: Size { layers: 4, ..size }, mix, ..Spec::qwen3next() }.temp();
+    let model =
+        Model::open(file.path()).unwrap().with_tower(TowerSpec::tiny(size.hidden).draft().temp().path()).unwrap();
     let tokens = Random::new(6).tokens(330, model.shape.vocab);
     let answers = |options: &Options| {
         let backend = &mut *load(WHOLE_GPU, &model, options);
@@ -123,7 +125,9 @@ fn the_cache_borrows_what_conversations_and_long_steps_leave_idle() {
         if options.vram.is_some() {
             while backend.new_page().is_ok() {}
         }
-        let beside_others = cached(backend);
+        let (beside_others, mut reading) = (cached(backend), Reading::new(noise(Grid { rows: 5, columns: 8 })));
+        backend.read_picture(&mut reading, &mut |_| true).unwrap();
+        rows.extend(reading.into_embeddings());
         rows.extend(conversation.feed(backend, &model, &tokens[320..], 2).unwrap());
         assert!(options.vram.is_none_or(|vram| backend.peak_device_bytes() <= vram));
         (rows, [after_prompt, after_answer, beside_others])

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use naga::back::msl;
 use naga::valid::{Capabilities, ValidationFlags, Validator};
-use redlite_backend::{Memory, Snapshot, Step};
+use redlite_backend::{Grid, Memory, Reading, Snapshot, Step};
 use redlite_model::{Block, Op};
+use redlite_synth::TowerSpec;
 use redlite_wgpu::{Class, Matrices};
 
 use crate::*;
@@ -30,6 +31,22 @@ fn translate(source: &str, entry: &str) {
     assert!(!source.contains("coopLoad") || sizes.iter().all(|size| size % 16 == 0), "{entry} misaligns: {sizes:?}");
     let bytes: u32 = sizes.iter().sum();
     assert!(bytes <= WORKGROUP_BYTES, "{entry} takes {bytes} bytes");
+}
+
+/// These are also run, with the widest heads.
+#[test]
+#[ignore = "compiles many kernels"]
+fn the_tower_s_kernels_translate() {
+    if skipped() {
+        return;
+    }
+    let tower = TowerSpec { blocks: 1, width: 160, heads: 2, ..TowerSpec::tiny(Size::MICRO.hidden) }.draft().temp();
+    let model = open(&Spec { size: Size::MICRO, ..Spec::qwen35() }).with_tower(tower.path()).unwrap();
+    let mut backend = load_as(|found| Hardware { class: Class::AppleSilicon, ..found }, &model, &options(true));
+    let picture = redlite_verify::harness::noise(Grid { rows: 1, columns: 1 });
+    backend.read_picture(&mut Reading::new(picture), &mut |_| true).unwrap();
+    assert!(backend.shaders().iter().any(|shader| shader.1 == "survey"));
+    backend.shaders().iter().for_each(|(source, entry)| translate(source, entry));
 }
 
 #[test]
