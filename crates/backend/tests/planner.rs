@@ -1,12 +1,14 @@
 //! The planner, on devices that are made up.
 
+use std::collections::BTreeSet;
+
 use redlite_backend::planner::{
     Backing, CacheCost, Costs, Division, Fixed, GpuMemory, Link, ScratchCost, StepSize, divide,
 };
 use redlite_backend::{Error, LEAST_CONTEXT, Options, PAGE_TOKENS, Result};
 use redlite_experts::SlotLayout;
-use redlite_model::Model;
-use redlite_synth::{Random, Size, Spec};
+use redlite_model::{Model, Tower};
+use redlite_synth::{Random, Size, Spec, TowerSpec};
 
 const MIB: u64 = 1 << 20;
 
@@ -40,6 +42,11 @@ impl Costs for MadeUp {
         let rows = output_rows as u64 * self.row_bytes;
         let host = if self.fixed.gpu.is_some() { self.host_bytes + rows } else { 0 };
         Ok(ScratchCost { device: tokens as u64 * self.token_bytes + rows, host })
+    }
+
+    fn picture(&self, _: &Tower, tokens: usize, step: StepSize) -> Option<ScratchCost> {
+        let host = self.scratch(step).ok()?.host + if self.fixed.gpu.is_some() { self.host_bytes / 4 } else { 0 };
+        Some(ScratchCost { device: 3 * tokens as u64 * self.token_bytes, host })
     }
 
     fn cache_within(&self, room: u64) -> CacheCost<u64> {
@@ -139,6 +146,9 @@ fn divide_as_told(model: &Model, options: &mut Options, costs: &MadeUp) -> Optio
 fn check(model: &Model, options: &Options, costs: &MadeUp, division: &Division<u64>) {
     let (Division { plan, step, cache, backing }, fixed) = (division, &costs.fixed);
     let (capacity, scratch, case) = (plan.capacity, costs.scratch(*step).unwrap(), format!("{options:?} {division:?}"));
+    let tower = model.tower.as_ref().filter(|_| capacity.picture_tokens > 0);
+    let picture = tower.map_or(scratch, |tower| costs.picture(tower, capacity.picture_tokens, *step).unwrap());
+    let scratch = ScratchCost { device: scratch.device.max(picture.device), host: picture.host };
     assert!(step.tokens >= step.output_rows && step.output_rows >= options.streams, "{case}");
 
     let conversation = fixed.state_bytes + capacity.context.div_ceil(PAGE_TOKENS) * fixed.page_bytes;
@@ -183,6 +193,9 @@ fn check(model: &Model, options: &Options, costs: &MadeUp, division: &Division<u
 fn the_least_that_is_named_is_exact_and_every_plan_keeps_to_its_ceilings() {
     let (models, mut random) = (models(), Random::new(1));
     let (mut at_least, mut cached, mut pinned) = (0, 0, 0);
+    let seeing = Model::open(Spec { size: Size::MICRO, ..Spec::qwen35() }.temp().path()).unwrap();
+    let tower = seeing.with_tower(TowerSpec::tiny(Size::MICRO.hidden).draft().temp().path()).unwrap().tower;
+    let (seeing, mut pictures) = (models.clone().map(|model| Model { tower: tower.clone(), ..model }), BTreeSet::new());
     for case in 0..20_000 {
         let model = &models[usize::from(case % 4 == 0)];
         let costs = made_up(&mut random, model);
@@ -197,10 +210,16 @@ fn the_least_that_is_named_is_exact_and_every_plan_keeps_to_its_ceilings() {
         let mut options = first.clone();
         let Some(division) = divide_as_told(model, &mut options, &costs) else { continue };
         check(model, &options, &costs, &division);
+        // A tower never keeps a model from running.
+        let seeing = &seeing[usize::from(case % 4 == 0)];
+        let with_pictures = divide(seeing, &options, &costs).unwrap();
+        check(seeing, &options, &costs, &with_pictures);
+        pictures.insert(with_pictures.plan.capacity.picture_tokens);
         at_least += usize::from(options != first);
         cached += usize::from(matches!(division.backing, Backing::Cache(_)));
         pinned += usize::from(matches!(division.backing, Backing::Pinned(_)));
     }
+    assert_eq!(pictures, [0, 64, 128, 256, 512, 1024, 2048, 4096].into());
     assert!((2000..16_000).contains(&at_least) && cached > 100 && pinned > 100, "{at_least}, {cached}, {pinned}");
 }
 
