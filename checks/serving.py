@@ -1,7 +1,9 @@
 """Servers on free ports of loopback, and plain HTTP calls to them."""
 
 import contextlib
+import io
 import json
+import random
 import re
 import subprocess
 import tempfile
@@ -12,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
 from tools import REDLITE, example
 
 CHAT = "/v1/chat/completions"
@@ -95,3 +98,12 @@ def scripted(model: Path, script: Sequence[tuple[str, str]]) -> Iterator[Server]
         path.write_text(json.dumps(script))
         with started(example("scripted"), model, path) as server:
             yield server
+
+
+def png(width: int, height: int) -> bytes:
+    """A file of noise."""
+    file = io.BytesIO()
+    Image.frombytes("RGB", (width, height), random.Random(1).randbytes(3 * width * height)).save(
+        file, "PNG", compress_level=0
+    )
+    return file.getvalue()

@@ -1,6 +1,8 @@
 """The page in headless Chromium. Set REDLITE_SCREENSHOTS to a folder to keep pictures of it."""
 
+import base64
 import contextlib
+import io
 import itertools
 import json
 import os
@@ -9,8 +11,9 @@ import shutil
 import time
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
-from serving import CHAT, scripted, serve, started, user, wait_for
+from serving import CHAT, png, scripted, serve, started, user, wait_for
 from tools import REDLITE
 
 MARKDOWN = """<think>\nA list and some code will do.\n</think>\n
@@ -457,3 +460,43 @@ def test_one_of_several_models_is_picked_and_loaded_again(page, twin, tmp_path):
         picture(page, "models")
         assert server.json("/status/second")["state"] == "unloaded"
         expect(ask(page, "Again").locator(".note")).to_contain_text("second · 2 tokens")
+
+
+GIVE = """async ([kind, name, data]) => {
+  const transfer = new DataTransfer();
+  transfer.items.add(new File([Uint8Array.from(atob(data), (c) => c.charCodeAt(0))], name, { type: "image/png" }));
+  const options = { bubbles: true, cancelable: true, clipboardData: transfer, dataTransfer: transfer };
+  document.getElementById("input").dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));
+}"""
+
+
+def give(page, kind, name, data):
+    page.evaluate(GIVE, [kind, name, base64.b64encode(data).decode()])
+
+
+def test_pictures_are_pasted_or_dropped_and_kept(page, server):
+    page.goto(server.url)
+    expect(page.get_by_role("button", name="Picture", exact=True)).to_be_visible()
+    attached, small, large = page.locator("#attached img"), png(64, 48), png(2400, 2000)
+    give(page, "drop", "notes.txt", b"text")
+    expect(page.locator("#notices")).to_contain_text("notes.txt is not a picture")
+    for count, (kind, data) in enumerate([("paste", small), ("paste", small), ("drop", large)], 1):
+        give(page, kind, "a.png", data)
+        expect(attached).to_have_count(count)
+    page.get_by_label("Remove this picture").first.click()
+    expect(page.locator("#list")).to_contain_text("Draft: a picture")
+    page.reload()
+    expect(attached).to_have_count(2)
+    picture(page, "attached")
+
+    [[first, second, text]] = sent(page, lambda: ask(page, "Hello"))
+    assert first["image_url"]["url"] == f"data:image/png;base64,{base64.b64encode(small).decode()}"
+    assert Image.open(io.BytesIO(base64.b64decode(second["image_url"]["url"].split(",")[1]))).size == (2244, 1870)
+    assert text["text"] == "Hello" and attached.count() == 0
+    page.reload()
+    expect(page.locator("article.user img")).to_have_count(2)
+    assert (
+        page.locator("article.user img").first.evaluate("async (img) => (await img.decode(), img.naturalWidth)") == 64
+    )
+    picture(page, "pictures")
+    assert download(page, "Export all").read_text().count("data:image/") == 2

@@ -1,12 +1,13 @@
 """Prompts are what `transformers` renders, for the published templates of every family that runs here."""
 
+import base64
 import copy
 import json
 import urllib.error
 
 import gguf
 import pytest
-from serving import serve, user
+from serving import png, scripted, serve, user
 from sources import llama_source, trl_templates
 from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -134,16 +135,33 @@ def blank(twin, tmp_path_factory):
     return twin("--template", path).read_bytes()
 
 
+def with_template(blank, source, folder):
+    (folder / "twin.gguf").write_bytes(blank.replace(ROOM, b"{#" + (b"#}" + source.encode()).rjust(len(ROOM) - 2), 1))
+    return folder / "twin.gguf"
+
+
 def test_published_templates(blank, template, tmp_path):
-    source, model = template.read_text(), tmp_path / "twin.gguf"
-    model.write_bytes(blank.replace(ROOM, b"{#" + (b"#}" + source.encode()).rjust(len(ROOM) - 2), 1))
-    with serve(model, "--context", 512) as server:
+    source = template.read_text()
+    with serve(with_template(blank, source, tmp_path), "--context", 512) as server:
         assert_renders_alike(server, source)
         if template.stem.startswith(OTHER_BLOCKS):
             return
         for begun in [assistant("My pick is"), assistant("My pick is", reasoning_content="hm")]:
             body = given(user("a"), begun)
             assert ours(server, body) == theirs(source, body, add_generation_prompt=False, continue_final_message=True)
+
+
+def test_pictures_stand_where_the_templates_put_them(blank, tmp_path):
+    url = f"data:image/png;base64,{base64.b64encode(png(64, 32)).decode()}"
+    shown, text = {"type": "image_url", "image_url": {"url": url}}, PARTS["content"][0]
+    asked, returned = user([shown, text, text, shown]), result() | {"content": [text, shown]}
+    bodies = [given(asked, add_vision_id=True), given(SYSTEM, asked, assistant("", {}), returned, tools=TOOLS)]
+    sources = [path.read_text() for path in published() if path.stem.startswith(("Qwen3.", "qwen3_5", "qwen3_6"))]
+    assert sources
+    for source in sources:
+        with scripted(with_template(blank, source, tmp_path), [("", "")]) as server:
+            for body in bodies:
+                assert ours(server, body) == theirs(source, body).replace("<|image_pad|>", "<|image_pad|>" * 2)
 
 
 def test_granites_own(granite):

@@ -1,18 +1,22 @@
 //! Joins a model's tokenizer and template to an engine.
 
 use std::borrow::Cow;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
-use redlite_engine::{self as engine, Engine};
+use foldhash::HashMap;
+use redlite_engine::{self as engine, Engine, Pixels, Sight};
 use redlite_gguf::Metadata;
 
 use crate::grammar::Grammars;
 use crate::reply::Reader;
 use crate::toolbox::Toolbox;
 use crate::{Answer, Conversation, Dialect, Error, Input, Prompt, Request, Template, Tokenizer, ToolChoice};
+use crate::{Picture, PictureError};
 
 /// A bias that no logit overcomes.
 const BANNED: f32 = -1e4;
+/// Pictures whose check is remembered.
+const MOST_VERDICTS: usize = 4 * Picture::MOST_COUNT;
 
 /// How a model reads and writes text. It needs only the file's header, so it can be built while weights load.
 pub struct Language {
@@ -20,6 +24,8 @@ pub struct Language {
     /// A model without a usable template still continues raw text.
     template: Result<Template, Error>,
     grammars: Grammars,
+    /// That of the engine which it has been joined to.
+    sight: engine::Result<Sight>,
 }
 
 impl Language {
@@ -42,7 +48,7 @@ impl Language {
             template =
                 if given.is_some() { return Err(Error::GivenTemplate(reason)) } else { Err(Error::Template(reason)) };
         }
-        Ok(Self { grammars: Grammars::new(tokenizer.clone()), template, tokenizer })
+        Ok(Self { grammars: Grammars::new(tokenizer.clone()), template, tokenizer, sight: Err(engine::Error::NoTower) })
     }
 
     /// The tokenizer.
@@ -89,7 +95,7 @@ impl Language {
             Input::Infill(infill) => infill.prompt(&self.tokenizer, context - request.max_tokens.min(context / 4)),
             Input::Conversation(conversation) => {
                 let template = self.template()?;
-                template.prompt(&settled(request, conversation, template), &self.tokenizer)
+                template.prompt_seen(&settled(request, conversation, template), &self.tokenizer, &self.sight)
             }
         }
     }
@@ -117,6 +123,7 @@ impl Language {
             sampling,
             stop_tokens: if request.ignore_eos { Vec::new() } else { self.tokenizer.end_tokens().to_vec() },
             max_tokens: request.max_tokens,
+            pictures: prompt.pictures,
             boundaries: prompt.boundaries,
             departure: prompt.departure,
             logprobs: request.logprobs,
@@ -142,12 +149,14 @@ fn settled<'c>(request: &Request, conversation: &'c Conversation, template: &Tem
 pub struct Chat {
     engine: Engine,
     language: Language,
+    /// What decoding found of recent pictures, by their hashes. Clients send each again with every turn.
+    verdicts: Mutex<HashMap<[u8; 32], Result<(), PictureError>>>,
 }
 
 impl Chat {
     /// Both must come from the same file.
     pub fn new(engine: Engine, language: Language) -> Self {
-        Self { engine, language }
+        Self { language: Language { sight: engine.sight(), ..language }, engine, verdicts: Mutex::default() }
     }
 
     /// The engine, for its plan and figures.
@@ -158,6 +167,21 @@ impl Chat {
     /// The tokenizer and template.
     pub fn language(&self) -> &Language {
         &self.language
+    }
+
+    /// Refuses a picture that is damaged beyond its header, or that the budget has no room to decode.
+    pub fn check_picture(&self, picture: &Picture) -> Result<(), Error> {
+        let verdicts = || self.verdicts.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(verdict) = verdicts().get(&picture.hash()) {
+            return Ok(verdict.clone()?);
+        }
+        let _loan = self.engine.borrow(picture.decoding_bytes())?;
+        let (verdict, mut verdicts) = (picture.check(), verdicts());
+        if verdicts.len() >= MOST_VERDICTS {
+            verdicts.clear();
+        }
+        verdicts.insert(picture.hash(), verdict.clone());
+        Ok(verdict?)
     }
 
     /// Renders, tokenizes and checks a request on this thread, and queues it.
@@ -177,10 +201,11 @@ impl Chat {
             let prompt = self.language.prompt_within(request, self.engine.context())?;
             let (length, context) = (prompt.tokens.len(), self.engine.context());
             if length > context {
-                Err(engine::Error::ContextOverflow { prompt: length, context }.into())
-            } else {
-                Ok(prompt)
+                return Err(engine::Error::ContextOverflow { prompt: length, context }.into());
             }
+            let messages = request.conversation().into_iter().flat_map(|conversation| &conversation.messages);
+            messages.flat_map(|message| &message.pictures).try_for_each(|inset| self.check_picture(&inset.picture))?;
+            Ok(prompt)
         };
         requests.iter().map(prompt).collect()
     }

@@ -4,6 +4,7 @@ use foldhash::HashMap;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+use crate::Picture;
 use crate::markup::{THINK, THINK_END};
 
 /// Who a message is from.
@@ -24,6 +25,8 @@ pub struct Message {
     pub role: Role,
     /// Its text.
     pub content: String,
+    /// What a user or a tool shows among that text.
+    pub pictures: Vec<Inset>,
     /// What an assistant thought first.
     pub reasoning: String,
     /// The tools that an assistant called.
@@ -32,10 +35,56 @@ pub struct Message {
     pub call_id: Option<String>,
 }
 
+/// A picture in a message.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Inset {
+    /// The bytes of the message's text that come before it.
+    pub at: usize,
+    /// What is shown.
+    pub picture: Picture,
+}
+
+/// A stretch of a message.
+pub(crate) enum Piece<'m> {
+    Text(&'m str),
+    Picture,
+}
+
 impl Message {
     /// A message of text alone.
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), reasoning: String::new(), calls: Vec::new(), call_id: None }
+        let (pictures, reasoning, calls) = Default::default();
+        Self { role, content: content.into(), pictures, reasoning, calls, call_id: None }
+    }
+
+    /// Adds pictures before its text.
+    pub fn with_pictures(mut self, pictures: impl IntoIterator<Item = Picture>) -> Self {
+        self.pictures.extend(pictures.into_iter().map(|picture| Inset { at: 0, picture }));
+        self
+    }
+
+    /// Adds a picture after the text that it has so far.
+    pub fn push_picture(&mut self, picture: Picture) {
+        self.pictures.push(Inset { at: self.content.len(), picture });
+    }
+
+    pub(crate) fn pictures_in_order(&self) -> Vec<&Inset> {
+        let mut ordered: Vec<_> = self.pictures.iter().collect();
+        ordered.sort_by_key(|inset| inset.at);
+        ordered
+    }
+
+    /// Its text and pictures, in order.
+    pub(crate) fn pieces(&self) -> Vec<Piece<'_>> {
+        let (mut pieces, mut from) = (Vec::new(), 0);
+        for inset in self.pictures_in_order() {
+            let at = self.content.floor_char_boundary(inset.at);
+            pieces.extend([Piece::Text(&self.content[from..at]), Piece::Picture]);
+            from = at;
+        }
+        pieces.push(Piece::Text(&self.content[from..]));
+        pieces.retain(|piece| !matches!(piece, Piece::Text("")));
+        pieces
     }
 
     /// The result of a call.

@@ -14,5 +14,7 @@ pub enum Error {
     #[error("{0}")]
     Request(String),
     #[error(transparent)]
+    Picture(#[from] crate::PictureError),
+    #[error(transparent)]
     Engine(#[from] redlite_engine::Error),
 }

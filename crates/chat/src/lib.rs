@@ -1,4 +1,4 @@
-//! Conversations over the engine: tokenizer, templates, stop strings, reasoning and tool calls.
+//! Conversations over the engine: tokenizer, templates, pictures, stop strings, reasoning and tool calls.
 //!
 //! Every front end makes one kind of [`Request`] and reads one stream of [`Event`]s.
 //!
@@ -26,6 +26,7 @@ mod grammar;
 mod harmony;
 mod infill;
 mod markup;
+mod picture;
 mod reasoning;
 mod reply;
 mod request;
@@ -38,12 +39,13 @@ mod toolbox;
 
 pub use answer::{Answer, Reply};
 pub use chat::{Chat, Language};
-pub use conversation::{Conversation, Message, Role, Tool, ToolCall};
+pub use conversation::{Conversation, Inset, Message, Role, Tool, ToolCall};
 pub use defaults::Defaults;
 pub use error::Error;
 pub use event::{Event, Finish, Outcome};
 pub use infill::{Infill, Snippet};
 pub use markup::Dialect;
+pub use picture::{Picture, PictureError};
 pub use reasoning::{Effort, Reasoning};
 pub use request::{Input, Request, ToolChoice};
 pub use template::{Prompt, Template};

@@ -1,4 +1,4 @@
-//! The tags with which models set reasoning and tool calls apart from their answer.
+//! The tags with which models set reasoning, tool calls and pictures apart from text.
 
 use crate::harmony::Mark;
 
@@ -11,6 +11,9 @@ pub const FUNCTION: &str = "<function=";
 pub const FUNCTION_END: &str = "</function>";
 pub const PARAMETER: &str = "<parameter=";
 pub const PARAMETER_END: &str = "</parameter>";
+/// What stands for each token of a picture, and all that a template writes for one.
+pub const PICTURE_PAD: &str = "<|image_pad|>";
+pub const PICTURE: &str = "<|vision_start|><|image_pad|><|vision_end|>";
 
 /// How a model writes tool calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

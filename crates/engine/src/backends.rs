@@ -107,16 +107,20 @@ pub fn load_unchecked(
     first_that_runs(model, &options, resources, |entry| (entry.load)(model, &options, progress))
 }
 
+/// The host memory that the engine keeps from a backend for itself.
+pub(crate) fn own_bytes(model: &Model, streams: usize) -> u64 {
+    RESERVED_BASE
+        + RESERVED_PER_TOKEN * model.shape.vocab as u64
+        + Head::host_bytes(model, streams)
+        + (tokens_aside(MOST_STEP_TOKENS, streams) * model.shape.residual_width() * size_of::<f32>()) as u64
+}
+
 fn options(model: &Model, resources: &Resources, streams: usize) -> Result<Options> {
     let &Resources { threads, memory, vram, cache, context, exact, kv8, reserved, split, link, .. } = resources;
     Ok(Options {
         threads: threads.unwrap_or_else(host::default_threads),
         memory: host::budget(memory)?,
-        reserved: RESERVED_BASE
-            + RESERVED_PER_TOKEN * model.shape.vocab as u64
-            + Head::host_bytes(model, streams)
-            + (tokens_aside(MOST_STEP_TOKENS, streams) * model.shape.residual_width() * size_of::<f32>()) as u64
-            + reserved,
+        reserved: own_bytes(model, streams) + reserved,
         vram,
         cache,
         context,

@@ -4,6 +4,8 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use redlite_backend::Bytes;
+
 /// The result of the engine's work.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -23,6 +25,20 @@ pub enum Error {
     Sampling { name: &'static str, expected: &'static str, found: f32 },
     #[error("the model was loaded without an MTP head; speculate in another way, or load one with --mtp")]
     NoMtp,
+    #[error("this model reads only text; pictures need a model that was trained with them, and its mmproj file")]
+    NoTower,
+    #[error("there is too little memory to read pictures on this backend; raise --memory or --vram")]
+    NoRoomForTower,
+    #[error("a picture cannot be read: {0}")]
+    Picture(String),
+    #[error(
+        "reading the pictures would take {}, and the budget can spare {}; send smaller ones, or raise --memory",
+        Bytes(*bytes), Bytes(*most)
+    )]
+    LoanTooLarge { bytes: u64, most: u64 },
+    /// Trying again later may work.
+    #[error("other pictures fill the memory that the budget can spare; try again shortly, or raise --memory")]
+    AllLent,
     /// The queue is full. Trying again later may work.
     #[error("{waiting} requests are already waiting; try again shortly")]
     Busy { waiting: usize },
@@ -39,6 +55,8 @@ pub enum Error {
     /// It lasts until the file has its old contents again.
     #[error("{}: was overwritten or truncated while in use; put the same model back, or start again", path.display())]
     ModelChanged { path: PathBuf },
+    #[error("{}: was written to while in use; start again to read pictures", path.display())]
+    TowerChanged { path: PathBuf },
     #[error(transparent)]
     Backend(Arc<redlite_backend::Error>),
     #[error("the engine has stopped")]
@@ -52,6 +70,10 @@ impl Error {
             self,
             Self::EmptyPrompt
                 | Self::NoMtp
+                | Self::NoTower
+                | Self::NoRoomForTower
+                | Self::Picture(_)
+                | Self::LoanTooLarge { .. }
                 | Self::ContextOverflow { .. }
                 | Self::UnknownToken { .. }
                 | Self::Sampling { .. }

@@ -100,7 +100,7 @@ impl Feed<'_> {
             model.file.check_unchanged().map_err(|error| Error::from(redlite_backend::Error::from(error)))?;
             if let Some((head, backlog)) = &mut following {
                 head.note(backlog, position, &backend.read_hidden().map_err(Error::from)?);
-                let mut track = Track { backend, backlog, tokens: self.tokens, state, pages };
+                let mut track = Track { backend, backlog, tokens: self.tokens, pictures: &[], state, pages };
                 head.advance(&mut track, end, outputs).map_err(Error::from)?;
             }
             for row in 0..outputs {

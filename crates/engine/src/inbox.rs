@@ -10,7 +10,16 @@ pub(crate) enum Command {
     Submit(Vec<Job>),
     MapExperts(flume::Sender<()>),
     Warm(flume::Sender<Result<()>>),
+    /// More memory has been lent.
+    MakeRoom(flume::Sender<()>),
     Stop,
+}
+
+impl Command {
+    /// Whether long work should be set aside for it. `has_place` says whether a new request could run.
+    pub fn interrupts(&self, has_place: bool) -> bool {
+        matches!(self, Self::MakeRoom(_)) || (has_place && matches!(self, Self::Submit(_)))
+    }
 }
 
 /// A checked request on its way to the scheduler.

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use redlite_backend::{Backend, Draw, Input, MOST_STEP_TOKENS, PageId, Result, Span, StateId, Step};
+use redlite_backend::{Backend, Draw, Input, MOST_STEP_TOKENS, PageId, Placed, Result, Span, StateId, Step};
 use redlite_model::{Model, Preceding};
 
 /// The head may fall this far behind, so that following costs a plain answer one short step in so many.
@@ -39,6 +39,7 @@ pub struct Track<'a> {
     pub backlog: &'a mut Backlog,
     /// From the conversation's start.
     pub tokens: &'a [u32],
+    pub pictures: &'a [Placed<'a>],
     pub state: StateId,
     pub pages: &'a [PageId],
 }
@@ -125,9 +126,9 @@ impl Head {
 
     /// Takes the backlog up to `end` in one step, whose last `outputs` tokens get logits.
     pub fn advance(&self, track: &mut Track, end: usize, outputs: usize) -> Result<()> {
-        let Track { backend, backlog, tokens, state, pages } = track;
-        let (position, used) = (backlog.position, (end - backlog.position) * self.width());
-        let span = span(&tokens[position..end], position, (*state, pages), outputs);
+        let (position, used) = (track.backlog.position, (end - track.backlog.position) * self.width());
+        let span = track.span(&track.tokens[position..end], position, outputs);
+        let Track { backend, backlog, .. } = track;
         self.step(*backend, span, &backlog.rows[..used])?;
         backlog.position = end;
         backlog.rows.drain(..used);
@@ -144,13 +145,13 @@ impl Head {
         let known = track.tokens.len();
         self.catch_up(track, known.saturating_sub(track.backend.plan().capacity.step_tokens))?;
         self.advance(track, known, 1)?;
-        let Track { backend, state, pages, .. } = track;
-        let mut draft = vec![likeliest(*backend)?];
+        let mut draft = vec![likeliest(track.backend)?];
         for position in known..known + count - 1 {
-            let (hidden, mut previous) = (backend.read_hidden()?, Vec::new());
+            let (hidden, mut previous) = (track.backend.read_hidden()?, Vec::new());
             self.append(&mut previous, &hidden[hidden.len() - self.width()..], true);
-            self.step(*backend, span(&draft[draft.len() - 1..], position, (*state, pages), 1), &previous)?;
-            draft.push(likeliest(*backend)?);
+            let span = track.span(&draft[draft.len() - 1..], position, 1);
+            self.step(track.backend, span, &previous)?;
+            draft.push(likeliest(track.backend)?);
         }
         Ok(draft)
     }
@@ -162,17 +163,14 @@ impl Head {
     }
 }
 
-/// The head has no table of n-grams, and so needs no ids but its own.
-fn span<'a>(ids: &'a [u32], position: usize, (state, pages): (StateId, &'a [PageId]), outputs: usize) -> Span<'a> {
-    Span {
-        input: Input::Ids(ids),
-        position,
-        before: Preceding::NONE,
-        pictures: &[],
-        state,
-        pages,
-        snapshots: &[],
-        outputs,
+impl<'a> Track<'a> {
+    /// The head has no table of n-grams, and so needs no ids but its own.
+    fn span<'s>(&self, ids: &'s [u32], position: usize, outputs: usize) -> Span<'s>
+    where
+        'a: 's,
+    {
+        let (input, &Self { pictures, state, pages, .. }) = (Input::Ids(ids), self);
+        Span { input, position, before: Preceding::NONE, pictures, state, pages, snapshots: &[], outputs }
     }
 }
 

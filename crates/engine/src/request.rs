@@ -2,12 +2,14 @@
 
 use redlite_model::Recommended;
 
-use crate::{Error, Result};
+use crate::{Error, PromptPicture, Result};
 
 /// A prompt, and how to continue it.
 pub struct Request {
     /// At least one id, and at most the context's length.
     pub prompt: Vec<u32>,
+    /// The pictures among them, in order.
+    pub pictures: Vec<PromptPicture>,
     /// How tokens are drawn.
     pub sampling: Sampling,
     /// Tokens that end the answer.
@@ -38,6 +40,7 @@ impl Request {
     pub fn new(prompt: Vec<u32>) -> Self {
         Self {
             prompt,
+            pictures: Vec::new(),
             sampling: Sampling::GREEDY,
             stop_tokens: Vec::new(),
             max_tokens: usize::MAX,

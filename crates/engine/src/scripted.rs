@@ -3,20 +3,24 @@
 //! Its pages hold the tokens themselves and its states a hash of them. Each step rebuilds the history from the
 //! pages and panics if the state disagrees, or if its memory would exceed the [`Capacity`]. A token's residual stream is its
 //! id and the layers that it has been through, so a step that goes on with the wrong one panics too.
+//!
+//! With [`Scripted::seeing`] it has a vision tower, which turns each token of a picture into the id that
+//! [`Scripted::sees`] gives.
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use redlite_backend::{
-    Backend, Capacity, ExpertStats, Input, Memory, MemoryPlan, PAGE_TOKENS, PageId, Plan, Result, SpanLayout, StateId,
-    Step,
+    Backend, Capacity, ExpertStats, GoOn, Memory, MemoryPlan, PAGE_TOKENS, PageId, Picture, Plan, Reading, Result,
+    SpanLayout, StateId, Step,
 };
-use redlite_model::{Scales, Shape};
+use redlite_model::{Scales, Shape, TowerShape};
 
 use crate::forward::Trunk;
 use crate::state::{Disk, Key};
-use crate::{Engine, Scheduling};
+use crate::vision::Optics;
+use crate::{Engine, Error, Scheduling, Sight};
 
 /// So far above the other logits that any usual temperature draws the scripted token.
 const CERTAIN: f32 = 100.0;
@@ -28,6 +32,7 @@ const LAYERS: usize = 8;
 type Script = Arc<dyn Fn(&[u32]) -> Vec<f32> + Send + Sync>;
 type Hook = Arc<dyn Fn(&Step) -> Result<()> + Send + Sync>;
 type WaitHook = Arc<dyn Fn() + Send + Sync>;
+type StageHook = Arc<dyn Fn(usize) + Send + Sync>;
 type LayerHook = Arc<dyn Fn(usize, &[usize]) + Send + Sync>;
 
 /// A model whose logits are a function of the conversation so far.
@@ -39,6 +44,7 @@ pub struct Scripted {
     script: Script,
     on_step: Hook,
     on_layer: LayerHook,
+    on_stage: StageHook,
     on_submit: WaitHook,
     on_wait: WaitHook,
 }
@@ -72,6 +78,7 @@ impl Scripted {
             script: Arc::new(script),
             on_step: Arc::new(|_| Ok(())),
             on_layer: Arc::new(|_, _| ()),
+            on_stage: Arc::new(|_| ()),
             on_submit: Arc::new(|| ()),
             on_wait: Arc::new(|| ()),
         }
@@ -85,6 +92,17 @@ impl Scripted {
     /// Calls `hook` in each of the eight layers, with its number and the lengths of the step's spans.
     pub fn on_layer(self, hook: impl Fn(usize, &[usize]) + Send + Sync + 'static) -> Self {
         Self { on_layer: Arc::new(hook), ..self }
+    }
+
+    /// Gives it a vision tower for pictures of up to so many tokens. `hook` is called in each of its eight stages.
+    pub fn seeing(mut self, most_tokens: usize, hook: impl Fn(usize) + Send + Sync + 'static) -> Self {
+        self.capacity.picture_tokens = most_tokens;
+        Self { on_stage: Arc::new(hook), ..self }
+    }
+
+    /// The ids that stand for a picture of these RGB bytes in the histories that its script is given.
+    pub fn sees(&self, pixels: &[u8]) -> Vec<u32> {
+        pixels.chunks(Picture::TOKEN_BYTES).map(|bytes| crc32fast::hash(bytes) % self.vocab as u32).collect()
     }
 
     /// Calls these when a step is submitted, and when it is waited for.
@@ -110,7 +128,10 @@ impl Scripted {
         let backend = Running { model: self.clone(), plan, states, pages, next_id: 0, spans, hidden, rows };
         let key = Key::default().then(&[self.vocab as u32]);
         let disk = scheduling.state_dir.as_ref().map(|dir| Disk::open(dir, Ok(key))).transpose()?;
-        Ok(Engine::start(trunk, None, Box::new(backend), disk, scheduling))
+        let sight = Sight { token_side: TowerShape::TOKEN_SIDE, least_tokens: 1, most_tokens: capacity.picture_tokens };
+        let optics = Optics { sight, key, bytes_per_token: Picture::TOKEN_BYTES as u64, file: None };
+        let optics = if sight.most_tokens > 0 { Ok(optics) } else { Err(Error::NoTower) };
+        Ok(Engine::start(trunk, None, optics, Box::new(backend), disk, scheduling))
     }
 }
 
@@ -181,13 +202,14 @@ impl Backend for Running {
         let spans = &step.layout().spans;
         self.rows.clear();
         self.spans.clone_from(spans);
-        self.hidden.clear();
-        for (_, input) in step.inputs() {
-            match input {
-                Input::Ids(ids) => self.hidden.extend(ids.iter().map(|&token| [token as f32, 0.0])),
-                Input::Embeddings(values) => self.hidden.extend(values.as_chunks().0),
-            }
+        self.hidden = vec![[f32::NAN; 2]; step.layout().tokens()];
+        for (rows, ids) in step.words() {
+            self.hidden[rows].iter_mut().zip(ids).for_each(|(row, &token)| *row = [token as f32, 0.0]);
         }
+        step.write_given(|first, values| {
+            self.hidden[first..].as_flattened_mut()[..values.len()].copy_from_slice(values);
+            Ok(())
+        })?;
         (self.model.on_step)(step).inspect_err(|_| spans.iter().for_each(|span| *self.state(span.state) = u32::MAX))
     }
 
@@ -231,6 +253,18 @@ impl Backend for Running {
 
     fn logits(&mut self, row: usize) -> Result<&[f32]> {
         Ok(&self.rows[row])
+    }
+
+    fn read_picture(&mut self, reading: &mut Reading, go_on: GoOn) -> Result<()> {
+        for stage in reading.stages()..LAYERS {
+            (self.model.on_stage)(stage);
+            if !go_on(stage as f32 / LAYERS as f32) {
+                *reading = Reading::resumed(reading.picture().clone(), stage + 1, Vec::new());
+                return Ok(());
+            }
+        }
+        reading.finish(self.model.sees(&reading.picture().pixels).iter().flat_map(|&id| [id as f32, 0.0]).collect());
+        Ok(())
     }
 
     fn expert_stats(&self) -> ExpertStats {

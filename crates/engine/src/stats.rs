@@ -31,6 +31,8 @@ pub struct Stats {
     pub drafted: u64,
     /// Drafted tokens that were right.
     pub accepted: u64,
+    /// Pictures that have been through the vision tower.
+    pub pictures_read: u64,
     /// Passes through the model.
     pub steps: u64,
     /// Time spent in them.

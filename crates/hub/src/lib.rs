@@ -9,6 +9,7 @@ mod error;
 mod folders;
 mod headers;
 mod lookup;
+mod mmproj;
 mod name;
 mod nearest;
 mod observer;
@@ -26,6 +27,7 @@ use std::path::{Path, PathBuf};
 use redlite_gguf::Gguf;
 
 pub use error::Error;
+pub use mmproj::mmproj_beside;
 pub use name::{Name, Remote, short_names};
 pub use nearest::Nearest;
 pub use observer::{Observer, Offer, Stage};
@@ -37,8 +39,8 @@ pub use survey::{Quantization, Survey};
 /// The result of work with the Hub or the store.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Says from a model's headers why it is not worth downloading.
-pub type Check = Box<dyn Fn(Gguf) -> std::result::Result<(), String> + Send + Sync>;
+/// Says from a model's headers why it is not worth downloading, or else whether its `mmproj` file is wanted too.
+pub type Check = Box<dyn Fn(Gguf) -> std::result::Result<bool, String> + Send + Sync>;
 
 /// The Hugging Face Hub, and the models that have come from it.
 pub struct Hub {

@@ -108,8 +108,11 @@ fn ollama(models: &Path) -> Vec<Shelf> {
     let shelf = |path: &str| {
         let [host, owner, model, tag] = path.split('/').collect::<Vec<_>>()[..] else { return None };
         let manifest: Manifest = serde_json::from_slice(&fs::read(manifests.join(path)).ok()?).ok()?;
-        let layer = manifest.layers.iter().find(|layer| layer.media_type == "application/vnd.ollama.image.model")?;
-        let hash = layer.digest.strip_prefix("sha256:").filter(|hash| hash.bytes().all(|b| b.is_ascii_hexdigit()))?;
+        let blob = |kind: &str| {
+            let is_it = |layer: &&Layer| layer.media_type.strip_prefix("application/vnd.ollama.image.") == Some(kind);
+            let hash = manifest.layers.iter().find(is_it)?.digest.strip_prefix("sha256:")?;
+            hash.bytes().all(|b| b.is_ascii_hexdigit()).then(|| models.join("blobs").join(format!("sha256-{hash}")))
+        };
         let (title, file) = match (host, owner) {
             _ if HOSTS.contains(&host) => (Title::of(owner, model), tag),
             ("registry.ollama.ai", "library") => (Title::Own(format!("{model}:{tag}")), "model"),
@@ -117,8 +120,12 @@ fn ollama(models: &Path) -> Vec<Shelf> {
             _ => (Title::Own(format!("{host}/{owner}/{model}:{tag}")), "model"),
         };
         let file = format!("{}.gguf", file.trim_end_matches(".gguf"));
-        let blob = models.join("blobs").join(format!("sha256-{hash}"));
-        Some(Shelf { keeper: Keeper::Ollama, title, files: [(file, blob)].into() })
+        let tower = blob("projector").map(|blob| ("mmproj.gguf".to_owned(), blob));
+        Some(Shelf {
+            keeper: Keeper::Ollama,
+            title,
+            files: tower.into_iter().chain([(file, blob("model")?)]).collect(),
+        })
     };
     files_in(&manifests).iter().filter_map(|file| shelf(&file.path)).collect()
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use redlite_convert::Precision;
+use redlite_gguf::Gguf;
 
 use crate::client::{Client, RETRIES};
 use crate::download::{download, partial_path};
@@ -11,14 +12,14 @@ use crate::error::at;
 use crate::headers::read_model;
 use crate::store::{CHECKPOINT, LISTING, lock};
 use crate::variant::{self, Entry};
-use crate::{Check, Error, Hub, Keeper, Nearest, Observer, Offer, Remote, Result, Stage};
+use crate::{Check, Error, Hub, Keeper, Nearest, Observer, Offer, Remote, Result, Stage, mmproj};
 
 /// Checkpoints hold 16-bit weights, or wider ones.
 const CHECKPOINT_BYTES_PER_WEIGHT: u64 = 2;
 
 impl Hub {
     /// Asks the Hub what a name means, fetches what this machine lacks, and gives the GGUF file or its first shard.
-    /// A repository without GGUF files has its checkpoint converted.
+    /// The model's `mmproj` file comes too, if the [`Check`] wants it. A repository without GGUF files has its checkpoint converted.
     pub fn pull(&self, remote: &Remote, observer: &dyn Observer) -> Result<PathBuf> {
         let near = self.find_near(remote);
         let settle = |error| {
@@ -44,13 +45,21 @@ impl Hub {
             return pull.checkpoint(remote, files);
         }
         let variant = variant::choose(&variants, remote)?;
+        let paths = mmproj::ranked(&variant.files[0].path, files.iter().map(|file| file.path.as_str()));
+        let tower = files.iter().find(|file| variant.is_model && paths.first() == Some(&file.path.as_str()));
         // Files of Hugging Face's cache are told by their hashes, as they are fetched.
         match self
             .copy_of(remote, variant)
             .filter(|copy| ![Keeper::RedLite, Keeper::HuggingFace].contains(&copy.keeper))
         {
-            Some(copy) => Ok(copy.path),
-            None => pull.gguf(remote, variant, &files),
+            Some(copy) => {
+                if let Some(tower) = tower.filter(|_| self.mmproj_files(&copy.path).is_empty() && pull.sees(&copy.path))
+                {
+                    pull.bring(remote.with_quant(&variant.label), std::slice::from_ref(tower), &files)?;
+                }
+                Ok(copy.path)
+            }
+            None => pull.gguf(remote, variant, tower, &files),
         }
     }
 }
@@ -66,23 +75,47 @@ struct Pull<'a> {
 }
 
 impl Pull<'_> {
-    fn gguf(&self, remote: &Remote, variant: &variant::Variant, all: &[Entry]) -> Result<PathBuf> {
-        let name = remote.with_quant(&variant.label);
+    fn gguf(
+        &self,
+        remote: &Remote,
+        variant: &variant::Variant,
+        tower: Option<&Entry>,
+        all: &[Entry],
+    ) -> Result<PathBuf> {
+        let path = self.folder.join(&variant.files[0].path);
         variant.check_whole(remote)?;
         let is_lacking = variant.files.iter().any(|file| !self.has(file, &self.folder.join(&file.path)));
-        if let Some(check) = self.check.filter(|_| variant.is_model && is_lacking) {
-            match read_model(&self.client, variant, None).0 {
+        let sees = match self.check.filter(|_| variant.is_model && is_lacking) {
+            Some(check) => match read_model(&self.client, variant, None).0 {
                 Err(Error::Header(fault)) => Err(fault.to_string()),
                 header => check(header?),
             }
-            .map_err(|reason| Error::Unfit { reason })?;
+            .map_err(|reason| Error::Unfit { reason })?,
+            None => false,
+        };
+        let (name, tower) =
+            (remote.with_quant(&variant.label), tower.filter(|_| mmproj::mmproj_beside(&path).is_empty()));
+        // The tower comes first, since nothing more is asked for once the model is whole.
+        let files: Vec<_> = tower.filter(|_| sees).into_iter().chain(&variant.files).cloned().collect();
+        self.bring(name.clone(), &files, all)?;
+        if let Some(tower) = tower.filter(|_| !is_lacking && self.sees(&path)) {
+            self.bring(name, std::slice::from_ref(tower), all)?;
         }
+        Ok(path)
+    }
+
+    /// Whether the tower of a model on this machine is wanted.
+    fn sees(&self, model: &Path) -> bool {
+        self.check.is_some_and(|check| Gguf::open(model).is_ok_and(|file| check(file) == Ok(true)))
+    }
+
+    /// Fetches some of `all` the repository's files into its folder.
+    fn bring(&self, name: Remote, files: &[Entry], all: &[Entry]) -> Result<()> {
         let _lock = lock(&self.folder, self.observer)?;
         // Without it, only a guess that is made offline is less well informed.
         fs::write(self.folder.join(LISTING), all.iter().map(|file| file.path.clone() + "\n").collect::<String>()).ok();
-        self.approve(name, &variant.files, &self.folder, 0)?;
-        self.fetch(&variant.files, &self.folder)?;
-        Ok(self.folder.join(&variant.files[0].path))
+        self.approve(name, files, &self.folder, 0)?;
+        self.fetch(files, &self.folder)
     }
 
     fn checkpoint(&self, remote: &Remote, mut files: Vec<Entry>) -> Result<PathBuf> {

@@ -53,8 +53,7 @@ impl Hub {
 
     /// What the name would mean if the store, and then each other place, were the whole repository.
     pub(crate) fn candidates(&self, remote: &Remote) -> Vec<Candidate> {
-        let ours = Shelf::in_folder(Keeper::RedLite, Title::Repository(remote.repository()), &self.folder(remote));
-        let shelves = [ours].into_iter().chain(self.other_shelves(Some(remote)));
+        let shelves = [self.own_shelf(remote)].into_iter().chain(self.other_shelves(Some(remote)));
         let shelves: Vec<_> = shelves.map(|shelf| (shelf.variants(), shelf)).collect();
         let mut named = shelves.iter().flat_map(|(variants, _)| variants).filter(|variant| variant.is_named(remote));
         if remote.is_open() && named.next().is_some_and(|first| named.any(|other| other.label != first.label)) {
@@ -65,6 +64,11 @@ impl Hub {
             Some(Candidate { keeper: shelf.keeper, path: shelf.path(variant), variant: variant.clone() })
         };
         shelves.iter().filter_map(candidate).collect()
+    }
+
+    /// What the store has of a repository.
+    pub(crate) fn own_shelf(&self, remote: &Remote) -> Shelf {
+        Shelf::in_folder(Keeper::RedLite, Title::Repository(remote.repository()), &self.folder(remote))
     }
 
     /// The first copy on this machine of a model that the Hub lists, by its label and its size.

@@ -115,7 +115,7 @@ fn wanted(remote: &Remote) -> Option<&str> {
 
 /// Vision projectors, importance matrices and draft models are GGUF files too. `MTP` or `imatrix` in the middle of a
 /// name describes a whole model.
-fn is_model(stem: &str) -> bool {
+pub(crate) fn is_model(stem: &str) -> bool {
     let (path, name) = (stem.to_ascii_lowercase(), file_name(stem).to_ascii_lowercase());
     let is_companion = |word| ["dflash", "dspark", "eagle3", "draft", "projector"].contains(&word);
     !(path.split(['/', '-', '_', '.']).any(is_companion)
@@ -125,12 +125,12 @@ fn is_model(stem: &str) -> bool {
         || name.ends_with("imatrix"))
 }
 
-fn file_name(path: &str) -> &str {
+pub(crate) fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
 /// For a GGUF file, its path without `-00001-of-00003.gguf`, and how many shards it has.
-fn stem_and_shards(path: &str) -> Option<(&str, usize)> {
+pub(crate) fn stem_and_shards(path: &str) -> Option<(&str, usize)> {
     let (stem, _) = path.rsplit_once('.').filter(|(_, extension)| extension.eq_ignore_ascii_case("gguf"))?;
     let split = || {
         let (numbered, count) = stem.rsplit_once("-of-")?;
@@ -141,7 +141,7 @@ fn stem_and_shards(path: &str) -> Option<(&str, usize)> {
 }
 
 /// The last word of a file's name that is a quantization, with a `UD-` before it.
-fn quant(stem: &str) -> Option<&str> {
+pub(crate) fn quant(stem: &str) -> Option<&str> {
     let name = file_name(stem);
     let is_quant = |word: &str| {
         let (letters, rest) = word.split_at(word.find(|c: char| c.is_ascii_digit()).unwrap_or(0));

@@ -32,12 +32,12 @@ pub fn interpret(name: &str) -> Result<Name> {
 }
 
 /// The file of a MODEL argument, which is downloaded if need be, unless its headers show that it would not run within
-/// these resources.
-pub fn resolve(name: &str, resources: &Resources) -> Result<PathBuf> {
+/// these resources. With `wants_tower`, its `mmproj` file is downloaded with it.
+pub fn resolve(name: &str, resources: &Resources, wants_tower: bool) -> Result<PathBuf> {
     match interpret(name)? {
         Name::File(path) => Ok(path),
         Name::Remote(remote) => {
-            Ok(hub()?.checking(runs(Some(resources.clone()))).resolve(&remote, &Display::default())?)
+            Ok(hub()?.checking(runs(Some(resources.clone()), wants_tower)).resolve(&remote, &Display::default())?)
         }
     }
 }
@@ -51,8 +51,8 @@ pub fn inspect(name: &str) -> Result<Gguf> {
 }
 
 /// Refuses what this program cannot run at all or, given resources, within them.
-pub fn runs(resources: Option<Resources>) -> Check {
-    let check = move |file: Gguf| -> Result<()> {
+pub fn runs(resources: Option<Resources>, wants_tower: bool) -> Check {
+    let check = move |file: Gguf| -> Result<bool> {
         let model = Model::describe(Arc::new(file))?;
         if let Err(error) = Tokenizer::new(model.file.metadata()) {
             bail!("{}: {error}", model.file.path().display());
@@ -60,7 +60,7 @@ pub fn runs(resources: Option<Resources>) -> Check {
         if let Some(resources) = &resources {
             terminal::quietly(|| redlite_engine::plan(&model, resources, 1))?;
         }
-        Ok(())
+        Ok(wants_tower && model.can_see())
     };
     Box::new(move |file| check(file).map_err(|error| error.to_string()))
 }

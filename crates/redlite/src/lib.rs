@@ -20,11 +20,12 @@ use std::path::{Path, PathBuf};
 pub use redlite_backend::Progress;
 use redlite_chat::Language;
 pub use redlite_chat::{
-    Answer, Chat, Conversation, Defaults, Effort, Event, Finish, Infill, Input, Message, Outcome, Reasoning, Reply,
-    Request, Role, Snippet, Tool, ToolCall, ToolChoice,
+    Answer, Chat, Conversation, Defaults, Effort, Event, Finish, Infill, Input, Inset, Message, Outcome, Picture,
+    PictureError, Reasoning, Reply, Request, Role, Snippet, Tool, ToolCall, ToolChoice,
 };
 use redlite_engine::Engine;
 pub use redlite_engine::{Resources, Sampling, Scheduling, Speculation, StateDir, Summary};
+use redlite_hub::{Hub, Settings, mmproj_beside};
 pub use redlite_model::{ControlVector, Model};
 
 /// Why a model could not be loaded, or a request answered.
@@ -38,6 +39,8 @@ pub enum Error {
     #[error("{}: {source}", path.display())]
     Language { path: PathBuf, source: redlite_chat::Error },
     #[error(transparent)]
+    Picture(#[from] PictureError),
+    #[error(transparent)]
     Request(#[from] redlite_chat::Error),
 }
 
@@ -46,6 +49,19 @@ pub enum Error {
 pub fn with_stored_mtp(model: Model) -> Model {
     let with_head = model.stores_mtp().then(|| model.clone().with_mtp(None));
     with_head.and_then(|found| found.inspect_err(|error| tracing::warn!("{error}")).ok()).unwrap_or(model)
+}
+
+/// The model with the vision tower whose `mmproj` file lies beside its own, or was downloaded from its repository. One
+/// that cannot be used is left out with a warning.
+pub fn with_found_tower(model: Model) -> Model {
+    let path = model.file.path();
+    let files = match Settings::from_environment() {
+        _ if !model.can_see() => Vec::new(),
+        Ok(settings) => Hub::new(settings).mmproj_files(path),
+        Err(_) => mmproj_beside(path),
+    };
+    let with = |file: &PathBuf| model.clone().with_tower(file).inspect_err(|error| tracing::warn!("{error}")).ok();
+    files.iter().find_map(with).unwrap_or(model)
 }
 
 /// The sampling that a model's file or publisher recommends, with reasoning and without.
@@ -63,7 +79,8 @@ pub struct Llm {
 impl Llm {
     /// Loads a GGUF file on the fastest backend, within the memory that is free.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        Self::load(&with_stored_mtp(Model::open(path)?), &Resources::default(), &Scheduling::default(), &|_, _| ())
+        let model = with_found_tower(with_stored_mtp(Model::open(path)?));
+        Self::load(&model, &Resources::default(), &Scheduling::default(), &|_, _| ())
     }
 
     /// Loads a model within these limits. `progress` is told the bytes loaded so far, and their total.

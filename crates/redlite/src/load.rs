@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use redlite::Llm;
 use redlite_backend::{Bytes, Inspect, MemoryPlan, Plan, Progress};
 use redlite_engine::{Engine, Resources, Scheduling, Speculation};
@@ -14,7 +14,7 @@ use crate::{download, terminal};
 /// Finds or downloads a MODEL argument's file, and reads its header. It gets the options' control vectors, and its MTP
 /// head if that is named or `speculation` would use it.
 pub fn model(name: &str, options: &ModelOptions, speculation: Speculation) -> Result<Model> {
-    file(&download::resolve(name, &options.resources())?, options, speculation)
+    file(&download::resolve(name, &options.resources(), options.finds_tower())?, options, speculation)
 }
 
 /// The same for a file that is there.
@@ -30,6 +30,32 @@ pub fn completed(model: Model, options: &ModelOptions, speculation: Speculation)
         (Speculation::Auto, None) => redlite::with_stored_mtp(model),
         (Speculation::Off | Speculation::Lookup, None) => model,
     })
+}
+
+/// The model with the vision tower that the options name, or else with one that is found.
+pub fn seeing(model: Model, options: &ModelOptions) -> Result<Model> {
+    let mut model = match &options.mmproj {
+        Some(file) => model.with_tower(file)?,
+        None if options.no_mmproj => model,
+        None => redlite::with_found_tower(model),
+    };
+    if let Some(tower) = &mut model.tower {
+        let [least, most] = [options.image_min_tokens, options.image_max_tokens].map(|tokens| tokens.map(usize::from));
+        tower.most_tokens = most.unwrap_or(tower.most_tokens.max(least.unwrap_or(0)));
+        tower.least_tokens = least.unwrap_or(tower.least_tokens.min(tower.most_tokens));
+        ensure!(tower.least_tokens <= tower.most_tokens, "--image-min-tokens is above --image-max-tokens");
+    }
+    Ok(model)
+}
+
+/// Refuses a model that has no vision tower, and says what would give it one.
+pub fn check_tower(model: &Model, options: &ModelOptions) -> Result<()> {
+    let path = model.file.path().display();
+    ensure!(model.can_see(), "{path}: a {} model reads only text", model.architecture);
+    ensure!(!options.no_mmproj, "pictures cannot be read with --no-mmproj");
+    let advice = "name it with --mmproj, or have `redlite pull` fetch it";
+    ensure!(model.tower.is_some(), "{path}: pictures need its mmproj file, and none lies beside it; {advice}");
+    Ok(())
 }
 
 /// Loads a bare backend for one conversation.
@@ -49,7 +75,9 @@ pub fn engine(model: &Model, resources: &Resources, scheduling: &Scheduling) -> 
 /// Loads an engine, and meanwhile the tokenizer and the template.
 pub fn llm(model: &Model, template: Option<&str>, resources: &Resources, scheduling: &Scheduling) -> Result<Llm> {
     let llm = with_bar(|progress| Llm::load_with_template(model, template, resources, scheduling, progress))?;
-    show_plan(model, llm.chat().engine().plan());
+    let mut plan = llm.chat().engine().plan().clone();
+    plan.capacity.picture_tokens = llm.chat().engine().sight().map_or(0, |sight| sight.most_tokens);
+    show_plan(model, &plan);
     Ok(llm)
 }
 
@@ -84,5 +112,9 @@ pub fn describe_plan(model: &Model, plan: &Plan) -> Vec<String> {
         capacity.context,
         Bytes(capacity.state_budget)
     ));
+    lines.extend(model.tower.iter().map(|tower| match capacity.picture_tokens {
+        0 => "images  there is no room to read any".to_owned(),
+        most => format!("images  up to {most} tokens each, by {}", tower.file.path().display()),
+    }));
     lines
 }

@@ -13,6 +13,9 @@ pub use answer::{AnswerOptions, Tuning};
 /// The model of commands that need none named.
 pub const DEFAULT_MODEL: &str = "qwen3-next";
 
+/// The largest picture that the models were trained with.
+const MOST_PICTURE_TOKENS: i64 = 16_384;
+
 /// The help of every MODEL argument.
 pub const MODEL_HELP: &str = "A GGUF file, owner/repo[:QUANT] on Hugging Face or a link to it, a name from `redlite list`, or qwen3-next, qwen3-coder-next, qwen3.8-flash-next, gpt-oss-20b, gpt-oss-120b or granite";
 
@@ -53,6 +56,18 @@ pub struct ModelOptions {
     /// The model's multi-token-prediction head, if it has a file of its own
     #[arg(long, value_name = "FILE")]
     pub mtp: Option<PathBuf>,
+    /// The vision tower's file; of several models, the first one's [default: that beside the model]
+    #[arg(long, value_name = "FILE")]
+    pub mmproj: Option<PathBuf>,
+    /// Read no pictures, and download no vision tower
+    #[arg(long, alias = "no-mmproj-auto", conflicts_with = "mmproj")]
+    pub no_mmproj: bool,
+    /// Enlarge a picture to at least this many tokens, of 32×32 pixels each [default: 64]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MOST_PICTURE_TOKENS))]
+    pub image_min_tokens: Option<u16>,
+    /// Shrink a picture to at most this many tokens [default: 4096]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=MOST_PICTURE_TOKENS))]
+    pub image_max_tokens: Option<u16>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
@@ -87,6 +102,16 @@ impl ModelOptions {
             kv8: self.kv == Some(Kv::Q8),
             ..Resources::default()
         }
+    }
+
+    /// Whether the vision tower is to be looked for.
+    pub fn finds_tower(&self) -> bool {
+        self.mmproj.is_none() && !self.no_mmproj
+    }
+
+    /// The same for a model that is not the first.
+    pub fn without_mmproj_file(&self) -> Self {
+        Self { mmproj: None, ..self.clone() }
     }
 
     pub fn control_vectors(&self) -> impl Iterator<Item = ControlVector> {

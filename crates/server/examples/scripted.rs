@@ -34,7 +34,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         next_of(reply, history)
     });
     scripted.capacity.context = 262_144;
-    let slowed = scripted.on_step(|_| {
+    let slowed = scripted.seeing(16, |_| ()).on_step(|_| {
         std::thread::sleep(STEP);
         Ok(())
     });

@@ -6,16 +6,20 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::StatusCode;
 use futures_util::StreamExt;
+use redlite_engine::Loan;
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout};
 
 use crate::failure::Failure;
+use crate::models::Models;
 use crate::peer::Peer;
 
 /// Of a body. A full context of 262,144 tokens is about 1 MiB of text.
-const MAX_BYTES: usize = 8 << 20;
+pub const MAX_BYTES: usize = 8 << 20;
+/// Where a model sees pictures. The memory beyond `MAX_BYTES` is borrowed, that much at a time.
+const MAX_WITH_PICTURES: usize = 96 << 20;
 const POOL_BYTES: usize = 4 << 20;
 /// For all that are being read, or wait to be prepared.
 pub const READING_BYTES: usize = POOL_BYTES + MAX_BYTES;
@@ -44,6 +48,17 @@ pub struct Share<'a> {
     permit: Option<SemaphorePermit<'a>>,
     /// The length that the permit is good for.
     bytes: usize,
+    /// One for each `MAX_BYTES` after the first.
+    pub loans: Vec<Option<Loan>>,
+}
+
+impl Share<'_> {
+    fn borrow_for(&mut self, length: usize, lender: &Models) -> Result<(), Failure> {
+        while length > MAX_BYTES * (1 + self.loans.len()) {
+            self.loans.push(lender.borrow(MAX_BYTES)?);
+        }
+        Ok(())
+    }
 }
 
 /// Counts a body among those that wait, for as long as it lives.
@@ -56,8 +71,16 @@ impl Drop for Waiting<'_> {
 }
 
 impl Bodies {
-    /// Reads a body that the client takes at most `patience` to send.
-    pub async fn read(&self, body: Body, peer: &Peer, patience: Duration) -> Result<(Vec<u8>, Share<'_>), Failure> {
+    /// Reads a body that the client takes at most `patience` to send. It may be larger if it is for `models` that see.
+    pub async fn read(
+        &self,
+        body: Body,
+        peer: &Peer,
+        patience: Duration,
+        models: Option<&Models>,
+    ) -> Result<(Vec<u8>, Share<'_>), Failure> {
+        let lender = models.filter(|models| models.any_sees());
+        let (most, mut refusal) = (lender.map_or(MAX_BYTES, |_| MAX_WITH_PICTURES), None);
         let (mut chunks, mut bytes, mut share, mut length) = (body.into_data_stream(), Vec::new(), Share::default(), 0);
         let (mut deadline, mut last_stride) = (Instant::now() + patience, Instant::now());
         let mut is_whole = false;
@@ -76,11 +99,18 @@ impl Bodies {
             let chunk = chunk.map_err(|error| Failure::invalid(format!("the body could not be read: {error}")))?;
             let (before, came) = (length, Instant::now());
             length += chunk.len();
-            if length > MAX_BYTES {
+            if length > most {
+                let message = format!("the body is larger than {} MiB", most >> 20);
+                refusal = Some(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+            }
+            if refusal.is_none() {
+                self.widen(&mut share, length.min(MAX_BYTES)).await;
+                refusal = lender.and_then(|lender| share.borrow_for(length, lender).err());
+            }
+            if refusal.is_some() {
                 // The rest is read and dropped, since most clients see no response until they have sent everything.
                 (bytes, share) = Default::default();
             } else {
-                self.widen(&mut share, length).await;
                 bytes.extend_from_slice(&chunk);
             }
             // Time spent waiting for memory is not the client's doing.
@@ -88,10 +118,7 @@ impl Bodies {
             deadline += waited;
             last_stride = if length / STRIDE_BYTES > before / STRIDE_BYTES { came } else { last_stride } + waited;
         }
-        if length > MAX_BYTES {
-            let message = format!("the body is larger than {} MiB", MAX_BYTES >> 20);
-            return Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message));
-        }
+        refusal.map_or(Ok(()), Err)?;
         match is_whole {
             true => Ok((bytes, share)),
             false => Err(Failure::new(StatusCode::REQUEST_TIMEOUT, format!("the body took over {patience:?} to send"))),
@@ -108,9 +135,9 @@ impl Bodies {
             biased;
             Ok(mut permit) = self.pool.acquire_many((bytes - share.bytes) as u32) => {
                 share.permit.take().into_iter().for_each(|held| permit.merge(held));
-                *share = Share { permit: Some(permit), bytes };
+                (share.permit, share.bytes) = (Some(permit), bytes);
             }
-            Ok(permit) = self.overflow.acquire() => *share = Share { permit: Some(permit), bytes: MAX_BYTES },
+            Ok(permit) = self.overflow.acquire() => (share.permit, share.bytes) = (Some(permit), MAX_BYTES),
         }
     }
 }

@@ -17,10 +17,22 @@ const PER_VALUE: usize = 640;
 const PER_OUTER_ITEM: usize = 160;
 /// A reply's text is in buffers that grow by doubling, and the last events of a Responses stream repeat it four times.
 const PER_REPLY_BYTE: usize = 8;
+/// A picture is in the body, in the parsed JSON, and then decoded from base64 and once more in a decoder.
+pub const PER_PICTURE_BYTE: usize = 3;
+/// A shorter string is not worth telling from text.
+const LEAST_PICTURE_BYTES: usize = 16 << 10;
 
-/// The most that preparing a body takes. It is measured without building the JSON, which may not even be valid.
-pub fn to_prepare(json: &[u8]) -> Result<usize, Failure> {
-    let (mut cost, mut depth, mut objects) = (PER_BYTE * json.len(), 0usize, 0usize);
+/// What preparing a body takes.
+pub struct Measure {
+    /// At most, with all of it taken for text.
+    pub as_text: usize,
+    /// The bytes of its strings that stand where a picture would.
+    pub picture_bytes: usize,
+}
+
+/// It is measured without building the JSON, which may not even be valid.
+pub fn to_prepare(json: &[u8]) -> Result<Measure, Failure> {
+    let (mut cost, mut picture_bytes, mut depth, mut objects) = (PER_BYTE * json.len(), 0, 0usize, 0usize);
     let (mut rest, mut last_string) = (json, &b""[..]);
     while let Some(&byte) = rest.split_off_first() {
         match byte {
@@ -29,6 +41,9 @@ pub fn to_prepare(json: &[u8]) -> Result<usize, Failure> {
                 // A call's arguments are JSON inside a string. A key with an escape in it may spell anything.
                 if objects > 1 && (matches!(last_string, b"arguments" | b"input") || last_string.contains(&b'\\')) {
                     cost += PER_VALUE * quoted_values(string);
+                }
+                if string.len() >= LEAST_PICTURE_BYTES && matches!(last_string, b"url" | b"image_url" | b"data") {
+                    picture_bytes += string.len();
                 }
                 last_string = string;
             }
@@ -46,7 +61,7 @@ pub fn to_prepare(json: &[u8]) -> Result<usize, Failure> {
             return Err(Failure::invalid(format!("the body is nested more than {MAX_DEPTH} deep")));
         }
     }
-    Ok(cost)
+    Ok(Measure { as_text: cost, picture_bytes })
 }
 
 /// Takes what is left of a string, with its closing quote, and gives it without.
@@ -112,7 +127,7 @@ fn of_call(call: &ToolCall) -> usize {
     size_of::<ToolCall>() + call.id.len() + call.name.len() + of_fields(&call.arguments)
 }
 
-/// The memory of a message.
+/// The memory of a message, but for its pictures' files, which its copies share.
 pub fn of_message(message: &Message) -> usize {
     let texts = message.content.len() + message.reasoning.len() + message.call_id.as_ref().map_or(0, String::len);
     size_of::<Message>() + texts + message.calls.iter().map(of_call).sum::<usize>()
@@ -143,7 +158,7 @@ mod tests {
     use super::*;
 
     fn values(json: &str) -> usize {
-        (to_prepare(json.as_bytes()).unwrap() - PER_BYTE * json.len()) / PER_VALUE
+        (to_prepare(json.as_bytes()).unwrap().as_text - PER_BYTE * json.len()) / PER_VALUE
     }
 
     #[test]

@@ -14,15 +14,17 @@ use axum::response::{IntoResponse, Response};
 use futures_util::future::{Either, select_all};
 use futures_util::stream;
 use redlite_chat::{Answer, Event, Prompt, Request};
+use redlite_engine::Loan;
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout_at};
 
+use crate::api::pictures::Pictures;
 use crate::app::App;
 use crate::failure::{Failure, Family};
 use crate::field::Field;
 use crate::model::Model;
-use crate::models::Lease;
+use crate::models::{Lease, Models};
 use crate::output::{Frames, Output};
 use crate::peer::Peer;
 use crate::room::{self, Kept, Preparing};
@@ -40,6 +42,20 @@ pub struct Context<'a> {
     pub app: &'a Arc<App>,
     pub model: &'a Model,
     pub share: &'a mut Preparing,
+    pub pictures: &'a Pictures<'a>,
+    /// The bytes of the body that were taken for pictures, and the memory that was borrowed for them.
+    presumed: Option<(usize, Loan)>,
+}
+
+impl Context<'_> {
+    /// An API's reading of a body, with the memory that its pictures hold. What only looked like one is charged as text.
+    fn read<A: Api>(&mut self, body: &Field) -> Result<(Vec<Request>, A, Option<Loan>), Failure> {
+        let (requests, writer) = A::read(body, self)?;
+        let (presumed, mut loan) = self.presumed.take().unzip();
+        self.share.grow(cost::to_spell(presumed.unwrap_or(0).saturating_sub(self.pictures.spelled())))?;
+        loan.iter_mut().for_each(|loan| loan.shrink_to(self.pictures.spelled() as u64));
+        Ok((requests, writer, loan))
+    }
 }
 
 /// A response for which nothing is run, and the memory that it holds until it has been sent.
@@ -103,6 +119,7 @@ struct Exchange<A> {
     frames: Frames,
     keep_alive: Duration,
     share: Kept,
+    _pictures: Option<Loan>,
 }
 
 impl<A: Api> Exchange<A> {
@@ -113,7 +130,7 @@ impl<A: Api> Exchange<A> {
             Some(0) => NEVER,
             Some(seconds) => Duration::from_secs(seconds as u64).min(NEVER),
         };
-        let (requests, mut writer) = A::read(body, context)?;
+        let (requests, mut writer, _pictures) = context.read::<A>(body)?;
         let chat = &context.model.chat;
         chat.engine().await_health().map_err(redlite_chat::Error::from)?;
         let (prompts, copies) = (chat.prompts(&requests)?, writer.copies());
@@ -135,6 +152,7 @@ impl<A: Api> Exchange<A> {
             frames,
             keep_alive,
             share,
+            _pictures,
         })
     }
 
@@ -242,10 +260,12 @@ async fn with_body<T: Send + 'static>(
     body: Body,
     work: impl FnOnce(&Field, &mut Context) -> Result<T, Failure> + Send + 'static,
 ) -> Result<(T, Lease), Failure> {
-    let (bytes, reading) = app.bodies.read(body, &peer, app.settings.patience).await?;
+    let (bytes, mut reading) = app.bodies.read(body, &peer, app.settings.patience, app.models().ok()).await?;
     let is_quick = bytes.len() <= QUICK_BYTES;
     let measure = move || Ok::<_, Failure>((cost::to_prepare(&bytes)?, body::model_name(&bytes)?, bytes));
-    let (cost, name, bytes) = if is_quick { measure() } else { spawn_blocking(measure).await? }?;
+    let (measured, name, bytes) = if is_quick { measure() } else { spawn_blocking(measure).await? }?;
+    let presumed = if app.models().is_ok_and(Models::any_sees) { measured.picture_bytes } else { 0 };
+    let (cost, borrowed) = (measured.as_text - cost::to_spell(presumed), std::mem::take(&mut reading.loans));
     room::check_preparing(cost)?;
     let entry = app.models()?.meant(name.as_deref());
     drop(name);
@@ -253,16 +273,20 @@ async fn with_body<T: Send + 'static>(
         Some(lease) => (lease, Either::Left(reading)),
         // That can take minutes, in which other bodies must be read.
         None => {
-            let waiting = app.room.keep(bytes.capacity())?;
+            let waiting = app.room.keep(bytes.capacity().min(body::MAX_BYTES))?;
             drop(reading);
             (entry.lease().await?, Either::Right(waiting))
         }
     };
     let mut share = app.room.prepare(cost).await?;
-    drop(held);
+    drop((held, borrowed));
     spawn_blocking(move || {
-        let body = body::parse(bytes)?;
-        Ok((work(&Field::root(&body), &mut Context { app: &app, model: &lease, share: &mut share })?, lease))
+        let borrow = || lease.chat.engine().borrow((cost::PER_PICTURE_BYTE * presumed) as u64);
+        let loan = (presumed > 0).then(borrow).transpose().map_err(redlite_chat::Error::from)?;
+        let (body, pictures) = (body::parse(bytes)?, Pictures::new(&lease.chat));
+        let presumed = loan.map(|loan| (presumed, loan));
+        let context = &mut Context { app: &app, model: &lease, share: &mut share, pictures: &pictures, presumed };
+        Ok((work(&Field::root(&body), context)?, lease))
     })
     .await?
 }
@@ -302,7 +326,7 @@ pub async fn look_up(
 /// Answers with what `describe` makes of a request's prompt.
 async fn inspect<A: Api>(app: Arc<App>, peer: Peer, body: Body, describe: fn(&Model, &[u32]) -> Value) -> Response {
     let shown = show((app, peer, body), A::FAMILY, move |body, context| {
-        let prompt = context.model.chat.language().prompt(&A::read(body, context)?.0[0])?;
+        let prompt = context.model.chat.language().prompt(&context.read::<A>(body)?.0[0])?;
         Ok(Output::held(describe(context.model, &prompt.tokens)))
     });
     shown.await

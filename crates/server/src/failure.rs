@@ -113,11 +113,15 @@ impl From<redlite_chat::Error> for Failure {
                 let error = EngineError::ModelChanged { path: path.file_name().unwrap_or_default().into() };
                 return Self::new(StatusCode::SERVICE_UNAVAILABLE, error.to_string());
             }
+            EngineError::TowerChanged { path } => {
+                let error = EngineError::TowerChanged { path: path.file_name().unwrap_or_default().into() };
+                return Self::new(StatusCode::SERVICE_UNAVAILABLE, error.to_string());
+            }
             EngineError::Backend(error) if matches!(*error, BackendError::OutOfMemory { .. }) => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
             _ if error.is_bad_request() => StatusCode::BAD_REQUEST,
-            EngineError::Busy { .. } => StatusCode::TOO_MANY_REQUESTS,
+            EngineError::Busy { .. } | EngineError::AllLent => StatusCode::TOO_MANY_REQUESTS,
             EngineError::Stopped => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };

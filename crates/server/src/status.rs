@@ -34,7 +34,7 @@ pub async fn status(State(app): State<Arc<App>>, name: Option<Path<String>>) -> 
         let entry = name.map_or(Ok(models.meant(None)), |Path(name)| models.named(&name))?;
         let all = models.all().iter().map(|entry| json!({"id": entry.name, "state": entry.presence().name()}));
         let presence = entry.presence();
-        let always = json!({"model": entry.name, "state": presence.name(), "models": Vec::from_iter(all)});
+        let always = json!({"model": entry.name, "state": presence.name(), "pictures": entry.sees, "models": Vec::from_iter(all)});
         Ok(Json(merged(always, presence.loaded().map_or(Value::Null, |model| describe(&model)))))
     };
     // The map waits for the step in progress.

@@ -67,7 +67,9 @@ impl Tree {
 }
 
 fn size(message: &Message) -> usize {
-    PER_ENTRY + cost::of_message(message)
+    PER_ENTRY
+        + cost::of_message(message)
+        + message.pictures.iter().map(|inset| inset.picture.bytes().len()).sum::<usize>()
 }
 
 #[derive(Default)]
@@ -107,9 +109,9 @@ impl ResponseStore {
         }
         let (mut tree, mut parent) = (self.tree(), None);
         for message in messages {
-            let Message { role, content, reasoning, calls, call_id } = message;
+            let Message { role, content, pictures, reasoning, calls, call_id } = message;
             let calls: Vec<_> = calls.iter().map(|call| (&call.id, &call.name, &call.arguments)).collect();
-            let key = self.hasher.hash_one((parent, *role as u8, content, reasoning, calls, call_id));
+            let key = self.hasher.hash_one((parent, *role as u8, content, pictures, reasoning, calls, call_id));
             if !tree.nodes.contains_key(&key) {
                 tree.hold(parent);
                 tree.bytes += size(message);

@@ -21,7 +21,7 @@ type Figure = (&'static str, Join, fn(&Stats, &Plan) -> f64, &'static str);
 const HELD: &str = "memory_held_bytes";
 
 #[rustfmt::skip]
-const FIGURES: [Figure; 27] = [
+const FIGURES: [Figure; 28] = [
     ("models_loaded", Sum, |_, _| 1.0, "Models in memory."),
     ("model_loads_total", Counter, |_, _| 1.0, "Times that a model was loaded."),
     ("requests_running", Sum, |s, _| s.running as f64, "Requests being answered."),
@@ -35,6 +35,7 @@ const FIGURES: [Figure; 27] = [
     ("generated_tokens_total", Counter, |s, _| s.generated_tokens as f64, "Tokens drawn."),
     ("drafted_tokens_total", Counter, |s, _| s.drafted as f64, "Tokens drafted by speculation."),
     ("accepted_tokens_total", Counter, |s, _| s.accepted as f64, "Drafted tokens that were right."),
+    ("pictures_read_total", Counter, |s, _| s.pictures_read as f64, "Pictures run through the vision tower."),
     ("steps_total", Counter, |s, _| s.steps as f64, "Passes through the model."),
     ("busy_seconds_total", Counter, |s, _| s.busy_time.as_secs_f64(), "Time spent in passes through the model."),
     ("prefix_entries", Sum, |s, _| s.prefix_entries as f64, "Points in memory that a prompt can resume from."),

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::Effort;
-use crate::markup::{THINK, THINK_END};
+use crate::markup::{PICTURE, THINK, THINK_END};
 use crate::reasoning::EFFORT;
 
 pub(super) struct Habits {
@@ -13,6 +13,8 @@ pub(super) struct Habits {
     pub empty_thought: bool,
     /// What it puts between the parts of a message. A template that takes only strings leaves that to us.
     pub part_separator: &'static str,
+    /// It writes a placeholder for a part that is a picture.
+    pub takes_pictures: bool,
     /// `enable_thinking` changes the prompt.
     pub has_switch: bool,
     /// The model reasons when that variable is not set.
@@ -47,6 +49,7 @@ impl Habits {
             has_switch: on != off,
             reasons: if on == off { unasked.trim_end().ends_with(THINK) } else { unasked == on },
             part_separator: if unthinking(parts.to_vec().into()).contains("<1><2>") { "" } else { "\n" },
+            takes_pictures: unthinking(json!([{"type": "image"}])).contains(PICTURE),
             levels: Effort::ALL.into_iter().filter(|level| source.contains(EFFORT) && takes(level.name())).collect(),
         }
     }

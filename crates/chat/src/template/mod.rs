@@ -2,6 +2,7 @@
 
 mod habits;
 mod harmony;
+mod pictures;
 mod python;
 mod shield;
 mod tools;
@@ -10,6 +11,7 @@ use std::borrow::Cow;
 
 use minijinja::Environment;
 use minijinja::value::Serde;
+use redlite_engine::{PromptPicture, Sight};
 use serde_json::{Map, Value, json};
 
 use crate::conversation::{Begun, with_results_in_order};
@@ -25,6 +27,8 @@ const NAME: &str = "chat_template";
 pub struct Prompt {
     /// The ids.
     pub tokens: Vec<u32>,
+    /// The pictures among them.
+    pub pictures: Vec<PromptPicture>,
     /// Where each turn after the first starts: the places at which a later prompt is likely to differ.
     pub boundaries: Vec<usize>,
     /// The boundary after which the template will write the prompt anew once the model has answered, if it will.
@@ -93,18 +97,31 @@ impl Template {
         Ok(shield::lift(&self.render_shielded(conversation, tokenizer)?).into_owned())
     }
 
-    /// The prompt as tokens. Only the template's own text can yield special tokens.
+    /// The prompt as tokens, for a model that sees no pictures. Only the template's own text can yield special tokens.
     pub fn prompt(&self, conversation: &Conversation, tokenizer: &Tokenizer) -> Result<Prompt, Error> {
+        self.prompt_seen(conversation, tokenizer, &Err(redlite_engine::Error::NoTower))
+    }
+
+    /// The same for any model.
+    pub(crate) fn prompt_seen(
+        &self,
+        conversation: &Conversation,
+        tokenizer: &Tokenizer,
+        sight: &redlite_engine::Result<Sight>,
+    ) -> Result<Prompt, Error> {
+        let shown = pictures::in_order(&conversation.messages)?;
+        let sight = shown.first().map(|_| sight.clone()).transpose()?;
         let text = self.render_shielded(conversation, tokenizer)?;
         let tokens = tokenizer.encode_with(&text, |plain, ids| tokenizer.append_plain(&shield::lift(plain), ids));
-        let tokens = tokenizer.begun(tokens);
+        let mut tokens = tokenizer.begun(tokens);
+        let pictures = sight.map_or(Ok(Vec::new()), |sight| pictures::spread(&mut tokens, &shown, sight, tokenizer))?;
         let boundaries = self.boundaries(&tokens, tokenizer);
         let in_reasoning = match conversation.split_begun_answer().1 {
             Some(begun) => matches!(begun, Begun::Reasoning(_)),
             None => text.trim_end().ends_with(THINK),
         };
         let departure = self.is_harmony().then(|| harmony::departure(&tokens, &boundaries, tokenizer)).flatten();
-        Ok(Prompt { tokens, boundaries, departure, in_reasoning })
+        Ok(Prompt { tokens, pictures, boundaries, departure, in_reasoning })
     }
 
     fn is_harmony(&self) -> bool {
@@ -236,8 +253,12 @@ impl Template {
                 fields.insert("tool_calls".into(), functions.zip(&message.calls).map(wrap).collect());
             }
         }
+        let content = match message.pictures.is_empty() {
+            true => content.into(),
+            false => pictures::content(message, self.habits.takes_pictures, tokenizer),
+        };
         let mut message = shield::json(tokenizer, &fields.into());
-        message["content"] = content.into();
+        message["content"] = content;
         if self.is_harmony() {
             harmony::place_reasoning(&mut message);
         }

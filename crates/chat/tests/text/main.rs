@@ -5,6 +5,7 @@ mod gbnf;
 mod grammars;
 mod harmony;
 mod infill;
+mod pictures;
 mod schemas;
 mod templates;
 mod tokenizer;

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use super::Scheduler;
 use super::abandoned::Work;
+use super::seen::Seen;
 use super::sequence::Sequence;
 use super::task::Task;
 use crate::state::{Kind, Outline, common_prefix};
@@ -93,21 +94,21 @@ impl Scheduler {
         let reads_it = |other: &Sequence| {
             other.task.cache
                 && other.pending() >= WORTH_WAITING_FOR
-                && common_prefix(&other.task.tokens, &task.tokens) >= other.timeline.position + WORTH_WAITING_FOR
+                && common_prefix(other.task.identity(), task.identity()) >= other.timeline.position + WORTH_WAITING_FOR
         };
         task.cache && self.running.iter().any(reads_it)
     }
 
     fn start(&mut self, mut task: Task) {
         let now = Instant::now();
-        let work = self.abandoned.take(if task.cache { &task.tokens } else { &[] });
+        let work = self.abandoned.take(if task.cache { task.identity() } else { &[] });
         let needed = self.store.bytes_for(task.tokens.len());
         while self.promised_bytes() + needed > self.store.pool.capacity.state_budget && self.abandoned.drop_oldest() {}
         let (timeline, common, backlog, unfinished) = match work {
             Some(Work { timeline, backlog, step, .. }) => (timeline, 0, backlog, Some(step)),
             None => {
                 // The last token is always run, for its logits.
-                let resumed = self.store.resume(&task.tokens[..if task.cache { task.tokens.len() - 1 } else { 0 }]);
+                let resumed = self.store.resume(&task.identity()[..if task.cache { task.tokens.len() - 1 } else { 0 }]);
                 let Some((timeline, common)) = task.check(resumed) else { return self.close(vec![task]) };
                 let backlog = self.head.as_ref().map(|head| head.start(timeline.position)).unwrap_or_default();
                 (timeline, common, backlog, None)
@@ -117,8 +118,9 @@ impl Scheduler {
         let snapshots = task.cache && !task.is_answering() && self.store.is_recurrent();
         let mut marks = Vec::new();
         if snapshots {
-            self.store.await_departure(&task.tokens, task.departure);
-            marks = Outline { len, boundaries: &task.boundaries, departure: task.departure, cached, common }.marks();
+            self.store.await_departure(task.identity(), task.departure);
+            let (boundaries, after_pictures) = (&task.boundaries, task.pictures.last().map(|(last, _)| last.end()));
+            marks = Outline { len, boundaries, departure: task.departure, after_pictures, cached, common }.marks();
         }
         marks.retain(|mark| mark.at > cached + unfinished.as_ref().map_or(0, |step| step.tokens));
         if task.start(now, cached) {
@@ -126,7 +128,8 @@ impl Scheduler {
             self.stats.cached_tokens += cached as u64;
         }
         let is_long = self.turns.is_long(task.tokens.len() - cached);
-        self.running.push(Sequence { task, timeline, marks, backlog, unfinished, is_long, waited: 0 });
+        let seen = Seen::after(&task, cached + unfinished.as_ref().map_or(0, |step| step.tokens));
+        self.running.push(Sequence { task, timeline, marks, backlog, seen, unfinished, is_long, waited: 0 });
         self.publish();
     }
 
@@ -137,12 +140,12 @@ impl Scheduler {
         match unfinished {
             _ if !keeps => {}
             Some(step) => {
-                let tokens = task.tokens[..timeline.position + step.tokens].to_vec();
+                let tokens = task.identity()[..timeline.position + step.tokens].to_vec();
                 self.abandoned.keep(Work { tokens, timeline, backlog, step });
             }
             None => {
                 let kind = if timeline.position < task.summary.prompt_tokens { Kind::Turn } else { Kind::Answer };
-                self.store.retire(timeline, &task.tokens, kind);
+                self.store.retire(timeline, task.identity(), kind);
             }
         }
         task

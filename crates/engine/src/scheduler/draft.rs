@@ -112,9 +112,10 @@ impl Scheduler {
 impl Sequence {
     /// Has the MTP head work on it. After a failure, nothing is kept that shares the pages which it was writing.
     fn on_track<T>(&mut self, store: &mut StateStore, work: impl FnOnce(&mut Track) -> Result<T>) -> Result<T> {
-        let Self { task, timeline, backlog, .. } = self;
+        let Self { task, timeline, backlog, seen, .. } = self;
         let (backend, pages) = (store.pool.backend.as_mut(), timeline.all_pages());
-        let outcome = work(&mut Track { backend, backlog, tokens: &task.tokens, state: timeline.state.id, pages });
+        let (tokens, pictures) = (&task.tokens, &seen.placed(task));
+        let outcome = work(&mut Track { backend, backlog, tokens, pictures, state: timeline.state.id, pages });
         if let (Err(_), Some(&page)) = (&outcome, pages.get(backlog.position / PAGE_TOKENS)) {
             store.cache.forget(page);
         }

@@ -93,12 +93,14 @@ impl Scheduler {
 
     fn begin(&mut self, parts: &[Part], hidden: Vec<Vec<f32>>) -> Result<()> {
         let snapshots: Vec<_> = parts.iter().map(|part| self.running[part.sequence].snapshots(part)).collect();
+        let sequences = parts.iter().map(|part| &self.running[part.sequence]);
+        let pictures: Vec<_> = sequences.map(|sequence| sequence.seen.placed(&sequence.task)).collect();
         let spans = parts.iter().zip(&snapshots).enumerate().map(|(index, (part, snapshots))| {
             let timeline = &self.running[part.sequence].timeline;
             let input = hidden.get(index).map_or(Input::Ids(&part.input), |hidden| Input::Embeddings(hidden));
             let (position, state, pages) = (timeline.position, timeline.state.id, timeline.all_pages());
             let before = Preceding::of(&self.running[part.sequence].task.tokens[..position]);
-            Span { input, position, before, pictures: &[], state, pages, snapshots, outputs: part.outputs }
+            Span { input, position, before, pictures: &pictures[index], state, pages, snapshots, outputs: part.outputs }
         });
         let (backend, start) = (self.store.pool.backend.as_mut(), Instant::now());
         let is_seeded = parts.iter().any(|part| self.running[part.sequence].task.is_seeded);
@@ -118,7 +120,7 @@ impl Scheduler {
         let mut tasks = self.running.iter().map(|sequence| &sequence.task).chain(&self.waiting);
         tasks.any(|task| task.is_abandoned())
             || self.store.is_pressed()
-            || self.take_requests()
+            || self.is_called()
             || self.turns.is_over(turn, &self.running, time)
     }
 }

@@ -5,6 +5,8 @@ mod admission;
 mod batch;
 mod draft;
 mod layers;
+mod pictures;
+mod seen;
 mod sequence;
 mod step;
 mod task;
@@ -20,6 +22,7 @@ use crate::mtp::Head;
 use crate::settings::tokens_aside;
 use crate::speculation::Costs;
 use crate::state::StateStore;
+use crate::vision::Vision;
 use crate::{ExpertMap, Result, Scheduling, Stats};
 use abandoned::Abandoned;
 use sequence::Sequence;
@@ -40,6 +43,7 @@ const COUNTERS_EVERY: Duration = Duration::from_millis(250);
 pub struct Scheduler {
     trunk: Trunk,
     head: Option<Head>,
+    vision: Option<Vision>,
     store: StateStore,
     shared: Arc<Shared>,
     inbox: flume::Receiver<Command>,
@@ -68,6 +72,7 @@ impl Scheduler {
     pub fn new(
         trunk: Trunk,
         head: Option<Head>,
+        vision: Option<Vision>,
         store: StateStore,
         scheduling: &Scheduling,
         (shared, inbox): (Arc<Shared>, flume::Receiver<Command>),
@@ -77,6 +82,7 @@ impl Scheduler {
             turns: Turns::new(trunk.layers.len()),
             trunk,
             head,
+            vision,
             shared,
             inbox,
             deferred: Vec::new(),
@@ -132,7 +138,9 @@ impl Scheduler {
         }
         if self.store.is_pressed() {
             self.abandoned = Abandoned::default();
+            self.vision.iter_mut().for_each(Vision::forget);
         }
+        self.vision.iter_mut().for_each(Vision::give_up_stale);
         let (version, held) = (self.store.version, self.store.pool.held_bytes());
         let may_warm = self.store.heed_memory(self.running_bytes());
         if version != self.store.version {
@@ -148,10 +156,10 @@ impl Scheduler {
         !self.running.is_empty() || !self.waiting.is_empty()
     }
 
-    /// Looks at the inbox during a step. True if there are new requests, and a place for one.
-    fn take_requests(&mut self) -> bool {
+    /// Looks at the inbox during a step. True if a command should not wait for its end.
+    fn is_called(&mut self) -> bool {
         self.deferred.extend(self.inbox.try_iter());
-        self.has_place() && self.deferred.iter().any(|command| matches!(command, Command::Submit(_)))
+        self.deferred.iter().any(|command| command.interrupts(self.has_place()))
     }
 
     /// False for the command to stop.
@@ -159,7 +167,8 @@ impl Scheduler {
         match command {
             Command::Submit(jobs) => {
                 let (context, most_unread) = (self.store.pool.capacity.context, self.most_unread);
-                self.waiting.extend(jobs.into_iter().map(|job| Task::new(job, context, most_unread)));
+                let tower = self.vision.as_ref().map(Vision::key).unwrap_or_default();
+                self.waiting.extend(jobs.into_iter().map(|job| Task::new(job, context, most_unread, tower)));
             }
             Command::MapExperts(done) => {
                 self.map_experts();
@@ -167,6 +176,10 @@ impl Scheduler {
             }
             Command::Warm(done) => {
                 done.send(self.warm_all()).ok();
+            }
+            Command::MakeRoom(done) => {
+                self.heed_memory();
+                done.send(()).ok();
             }
             Command::Stop => return false,
         }
@@ -180,6 +193,7 @@ impl Scheduler {
         self.retire();
         self.keep_to_budget();
         self.admit();
+        let has_looked = self.look();
         let turn = self.next_turn();
         turn.iter().for_each(|turn| self.step(turn));
         self.retire();
@@ -188,7 +202,7 @@ impl Scheduler {
         if now >= self.next_save && !self.running.is_empty() && self.store.save_some() {
             self.next_save = now + now.elapsed() * SAVING_SHARE;
         }
-        turn.is_some()
+        has_looked || turn.is_some()
     }
 
     fn retire(&mut self) {

@@ -1,12 +1,16 @@
 //! A request that has state and pages, and its share of a step.
 
-use redlite_backend::Snapshot;
+use std::rc::Rc;
 
+use redlite_backend::{MOST_STEP_TOKENS, Snapshot};
+
+use super::seen::Seen;
 use super::task::Task;
-use crate::Event;
 use crate::mtp::Backlog;
 use crate::speculation::{MAX_DRAFT, Proposal};
-use crate::state::{Mark, State, StateStore, Timeline};
+use crate::state::{Key, Mark, State, StateStore, Timeline};
+use crate::vision::Embeddings;
+use crate::{Event, PromptPicture};
 
 /// A task that has state and pages.
 pub struct Sequence {
@@ -16,6 +20,7 @@ pub struct Sequence {
     pub marks: Vec<Mark>,
     /// Empty without an MTP head.
     pub backlog: Backlog,
+    pub seen: Seen,
     /// While there is one, the timeline's state is that of no single position.
     pub unfinished: Option<Unfinished>,
     /// Whether its prompt takes turns with the others, and does not join their steps.
@@ -69,6 +74,23 @@ impl Sequence {
     /// Whether it has only its last token to run, and perhaps the right part of a draft again.
     pub fn is_decoding(&self) -> bool {
         self.task.is_answering() && self.pending() <= MAX_DRAFT + 1 && self.unfinished.is_none()
+    }
+
+    /// The picture that must be read before its next step, with its key. Each step sweeps the experts, so one is never cut
+    /// short for a picture.
+    pub fn awaited_picture(&self) -> Option<(&PromptPicture, Key)> {
+        let (picture, key) = self.task.pictures.get(self.seen.count())?;
+        let is_near = picture.start < self.timeline.position + MOST_STEP_TOKENS;
+        (is_near && self.unfinished.is_none()).then_some((picture, *key))
+    }
+
+    pub fn awaits(&self, key: Key) -> bool {
+        self.awaited_picture().is_some_and(|(_, awaited)| awaited == key)
+    }
+
+    /// Takes the embeddings of the picture that it awaits.
+    pub fn see(&mut self, embeddings: Rc<Embeddings>) {
+        self.seen.push(embeddings);
     }
 
     /// Bytes of state and pages that it holds once it has room for so many tokens.

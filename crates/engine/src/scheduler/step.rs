@@ -61,6 +61,10 @@ impl Scheduler {
             self.costs.record(parts[0].input.len(), start.elapsed());
         }
         self.follow(parts.iter().zip(firsts).zip(accepted).map(|((part, first), accepted)| (part, first, accepted)));
+        for part in &parts {
+            let Sequence { task, timeline, seen, .. } = &mut self.running[part.sequence];
+            seen.pass(task, timeline.position);
+        }
         self.stats.steps += 1;
     }
 
@@ -101,10 +105,10 @@ impl Scheduler {
             if task.cache && !task.has_failed() {
                 kept = true;
                 for (mark, state) in snapshots {
-                    self.store.keep(timeline, &task.tokens[..mark.at], Some(state), mark.kind);
+                    self.store.keep(timeline, &task.identity()[..mark.at], Some(state), mark.kind);
                 }
                 if !self.store.is_recurrent() {
-                    self.store.keep(timeline, &task.tokens[..timeline.position], None, Kind::Turn);
+                    self.store.keep(timeline, &task.identity()[..timeline.position], None, Kind::Turn);
                 }
             }
         }

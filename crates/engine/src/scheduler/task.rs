@@ -7,7 +7,8 @@ use redlite_backend::ExpertStats;
 use crate::inbox::Job;
 use crate::sampler::Sampler;
 use crate::speculation::Lookup;
-use crate::{Drawn, Error, Event, Finish, Request, Result, Speculation, Summary};
+use crate::state::Key;
+use crate::{Drawn, Error, Event, Finish, PromptPicture, Request, Result, Speculation, Summary};
 
 /// How a task ends.
 pub enum End {
@@ -20,6 +21,10 @@ pub enum End {
 pub struct Task {
     /// The prompt, then the answer so far.
     pub tokens: Vec<u32>,
+    /// Each with the key of its embeddings.
+    pub pictures: Vec<(PromptPicture, Key)>,
+    /// What [`Task::identity`] gives, where that is not `tokens`.
+    signed: Option<Vec<u32>>,
     pub boundaries: Vec<usize>,
     pub departure: Option<usize>,
     pub cache: bool,
@@ -42,9 +47,10 @@ pub struct Task {
 }
 
 impl Task {
-    pub fn new(Job { request, events, submitted }: Job, context: usize, most_unread: usize) -> Self {
+    pub fn new(Job { request, events, submitted }: Job, context: usize, most_unread: usize, tower: Key) -> Self {
         let Request {
             prompt,
+            pictures,
             sampling,
             stop_tokens,
             max_tokens,
@@ -58,6 +64,9 @@ impl Task {
         } = request;
         boundaries.retain(|&end| end > 0);
         boundaries.sort_unstable();
+        let keys: Vec<_> = pictures.iter().map(|picture| picture.key(tower)).collect();
+        let (pictures, mut signed): (Vec<_>, _) = (pictures.into_iter().zip(keys).collect(), None);
+        pictures.iter().for_each(|(picture, key)| picture.sign(*key, signed.get_or_insert_with(|| prompt.clone())));
         let limit = max_tokens.min(context - prompt.len());
         let summary = Summary {
             finish: if limit < max_tokens { Finish::ContextFull } else { Finish::Length },
@@ -74,6 +83,8 @@ impl Task {
         Self {
             is_seeded: sampling.seed.is_some(),
             tokens: prompt,
+            pictures,
+            signed,
             boundaries,
             departure,
             cache,
@@ -91,6 +102,11 @@ impl Task {
             started: None,
             first_token: None,
         }
+    }
+
+    /// Its tokens as kept state knows them, with pictures told apart.
+    pub fn identity(&self) -> &[u32] {
+        self.signed.as_ref().unwrap_or(&self.tokens)
     }
 
     /// Tokens that may still be drawn.
@@ -167,6 +183,7 @@ impl Task {
         let token = drawn.token;
         self.summary.generated_tokens += 1;
         self.tokens.push(token);
+        self.signed.iter_mut().for_each(|signed| signed.push(token));
         if self.stop_tokens.contains(&token) {
             self.end = Some(End::Finished(Finish::Stop(token)));
             return;

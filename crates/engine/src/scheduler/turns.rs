@@ -45,6 +45,8 @@ pub struct Turns {
     piece: usize,
     /// Seconds that the long lane owes the other. It may be negative.
     owed: f64,
+    /// Seconds that steps owe the vision tower, while a picture waits. It may be negative.
+    pub owed_to_tower: f64,
     /// What it last took to set a step aside, and to take one up.
     pub switch: [Duration; 2],
 }
@@ -56,7 +58,9 @@ fn lane(running: &[Sequence], is_long: bool) -> impl Iterator<Item = Numbered<'_
     // Forced answers are a benchmark's, which times them apart from prompts.
     let has_prompts = running.iter().any(|sequence| !sequence.is_decoding());
     let is_held = move |sequence: &Sequence| {
-        sequence.task.is_paused() || (has_prompts && sequence.is_decoding() && sequence.task.is_forced())
+        sequence.task.is_paused()
+            || sequence.awaited_picture().is_some()
+            || (has_prompts && sequence.is_decoding() && sequence.task.is_forced())
     };
     running.iter().enumerate().filter(move |(_, sequence)| is_in(sequence) && !is_held(sequence))
 }
@@ -67,12 +71,17 @@ fn has_work(running: &[Sequence], is_long: bool) -> bool {
 
 impl Turns {
     pub fn new(layers: usize) -> Self {
-        Self { layers, piece: LEAST_PIECE, owed: MOST_OWED, switch: Default::default() }
+        Self { layers, piece: LEAST_PIECE, owed: MOST_OWED, owed_to_tower: 0.0, switch: Default::default() }
     }
 
     /// Whether a prompt with so many tokens to read belongs in the long lane.
     pub fn is_long(&self, pending: usize) -> bool {
         pending > LONG_PROMPT.max(self.piece)
+    }
+
+    /// Whether any sequence can run.
+    pub fn has_work(&self, running: &[Sequence]) -> bool {
+        has_work(running, false) || has_work(running, true)
     }
 
     /// `None` if no sequence can run.
@@ -130,14 +139,16 @@ impl Turns {
         Turn { shares: answers.into_iter().chain(prompts).map_while(share).collect(), is_long, can_yield }
     }
 
-    /// Whether a step that has run for this long should make way for the other lane.
+    /// Whether a step that has run for this long should make way for the other lane, or for the tower.
     pub fn is_over(&self, turn: &Turn, running: &[Sequence], time: Duration) -> bool {
         let least = PAUSE.max((self.switch[0] + self.switch[1]) * SWITCH_SHARE);
         let has_had_its_share = match turn.is_long {
             true => time >= least && time.as_secs_f64() + self.owed > 0.0,
             false => time >= least.max(LONGEST_RUN),
         };
-        has_had_its_share && has_work(running, !turn.is_long)
+        let owes_tower = time >= least && time.as_secs_f64() + self.owed_to_tower > 0.0;
+        (has_had_its_share && has_work(running, !turn.is_long))
+            || (owes_tower && running.iter().any(|sequence| sequence.awaited_picture().is_some()))
     }
 
     /// Learns from a turn that went through so many layers. Call it before the sequences move on.
@@ -152,6 +163,7 @@ impl Turns {
         }
         let owed = self.owed + if turn.is_long { time.as_secs_f64() } else { -time.as_secs_f64() };
         self.owed = owed.clamp(-MOST_OWED, MOST_OWED);
+        self.owed_to_tower = MOST_OWED.min(self.owed_to_tower + time.as_secs_f64());
         if tokens >= LEAST_PIECE / 2 {
             self.piece = LEAST_PIECE.max((read as f64 * PAUSE.div_duration_f64(time)).min(1e6) as usize);
         }

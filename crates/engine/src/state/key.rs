@@ -3,6 +3,7 @@
 use std::io;
 
 use redlite_backend::KvType;
+use redlite_gguf::Gguf;
 use redlite_model::{Model, Op};
 use redlite_os::file::{self, ReadAt};
 use sha2::{Digest, Sha256};
@@ -18,6 +19,10 @@ impl Key {
     /// The key of the state after these further tokens.
     pub fn then(self, tokens: &[u32]) -> Self {
         Self(Sha256::new().chain_update(self.0).chain_update(bytemuck::cast_slice::<u32, u8>(tokens)).finalize().into())
+    }
+
+    pub fn words(self) -> [u32; 8] {
+        std::array::from_fn(|at| u32::from_le_bytes(self.0.as_chunks().0[at]))
     }
 
     /// Its first half in hexadecimal, which is enough for a file's name.
@@ -43,10 +48,19 @@ pub fn model_key(model: &Model, kv: KvType) -> io::Result<Key> {
             hash.update(bytemuck::cast_slice::<f32, u8>(direction));
         }
     }
-    for (index, shard) in model.file.shards().iter().enumerate() {
+    with_file(hash, &model.file)
+}
+
+/// The key of a vision tower's file. It goes into those of pictures, so state without any does not depend on it.
+pub fn tower_key(file: &Gguf) -> io::Result<Key> {
+    with_file(Sha256::new(), file)
+}
+
+fn with_file(mut hash: Sha256, gguf: &Gguf) -> io::Result<Key> {
+    for (index, shard) in gguf.shards().iter().enumerate() {
         let (seconds, nanoseconds) = file::status(&shard.file)?.modified;
         [shard.len as i64, seconds, nanoseconds].iter().for_each(|n| hash.update(n.to_le_bytes()));
-        let extents = model.file.tensors().iter().map(|tensor| tensor.extent).filter(|extent| extent.shard == index);
+        let extents = gguf.tensors().iter().map(|tensor| tensor.extent).filter(|extent| extent.shard == index);
         let samples = extents.map(|extent| (extent.offset + extent.len as u64 / 2, SAMPLE.min(extent.len / 2)));
         for (offset, len) in [(0, shard.header_len as usize)].into_iter().chain(samples) {
             let mut bytes = vec![0; len];

@@ -27,6 +27,8 @@ pub struct Outline<'a> {
     pub boundaries: &'a [usize],
     /// Where a later prompt is known to part from it.
     pub departure: Option<usize>,
+    /// Where its last picture ends, which is often asked about again in other words.
+    pub after_pictures: Option<usize>,
     /// Where it resumes.
     pub cached: usize,
     /// Where it parts from the earlier prompt that is most like it.
@@ -40,6 +42,7 @@ impl Outline<'_> {
         let turn = self.boundary_before(self.len - 1, LONGEST_OPENING);
         let mut wanted = Vec::from_iter(self.departure.map(|at| (at, Kind::Shared)));
         wanted.push((self.boundary_before(self.common.min(turn), LEAST_SAVING), Kind::Shared));
+        wanted.extend(self.after_pictures.map(|at| (at, Kind::Shared)));
         wanted.extend(self.boundaries.first().map(|&system| (system, Kind::Shared)));
         wanted.extend(
             self.boundaries.iter().rfind(|&&end| end < turn).map(|&last_message| (last_message, Kind::Interval)),

@@ -18,7 +18,7 @@ use redlite_backend::{Backend, PAGE_TOKENS, PageId, Result, StateId};
 
 use crate::integrity::{Integrity, Version};
 pub use disk::Disk;
-pub use key::{Key, model_key};
+pub use key::{Key, model_key, tower_key};
 pub use marks::{Mark, Outline};
 pub use pool::State;
 use pool::{Owned, Page, StatePool, Unit};

@@ -1,5 +1,7 @@
 //! How the store answers what happens around it: other programs' need of memory, and writes to the model's files.
 
+use redlite_backend::Backend;
+
 use super::{Disk, Share, StateStore};
 use crate::Result;
 use crate::integrity::Version;
@@ -9,6 +11,12 @@ impl StateStore {
     /// Whether other programs need memory that only [`StateStore::heed_memory`] can give them.
     pub fn is_pressed(&mut self) -> bool {
         self.share.as_ref().is_some_and(Share::is_pressed)
+    }
+
+    /// The backend, and a way to ask [`StateStore::is_pressed`] while it works.
+    pub fn backend_and_pressure(&mut self) -> (&mut dyn Backend, impl Fn() -> bool) {
+        let share = self.share.as_ref();
+        (self.pool.backend.as_mut(), move || share.is_some_and(Share::is_pressed))
     }
 
     /// Gives memory back, or takes it again; `running` is the bytes that running sequences hold. Call it between

@@ -5,6 +5,7 @@ mod families;
 mod file;
 mod load;
 mod mtp;
+mod pictures;
 mod requests;
 mod speculation;
 mod state_dir;

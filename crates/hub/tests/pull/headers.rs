@@ -33,7 +33,8 @@ fn assert_describes(header: &Gguf, draft: &Draft) {
 }
 
 fn checked(world: &World) -> Hub {
-    world.hub().checking(Box::new(|file| Model::describe(Arc::new(file)).map(drop).map_err(|error| error.to_string())))
+    let sees = |file| Model::describe(Arc::new(file)).map(|model| model.can_see()).map_err(|error| error.to_string());
+    world.hub().checking(Box::new(sees))
 }
 
 #[test]

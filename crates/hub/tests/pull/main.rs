@@ -1,6 +1,7 @@
 //! Pulls, lists and removes models, against a Hub on loopback.
 
 mod headers;
+mod mmproj;
 mod mock;
 mod names;
 mod others;

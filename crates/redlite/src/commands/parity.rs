@@ -66,6 +66,10 @@ pub fn run(args: Args) -> Result<()> {
     let check = Check { stage, layer, tensor, position, tokens, fast };
     let speculation = if stage == Stage::Mtp { Speculation::Mtp } else { Speculation::Off };
     let mut model = load::model(&args.model, &args.options, speculation)?;
+    if stage == Stage::Tower {
+        model = load::seeing(model, &args.options)?;
+        load::check_tower(&model, &args.options)?;
+    }
     if let Some(top_k) = args.top_k {
         model = parity::with_top_k(model, top_k)?;
     }

@@ -21,10 +21,14 @@ pub struct Args {
     /// Download it even if its header shows that it cannot be run
     #[arg(long)]
     force: bool,
+    /// Leave out the file that it needs to see pictures
+    #[arg(long)]
+    no_mmproj: bool,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let hub = if args.force { download::hub()? } else { download::hub()?.checking(download::runs(None)) };
+    let check = download::runs(None, !args.no_mmproj);
+    let hub = if args.force { download::hub()? } else { download::hub()?.checking(check) };
     match hub.pull(&download::remote(&args.model)?, &Display::new(args.yes)) {
         Err(error @ Error::Unfit { .. }) => bail!("{error}; --force downloads it anyway"),
         path => Ok(terminal::print(path?.display())?),

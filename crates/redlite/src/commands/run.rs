@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use redlite::{Conversation, Input, Message, Request, Role, Scheduling};
+use redlite::{Conversation, Input, Message, Picture, Request, Role, Scheduling};
 use redlite_engine::Finish;
 use serde_json::{Value, json};
 
@@ -24,12 +24,16 @@ const SILENT_WAIT: Duration = Duration::from_secs(2);
 #[command(after_help = "Examples:
   redlite run granite \"Why is the sky blue?\"
   git diff | redlite run qwen3-next \"Write a commit message for this change.\"
+  redlite run qwen3.8-flash-next --image screenshot.png \"What went wrong here?\"
   redlite run model.gguf \"Once upon a time\" --raw --max-tokens 100 --memory 3GiB")]
 pub struct Args {
     #[arg(help = MODEL_HELP)]
     model: String,
     /// What to answer. Text that is piped in is added after it
     prompt: Option<String>,
+    /// Show a PNG, JPEG, WebP or GIF file before the prompt; repeat it for more
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    image: Vec<PathBuf>,
     /// Continue the text as it is, with no chat template
     #[arg(long, conflicts_with_all = ["system", "reasoning", "chat_template_file", "chat_template_kwargs"])]
     raw: bool,
@@ -49,14 +53,22 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let (template, schema) = (args.answer.template()?, args.json_schema.as_deref().map(read_schema).transpose()?);
-    let input = read_prompt(&args)?;
-    let model = load::model(&args.model, &args.options, args.answer.speculation.chosen())?;
+    let pictures = args.image.iter().map(|path| input::picture(path)).collect::<Result<Vec<_>>>()?;
+    let input = read_prompt(&args, &pictures)?;
+    let mut model = load::model(&args.model, &args.options, args.answer.speculation.chosen())?;
+    if !pictures.is_empty() || args.options.mmproj.is_some() {
+        model = load::seeing(model, &args.options)?;
+        load::check_tower(&model, &args.options)?;
+    }
     let scheduling = Scheduling { state_dir: args.state.state_dir(), ..Scheduling::default() };
     // With nowhere to keep them, snapshots would only take time and room from the experts.
     let (cache, defaults) = (scheduling.state_dir.is_some(), args.answer.defaults(&model));
     let mut request = Request { cache, schema, ..defaults.request(input) };
     let (llm, answer) = terminal::quiet_unless_ok(|| {
         let llm = load::llm(&model, template.as_deref(), &args.options.resources(), &scheduling)?;
+        for (picture, path) in pictures.iter().zip(&args.image) {
+            llm.chat().check_picture(picture).with_context(|| path.display().to_string())?;
+        }
         request.sampling = defaults.sampling_for(&request, llm.chat().language());
         anyhow::Ok(llm.submit(&request).map(|answer| (llm, answer))?)
     })?;
@@ -87,19 +99,19 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn read_prompt(args: &Args) -> Result<Input> {
+fn read_prompt(args: &Args, pictures: &[Picture]) -> Result<Input> {
     let mut piped = read_piped().context("standard input")?;
     if !args.raw {
         piped = piped.replace("\r\n", "\n").trim_end().to_owned();
     }
     let parts = [args.prompt.as_deref().unwrap_or_default(), &piped];
     let text = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n");
-    let empty = if args.raw { text.is_empty() } else { text.trim().is_empty() };
+    let empty = if args.raw { text.is_empty() } else { text.trim().is_empty() && pictures.is_empty() };
     ensure!(!empty, "the prompt is empty; give it after MODEL or on standard input, or use `redlite chat`");
     if args.raw {
         return Ok(Input::Text(text));
     }
-    Ok(Conversation::new(vec![Message::new(Role::User, text)]).into())
+    Ok(Conversation::new(vec![Message::new(Role::User, text).with_pictures(pictures.to_vec())]).into())
 }
 
 /// llama.cpp's option of that name takes the schema itself, so this one does too.

@@ -169,7 +169,9 @@ const TABLE: &[Flags] = &[
         Needless("the log goes to standard error, and REDLITE_LOG sets its level"),
     ),
     flags("-cnv --conversation -i --interactive -st --single-turn", Needless("`chat` converses, and `run` answers once")),
-    flags("--no-mmproj --no-mmproj-auto --mmproj-auto --mmproj-offload --no-mmproj-offload --image-min-tokens= --image-max-tokens=", Needless("only text is read")),
+    flags("--mmproj-offload --no-mmproj-offload", Needless("the vision tower takes memory only while it reads a picture")),
+    flags("-mm=", Renamed("--mmproj")),
+    flags("--mmproj-auto", Meaning::Default),
     flags("--no-escape --prefill-assistant -bs --backend-sampling", Meaning::Default),
     // These only tune samplers that are refused below if they are on.
     flags(
@@ -193,7 +195,7 @@ const TABLE: &[Flags] = &[
     ),
     flags("--lora= --lora-scaled=", Lacking("LoRA is not supported; merge the adapter into the model's file")),
     flags("--embedding --embeddings --rerank --reranking --pooling=", Lacking("there are no embeddings; keep llama-server for them")),
-    flags("-mm= --mmproj= -mmu= --mmproj-url=", Lacking("only text is read; leave it out")),
+    flags("-mmu= --mmproj-url=", Lacking("download the file, and name it with --mmproj")),
     flags("-hft= --hf-token=", Lacking("set HF_TOKEN")),
     flags("--offline", Lacking("set HF_HUB_OFFLINE=1")),
     flags("--api-key-file=", Lacking("set REDLITE_API_KEY")),

@@ -5,6 +5,7 @@ mod chat;
 mod errors;
 mod extras;
 mod llama;
+mod pictures;
 mod serve;
 mod tools;
 

@@ -25,7 +25,7 @@ pub struct Writer {
 
 fn message(field: &Field, parts: Parts) -> Result<Message, Failure> {
     let role = read::role(field)?;
-    let mut message = Message::new(role, parts.content(&field.at("content"), role)?);
+    let mut message = parts.content(&field.at("content"), role)?;
     message.call_id = field.at("tool_call_id").optional()?;
     if role == Role::Assistant {
         message.reasoning = field.at("reasoning_content").or(field.at("reasoning")).or_default()?;
@@ -97,7 +97,8 @@ impl Api for Writer {
         body.at("functions").unsupported("send them as tools")?;
         let turns = body.at("messages").some_items()?;
         let separator = context.model.chat.language().part_separator();
-        let messages = Parts::of_each(&turns).map(|(turn, parts)| message(turn, Parts { separator, ..parts }));
+        let each = Parts::of_each(&turns, context.pictures);
+        let messages = each.map(|(turn, parts)| message(turn, Parts { separator, ..parts }));
         let messages = messages.collect::<Result<Vec<_>, _>>()?;
         let begun = messages.last().filter(|last| last.role == Role::Assistant && last.calls.is_empty());
         let echoes = body.at("echo").or_default()?;

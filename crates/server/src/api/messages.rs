@@ -13,13 +13,11 @@ use crate::output::{Frames, Output, merged};
 /// Claude Code opens its system prompt with this line. It differs in every request, so no prefix would be reused.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
-fn system(field: &Field) -> Result<Option<Message>, Failure> {
+fn system(field: &Field, parts: Parts) -> Result<Option<Message>, Failure> {
     let texts = match field.value.as_str() {
         Some(text) if text.starts_with(BILLING_HEADER) => text.splitn(2, '\n').map(str::to_owned).collect(),
         Some(text) => vec![text.to_owned()],
-        None => {
-            field.items()?.iter().map(|block| Parts::EARLIER.part(block, Role::System)).collect::<Result<_, _>>()?
-        }
+        None => field.items()?.iter().map(|block| parts.text(block, Role::System)).collect::<Result<_, _>>()?,
     };
     let kept: Vec<_> = texts.into_iter().filter(|text| !text.is_empty() && !text.starts_with(BILLING_HEADER)).collect();
     Ok((!kept.is_empty()).then(|| Message::new(Role::System, kept.join("\n\n"))))
@@ -32,13 +30,15 @@ fn add_turn(field: &Field, parts: Parts, messages: &mut Vec<Message>) -> Result<
         messages.push(Message::new(role, content.required::<String>()?));
         return Ok(());
     }
-    let (before, mut texts, mut message) = (messages.len(), Vec::new(), Message::new(role, ""));
+    let (before, mut said, mut message) = (messages.len(), Vec::new(), Message::new(role, ""));
     for block in content.items()? {
         match block.kind() {
             "tool_result" => {
                 let prefix = if block.at("is_error").or_default()? { "Error: " } else { "" };
-                let text = prefix.to_owned() + &parts.content(&block.at("content"), Role::Tool)?;
-                messages.push(Message::tool_result(block.at("tool_use_id").optional()?, text));
+                let mut result = parts.content(&block.at("content"), Role::Tool)?;
+                result.content.insert_str(0, prefix);
+                result.pictures.iter_mut().for_each(|inset| inset.at += prefix.len());
+                messages.push(Message { call_id: block.at("tool_use_id").optional()?, ..result });
             }
             "tool_use" => {
                 message.calls.push(read::call(&block.at("id"), block.at("name").required()?, &block.at("input"))?)
@@ -46,11 +46,12 @@ fn add_turn(field: &Field, parts: Parts, messages: &mut Vec<Message>) -> Result<
             "thinking" => message.reasoning += block.at("thinking").required()?,
             // Redacted thinking and hosted tools' traces, from a conversation that another server began.
             kind if role == Role::Assistant && kind != "text" => {}
-            _ => texts.push(parts.part(&block, role)?),
+            _ => said.push(block),
         }
     }
-    if !texts.is_empty() || messages.len() == before {
-        messages.push(Message { content: texts.join("\n"), ..message });
+    if !said.is_empty() || messages.len() == before {
+        let Message { content, pictures, .. } = parts.joined(&said, role)?;
+        messages.push(Message { content, pictures, ..message });
     }
     Ok(())
 }
@@ -139,8 +140,8 @@ impl Api for Writer {
         options::refuse_choices(body)?;
         body.at("n_probs").or(body.at("logprobs")).unsupported("use Chat Completions")?;
         let (model, turns) = (context.model, body.at("messages").some_items()?);
-        let mut messages = Vec::from_iter(system(&body.at("system"))?);
-        Parts::of_each(&turns).try_for_each(|(turn, parts)| add_turn(turn, parts, &mut messages))?;
+        let mut messages = Vec::from_iter(system(&body.at("system"), Parts::earlier(context.pictures))?);
+        Parts::of_each(&turns, context.pictures).try_for_each(|(turn, parts)| add_turn(turn, parts, &mut messages))?;
         // Tools of any other type are hosted, or have a schema that only Anthropic's models know.
         let functions = body.at("tools").items()?.into_iter().filter(|tool| matches!(tool.kind(), "custom" | ""));
         let mut tools = functions.map(|tool| read::tool(&tool)).collect::<Result<_, _>>()?;

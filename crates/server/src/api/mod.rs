@@ -8,6 +8,7 @@ mod logprobs;
 pub mod messages;
 pub mod models;
 mod options;
+pub mod pictures;
 mod read;
 pub mod responses;
 mod sampling;

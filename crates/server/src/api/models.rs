@@ -25,6 +25,7 @@ fn describe(model: &Entry) -> Value {
         "created_at": "1970-01-01T00:00:00Z",
         "lifecycle": "active",
         "max_input_tokens": context,
+        "architecture": {"input_modalities": if model.sees { &["text", "image"][..] } else { &["text"] }},
         "state": model.presence().name(),
     })
 }

@@ -1,8 +1,9 @@
 //! Messages, tools and calls, where several APIs spell them alike.
 
-use redlite_chat::{Role, Tool, ToolCall, ToolChoice};
+use redlite_chat::{Message, Role, Tool, ToolCall, ToolChoice};
 use serde_json::{Map, Value};
 
+use super::pictures::{Pictures, is_picture};
 use crate::failure::Failure;
 use crate::field::Field;
 
@@ -30,45 +31,77 @@ pub fn role(message: &Field) -> Result<Role, Failure> {
     }
 }
 
-/// How the parts of one message become its text.
+/// How the parts of one message become its text and pictures.
 #[derive(Clone, Copy)]
-pub struct Parts {
+pub struct Parts<'p> {
+    /// It stands between texts, and not beside a picture.
     pub separator: &'static str,
     /// Whether this is the message to be answered.
     pub is_last: bool,
+    pub pictures: &'p Pictures<'p>,
 }
 
-impl Parts {
-    pub const EARLIER: Self = Self { separator: "\n", is_last: false };
-
-    /// For each message or item of a conversation.
-    pub fn of_each<'f, 'v>(turns: &'f [Field<'v>]) -> impl Iterator<Item = (&'f Field<'v>, Self)> {
-        let asks = |turn: &Field| matches!(role(turn), Ok(Role::User | Role::Tool)) || turn.kind().ends_with("_output");
-        let last = turns.iter().rposition(asks);
-        turns.iter().enumerate().map(move |(at, turn)| (turn, Self { is_last: Some(at) == last, ..Self::EARLIER }))
+impl<'p> Parts<'p> {
+    pub fn earlier(pictures: &'p Pictures<'p>) -> Self {
+        Self { separator: "\n", is_last: false, pictures }
     }
 
-    /// The text of a string or of a list of parts. Only assistants and tools may have nothing to say.
-    pub fn content(self, content: &Field, role: Role) -> Result<String, Failure> {
+    /// For each message or item of a conversation.
+    pub fn of_each<'f, 'v>(
+        turns: &'f [Field<'v>],
+        pictures: &'p Pictures<'p>,
+    ) -> impl Iterator<Item = (&'f Field<'v>, Self)> {
+        let asks = |turn: &Field| matches!(role(turn), Ok(Role::User | Role::Tool)) || turn.kind().ends_with("_output");
+        let (last, earlier) = (turns.iter().rposition(asks), Self::earlier(pictures));
+        turns.iter().enumerate().map(move |(at, turn)| (turn, Self { is_last: Some(at) == last, ..earlier }))
+    }
+
+    /// The message of a string or of a list of parts. Only assistants and tools may have nothing to say.
+    pub fn content(self, content: &Field, role: Role) -> Result<Message, Failure> {
         match content.value {
-            Value::Array(_) => {
-                let parts = content.items()?.iter().map(|part| self.part(part, role)).collect::<Result<Vec<_>, _>>()?;
-                Ok(parts.join(self.separator))
-            }
-            _ if matches!(role, Role::Assistant | Role::Tool) => content.or_default(),
-            _ => content.required(),
+            Value::Array(_) => self.joined(&content.items()?, role),
+            _ if matches!(role, Role::Assistant | Role::Tool) => Ok(Message::new(role, content.or_default::<&str>()?)),
+            _ => Ok(Message::new(role, content.required::<&str>()?)),
         }
     }
 
-    /// A user who has just sent a picture is told that the model cannot see it. Any other becomes a note to the
-    /// model, since the client sends it again with every later turn and would never recover.
-    pub fn part(self, part: &Field, role: Role) -> Result<String, Failure> {
+    /// A client that has just sent what the model cannot read is told so. Anything earlier becomes a note to the model,
+    /// since the client sends it again with every later turn and would never recover. So does a tool's picture for a
+    /// model that sees none.
+    pub fn joined(self, parts: &[Field], role: Role) -> Result<Message, Failure> {
+        let (mut message, mut follows_text, sees) = (Message::new(role, ""), false, self.pictures.are_seen());
+        for part in parts {
+            let picture = is_picture(part).then(|| self.pictures.open(part)).transpose()?;
+            let text = match picture {
+                None => self.text(part, role)?,
+                Some(Ok(picture)) if role != Role::Assistant => {
+                    message.push_picture(picture);
+                    follows_text = false;
+                    continue;
+                }
+                Some(Err(reason)) if self.is_last && (sees || role == Role::User) => return Err(part.invalid(reason)),
+                Some(Err(reason)) if sees => format!("[{} left out: {reason}]", part.kind()),
+                Some(_) if sees => format!("[{} left out]", part.kind()),
+                Some(_) => format!("[{} left out: you can read only text]", part.kind()),
+            };
+            message.content.extend([if follows_text { self.separator } else { "" }, &text]);
+            follows_text = true;
+        }
+        Ok(message)
+    }
+
+    /// Of a part that is no picture.
+    pub fn text(self, part: &Field, role: Role) -> Result<String, Failure> {
         let source = part.at("source");
         let headed = |keys: [&str; 2], text: Field| {
             let heads = keys.into_iter().filter_map(|key| part.value[key].as_str());
-            let text = Self { is_last: self.is_last, ..Self::EARLIER }.content(&text, role)?;
-            Ok(heads.chain([text.as_str()]).collect::<Vec<_>>().join("\n"))
+            let texts = match text.value {
+                Value::Array(_) => text.items()?.iter().map(|part| self.text(part, role)).collect::<Result<_, _>>()?,
+                _ => vec![self.content(&text, role)?.content],
+            };
+            Ok(heads.chain(texts.iter().map(String::as_str)).collect::<Vec<_>>().join("\n"))
         };
+        let readable = if self.pictures.are_seen() { "text, and pictures that are parts of a message" } else { "text" };
         match part.at("type").required()? {
             "text" | "input_text" | "output_text" | "reasoning_text" | "summary_text" => part.at("text").required(),
             "refusal" => part.at("refusal").required(),
@@ -78,9 +111,9 @@ impl Parts {
                 headed(["title", "context"], source.at("data").or(source.at("content")))
             }
             kind if role == Role::User && self.is_last => {
-                Err(part.invalid(format_args!("this model reads only text, and this part is of type {kind:?}")))
+                Err(part.invalid(format_args!("this model reads only {readable}, and this part is of type {kind:?}")))
             }
-            kind => Ok(format!("[{kind} left out: you can read only text]")),
+            kind => Ok(format!("[{kind} left out: you can read only {readable}]")),
         }
     }
 }

@@ -7,6 +7,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use axum::http::StatusCode;
+use redlite_engine::Loan;
 
 use crate::failure::Failure;
 use crate::model::Model;
@@ -24,6 +25,8 @@ pub struct Offer {
     pub context: usize,
     /// Of the models that do, only one is loaded at a time. Each of the others has memory of its own.
     pub takes_turns: bool,
+    /// Whether it has a vision tower.
+    pub sees: bool,
     /// Loads it.
     pub load: Load,
 }
@@ -46,6 +49,7 @@ pub struct Models {
 pub struct Entry {
     pub name: String,
     aliases: Vec<String>,
+    pub sees: bool,
     /// As it was when the model was first loaded, or else by the plan.
     context: usize,
     place: Arc<Place>,
@@ -58,7 +62,7 @@ impl Models {
     /// Loads all that can be in memory together, by preference the earlier. The first is for requests that name none.
     pub fn load(offers: Vec<Offer>, Switching { idle_unload, most_waiting }: Switching) -> Result<Self, LoadError> {
         let (mut entries, mut places, mut shared) = (Vec::new(), Vec::<(Arc<Place>, Vec<Load>)>::new(), None);
-        for Offer { name, aliases, mut context, takes_turns, mut load } in offers {
+        for Offer { name, aliases, mut context, takes_turns, sees, mut load } in offers {
             let at = if takes_turns { *shared.get_or_insert(places.len()) } else { places.len() };
             if at == places.len() {
                 let first = load()?;
@@ -66,7 +70,8 @@ impl Models {
                 places.push((Place::new(first), Vec::new()));
             }
             let (place, loaders) = &mut places[at];
-            entries.push(Entry { name, aliases, context, place: place.clone(), number: loaders.len(), most_waiting });
+            let (place, number) = (place.clone(), loaders.len());
+            entries.push(Entry { name, aliases, sees, context, place, number, most_waiting });
             loaders.push(load);
         }
         let keep = |(place, loaders): (Arc<Place>, _)| {
@@ -101,6 +106,22 @@ impl Models {
         self.entries.iter().filter_map(|entry| entry.presence().loaded())
     }
 
+    pub(crate) fn any_sees(&self) -> bool {
+        self.entries.iter().any(|entry| entry.sees)
+    }
+
+    /// Memory from the first loaded model that can spare it. While none is loaded, there is room anyway.
+    pub(crate) fn borrow(&self, bytes: usize) -> Result<Option<Loan>, Failure> {
+        let mut outcome = Ok(None);
+        for model in self.loaded() {
+            outcome = model.chat.engine().borrow_ahead(bytes as u64).map(Some);
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        Ok(outcome.map_err(redlite_chat::Error::from)?)
+    }
+
     /// Requests that wait for their model's turn.
     pub(crate) fn waiting(&self) -> usize {
         self.keepers.iter().map(|(place, _)| place.waiting()).sum()
@@ -114,9 +135,10 @@ impl Models {
 /// One model, which stays loaded.
 impl From<Model> for Models {
     fn from(model: Model) -> Self {
+        let sees = model.chat.engine().sight().is_ok();
         let (name, context, mut model) = (model.name.clone(), model.chat.engine().context(), Some(model));
         let load: Load = Box::new(move || model.take().ok_or("it can be loaded only once".into()));
-        let offer = Offer { name, aliases: Vec::new(), context, takes_turns: false, load };
+        let offer = Offer { name, aliases: Vec::new(), context, takes_turns: false, sees, load };
         Self::load(vec![offer], Switching { idle_unload: None, most_waiting: 0 }).expect("it is loaded already")
     }
 }

@@ -18,7 +18,7 @@ use crate::peer::Peer;
 /// The page may load and call nothing but this server, whatever a model writes into it. Formulas and tables are aligned
 /// by attributes.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; style-src-attr 'unsafe-inline'; \
-                      img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+                      img-src 'self' data:; connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 /// About 130,000 tokens. The page shows a longer answer as plain text.
 const MAX_MARKDOWN_BYTES: usize = 512 << 10;
 /// The parser may make a node and an event of each byte.
@@ -44,6 +44,7 @@ const FILES: &[(&str, &str, &str)] = &[
     script!("list.js"),
     script!("markdown.js"),
     script!("panel.js"),
+    script!("pictures.js"),
     script!("scroll.js"),
     script!("settings.js"),
     script!("status.js"),
@@ -74,7 +75,7 @@ async fn render(
     Extension(peer): Extension<Peer>,
     body: Body,
 ) -> Result<Json<markdown::Rendered>, Failure> {
-    let (bytes, _reading) = app.bodies.read(body, &peer, app.settings.patience).await?;
+    let (bytes, _reading) = app.bodies.read(body, &peer, app.settings.patience, None).await?;
     if bytes.len() > MAX_MARKDOWN_BYTES {
         let message = format!("the text is larger than {} KiB", MAX_MARKDOWN_BYTES >> 10);
         return Err(Failure::new(StatusCode::PAYLOAD_TOO_LARGE, message));

@@ -11,7 +11,7 @@ use redlite_engine::Scheduling;
 use redlite_engine::scripted::Scripted;
 use redlite_server::{MOST_UNREAD, Model, Server, Settings};
 use redlite_synth::vocabulary::{END_OF_TURN, TEMPLATE, put_specials};
-use redlite_synth::{Size, Spec};
+use redlite_synth::{PICTURE_TOKENS, Size, Spec};
 use serde_json::{Value, json};
 
 pub const CHAT: &str = "/v1/chat/completions";
@@ -27,7 +27,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub fn language(sign: &str) -> Language {
     let mut metadata = Spec { size: Size { vocab: VOCAB, ..Size::MICRO }, ..Spec::qwen3next() }.draft().metadata;
     metadata.insert("tokenizer.chat_template", format!("{sign}{TEMPLATE}"));
-    put_specials(&mut metadata, &["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]);
+    put_specials(&mut metadata, &[PICTURE_TOKENS, ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]].concat());
     Language::new(&metadata).unwrap()
 }
 

@@ -9,6 +9,7 @@ mod harmony;
 mod harness;
 mod load;
 mod memory;
+mod pictures;
 mod requests;
 mod spellings;
 mod state;

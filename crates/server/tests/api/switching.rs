@@ -47,7 +47,7 @@ fn serve(models: Vec<(char, Scripted)>, switching: Switching) -> (Running, Loads
             if letter == '!' { Err("/private/path: is damaged".into()) } else { Ok(model) }
         };
         let (aliases, takes_turns) = (vec![format!("also-{letter}")], !letter.is_uppercase());
-        Offer { name: letter.into(), aliases, context: 77, takes_turns, load: Box::new(load) }
+        Offer { name: letter.into(), aliases, context: 77, takes_turns, sees: false, load: Box::new(load) }
     };
     let server = Server::start(settings()).unwrap();
     server.offer(Models::load(models.into_iter().map(offer).collect(), switching).unwrap());

@@ -4,13 +4,13 @@ mod keyboard;
 mod saved;
 mod settings;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
-use redlite::{Conversation, Llm, Message, Reasoning, Request, Role, Scheduling};
+use anyhow::{Context, Result, bail, ensure};
+use redlite::{Conversation, Llm, Message, Picture, Reasoning, Request, Role, Scheduling};
 
 use crate::options::{AnswerOptions, DEFAULT_MODEL, MODEL_HELP, ModelOptions, StateOptions};
-use crate::{answer, load, terminal};
+use crate::{answer, input, load, terminal};
 use keyboard::Keyboard;
 use settings::Settings;
 
@@ -18,6 +18,7 @@ use settings::Settings;
 const ROOM_TO_ANSWER: usize = 2048;
 
 const HELP: &str = "\
+/image FILE       Show a picture with the next message
 /retry            Answer the last message again
 /reset            Start a new conversation
 /system [TEXT]    Show or replace the instructions; /system \"\" removes them
@@ -38,6 +39,9 @@ Examples:
 pub struct Args {
     #[arg(help = MODEL_HELP, default_value = DEFAULT_MODEL)]
     model: String,
+    /// Show a picture with the first message; repeat it for more
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     /// Keep no record of typed lines for later sessions
     #[arg(long)]
     no_history: bool,
@@ -52,6 +56,8 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let template = args.answer.template()?;
     let model = load::model(&args.model, &args.options, args.answer.speculation.chosen())?;
+    let model = load::seeing(model, &args.options)?;
+    let blindness = load::check_tower(&model, &args.options).err().map(|error| error.to_string());
     let mut defaults = args.answer.defaults(&model);
     let scheduling = Scheduling { warm_when_idle: true, state_dir: args.state.state_dir(), ..Scheduling::default() };
     let llm = terminal::quiet_unless_ok(|| {
@@ -70,7 +76,10 @@ pub fn run(args: Args) -> Result<()> {
         answers: 0,
         forgotten: 0,
         unanswered: None,
+        attached: Vec::new(),
+        blindness,
     };
+    args.image.iter().try_for_each(|path| session.attach(path))?;
     while let Some(line) = session.keyboard.read()? {
         match session.obey(&line) {
             Ok(true) => {}
@@ -99,6 +108,10 @@ struct Session {
     forgotten: usize,
     /// The conversation with a message that was stopped before its answer began, for `/retry`.
     unanswered: Option<Vec<Message>>,
+    /// What goes with the next message.
+    attached: Vec<Picture>,
+    /// Why the model sees no pictures, if it does not.
+    blindness: Option<String>,
 }
 
 impl Session {
@@ -111,8 +124,10 @@ impl Session {
             ("/help" | "/?", "") => tracing::info!("{HELP}"),
             ("/reset" | "/clear", "") => {
                 (self.messages, self.forgotten, self.unanswered) = (self.opening.clone(), 0, None);
+                self.attached.clear();
                 tracing::info!("this is a new conversation");
             }
+            ("/image", file) => self.attach(&path(file)?)?,
             ("/retry", "") => {
                 let messages = self.unanswered.as_ref().unwrap_or(&self.messages);
                 let Some(last) = messages.iter().rposition(|message| message.role == Role::User) else {
@@ -146,10 +161,23 @@ impl Session {
             (word, _) => {
                 let is_escaped = word.strip_prefix('\\').is_some_and(is_command);
                 let text = if is_escaped { &line.trim()[1..] } else { line.trim_end() };
-                self.answer([&self.messages[..], &[Message::new(Role::User, text)]].concat())?;
+                let message = Message::new(Role::User, text).with_pictures(std::mem::take(&mut self.attached));
+                self.answer([&self.messages[..], &[message]].concat())?;
             }
         }
         Ok(true)
+    }
+
+    fn attach(&mut self, path: &Path) -> Result<()> {
+        if let Some(reason) = &self.blindness {
+            bail!("{reason}");
+        }
+        let picture = input::picture(path)?;
+        self.llm.chat().check_picture(&picture).with_context(|| path.display().to_string())?;
+        let [width, height] = picture.size();
+        tracing::info!("this picture of {width}×{height} pixels goes with your next message");
+        self.attached.push(picture);
+        Ok(())
     }
 
     fn show_settings(&self) {
@@ -269,9 +297,16 @@ fn is_command(word: &str) -> bool {
     word.strip_prefix('/').is_some_and(|name| !is_path(name) && !name.starts_with('*'))
 }
 
-/// A file's name as people type or drag it in: perhaps in quotes, perhaps from `~`.
+/// A file's name as people type or drag it in: perhaps in quotes, from `~`, or with escaped spaces.
 fn path(typed: &str) -> Result<PathBuf> {
     let name = typed.trim_matches(['"', '\'']);
     ensure!(!name.is_empty(), "give a file's name after the command");
-    Ok(redlite_os::folder::expand_home(name))
+    let [literal, unescaped] = [name, &unescaped(name)].map(redlite_os::folder::expand_home);
+    Ok(if !literal.exists() && unescaped.exists() { unescaped } else { literal })
+}
+
+fn unescaped(name: &str) -> String {
+    let mut letters = name.chars();
+    std::iter::from_fn(|| letters.next().and_then(|letter| if letter == '\\' { letters.next() } else { Some(letter) }))
+        .collect()
 }

@@ -39,6 +39,7 @@ pub struct Args {
 impl Args {
     fn plan(&self, file: Gguf) -> Result<(Model, Plan)> {
         let model = load::completed(Model::describe(Arc::new(file))?, &self.options, self.speculation.chosen())?;
+        let model = load::seeing(model, &self.options)?;
         let plan = redlite_engine::plan(&model, &self.options.resources(), 1)?;
         Ok((model, plan))
     }

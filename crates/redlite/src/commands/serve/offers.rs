@@ -44,8 +44,14 @@ fn names_of(model: &str, aliases: Option<&String>) -> Vec<String> {
 
 /// Downloads and checks every model, and divides `all` among them.
 pub fn offers(arguments: &[String], names: Vec<Vec<String>>, recipe: &Recipe, all: &Resources) -> Result<Vec<Offer>> {
-    let open = |name: &String| load::model(name, &recipe.options, recipe.answer.speculation.chosen());
-    let models = arguments.iter().map(open).collect::<Result<Vec<_>>>()?;
+    let others = Recipe { options: recipe.options.without_mmproj_file(), ..recipe.clone() };
+    let recipe_of = |at: usize| if at == 0 { recipe } else { &others };
+    let open = |(at, name): (usize, &String)| {
+        let Recipe { options, answer, .. } = recipe_of(at);
+        let model = load::model(name, options, answer.speculation.chosen())?;
+        load::seeing(model, options)
+    };
+    let models = arguments.iter().enumerate().map(open).collect::<Result<Vec<_>>>()?;
     let allotments = match &models[..] {
         // Its plan is made at each load, from the memory that is free then.
         [_] => vec![Allotment { resources: all.clone(), context: 0, takes_turns: false }],
@@ -55,15 +61,15 @@ pub fn offers(arguments: &[String], names: Vec<Vec<String>>, recipe: &Recipe, al
     if models.len() > 1 {
         names.iter().zip(&allotments).for_each(|(names, allotment)| show(&names[0], allotment, &allotments));
     }
-    let offer = |((model, mut names), allotment): ((redlite_model::Model, Vec<String>), Allotment)| {
+    let offer = |(at, ((model, mut names), allotment)): (usize, ((redlite_model::Model, Vec<String>), Allotment))| {
         let Allotment { resources, context, takes_turns } = allotment;
         // A header takes tens of megabytes, so only its path is kept.
-        let (name, path, recipe) = (names.remove(0), model.file.path().to_owned(), recipe.clone());
+        let (name, path, recipe) = (names.remove(0), model.file.path().to_owned(), recipe_of(at).clone());
         let own_name = name.clone();
         let load = move || recipe.load(&own_name, &path, &resources).map_err(|error| crate::one_line(&error).into());
-        Offer { name, aliases: names, context, takes_turns, load: Box::new(load) }
+        Offer { name, aliases: names, context, takes_turns, sees: model.tower.is_some(), load: Box::new(load) }
     };
-    Ok(models.into_iter().zip(names).zip(allotments).map(offer).collect())
+    Ok(models.into_iter().zip(names).zip(allotments).enumerate().map(offer).collect())
 }
 
 fn show(name: &str, Allotment { resources, takes_turns, .. }: &Allotment, all: &[Allotment]) {
@@ -76,6 +82,7 @@ fn show(name: &str, Allotment { resources, takes_turns, .. }: &Allotment, all: &
 impl Recipe {
     fn load(&self, name: &str, path: &Path, resources: &Resources) -> Result<Model> {
         let model = load::file(path, &self.options, self.answer.speculation.chosen())?;
+        let model = load::seeing(model, &self.options)?;
         let chat = load::llm(&model, self.template.as_deref(), resources, &self.scheduling)?.into_chat();
         Ok(Model { name: name.to_owned(), chat, defaults: self.answer.defaults(&model) })
     }

@@ -32,19 +32,19 @@ pub fn add(input: &Field, tools: &Tools, context: &mut Context, messages: &mut V
         messages.push(Message::new(Role::User, input.required::<String>()?));
         return Ok(());
     }
-    for (item, parts) in Parts::of_each(&input.items()?) {
+    for (item, parts) in Parts::of_each(&input.items()?, context.pictures) {
         let is_bare_id = item.kind().is_empty() && item.at("role").is_absent() && !item.at("id").is_absent();
         match if is_bare_id { "item_reference" } else { item.kind() } {
             "message" | "" => {
                 let role = read::role(item)?;
-                let text = parts.content(&item.at("content"), role)?;
+                let message = parts.content(&item.at("content"), role)?;
                 match role {
-                    Role::Assistant => turn(messages).content += &text,
-                    _ => messages.push(Message::new(role, text)),
+                    Role::Assistant => turn(messages).content += &message.content,
+                    _ => messages.push(message),
                 }
             }
             "reasoning" => {
-                let text = parts.content(&item.at("content").or(item.at("summary")), Role::Assistant)?;
+                let text = parts.content(&item.at("content").or(item.at("summary")), Role::Assistant)?.content;
                 turn(messages).reasoning += &text;
             }
             "function_call" => {
@@ -59,7 +59,7 @@ pub fn add(input: &Field, tools: &Tools, context: &mut Context, messages: &mut V
             }
             "function_call_output" | "custom_tool_call_output" => {
                 let output = parts.content(&item.at("output"), Role::Tool)?;
-                messages.push(Message::tool_result(item.at("call_id").optional()?, output));
+                messages.push(Message { call_id: item.at("call_id").optional()?, ..output });
             }
             "item_reference" => {
                 for Message { content, reasoning, calls, .. } in recall(&item.at("id"), false, context)? {

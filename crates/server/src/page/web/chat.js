@@ -6,6 +6,7 @@ import { Conversation, conversations, newTurn, textPart } from "./conversation.j
 import { $, perFrame } from "./dom.js";
 import { showList } from "./list.js";
 import "./panel.js";
+import { showPictures, takePictures } from "./pictures.js";
 import { follow } from "./scroll.js";
 import { server, watch } from "./status.js";
 import { showTurns } from "./turns.js";
@@ -26,8 +27,15 @@ function paint() {
   if ($("input").value !== current.draft) $("input").value = current.draft;
   $("send").hidden = Boolean(current.running);
   $("stop").hidden = !current.running;
+  showPictures($("attached"), current.attached ?? [], detach);
   showTurns(current);
   measure(current);
+}
+
+function detach(picture) {
+  const left = current.attached.filter((other) => other !== picture);
+  current.attached = left.length ? left : undefined;
+  current.change("attached");
 }
 
 function show(conversation) {
@@ -56,13 +64,13 @@ async function openAddressed() {
 
 $("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (!current?.draft.trim() || current.running) return;
+  if (!(current?.draft.trim() || current?.attached) || current.running) return;
   // The first line's indentation is part of pasted code.
   const text = current.draft.replace(/^\s*\n/, "").trimEnd();
   current.turns = current.turns.filter(({ versions }) => versions.length);
-  current.turns.push(newTurn("user", { content: [textPart(text)] }));
-  current.draft = "";
-  current.change("draft", "turns");
+  current.turns.push(newTurn("user", { content: [...(current.attached ?? []), textPart(text)] }));
+  current.change("draft", "turns", ...(current.attached ? ["attached"] : []));
+  [current.draft, current.attached] = ["", undefined];
   answer(current);
   paint();
   follow();
@@ -81,6 +89,7 @@ $("stop").addEventListener("click", ({ detail, timeStamp }) => {
   if (detail < 2 && timeStamp - sendClicked > DOUBLE_CLICK) current.running?.stop();
 });
 $("new-chat").addEventListener("click", () => startNew("pushState"));
+takePictures(() => current);
 
 const repaint = perFrame(paint);
 conversations.addEventListener("change", repaint);

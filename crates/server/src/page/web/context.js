@@ -15,10 +15,10 @@ const PAUSE = 400;
 export const isSent = (turn) => !turn.leftOut && shownOf(turn)?.content.some((part) => part.text !== "");
 
 /** The body of a request for what follows `turns`. Some templates refuse two turns of one role in a row, so they are joined. */
-export function request(turns, draft) {
+export function request(turns, draft, attached = []) {
   const messages = settings.system.value.trim() ? [{ role: "system", content: [textPart(settings.system.value)] }] : [];
   const sent = turns.filter(isSent).map((turn) => ({ role: turn.role, content: shownOf(turn).content }));
-  if (draft !== undefined) sent.push({ role: "user", content: [textPart(draft)] });
+  if (draft !== undefined) sent.push({ role: "user", content: [...attached, textPart(draft)] });
   for (const { role, content } of sent) {
     if (messages.at(-1)?.role === role) messages.at(-1).content.push(textPart("\n\n"), ...content);
     else messages.push({ role, content: [...content] });
@@ -77,13 +77,13 @@ function showMeter(tokens) {
 let [timer, counting] = [0, null];
 
 /** Shows what the next request would take, draft included. Counting would load a model, so that is done only with one. */
-export function measure({ turns, draft, running }) {
+export function measure({ turns, draft, attached, running }) {
   clearTimeout(timer);
   counting?.abort();
   if (running) return running.version.tokens && showMeter(running.version.tokens);
-  if (!draft && !turns.some(isSent)) return showMeter(0);
+  if (!draft && !attached && !turns.some(isSent)) return showMeter(0);
   if (!isLoaded()) return showMeter(turns.filter(isSent).map(shownOf).findLast(({ tokens }) => tokens)?.tokens ?? 0);
   const { signal } = (counting = new AbortController());
   const unknown = () => signal.aborted || setText($("fill-text"), "");
-  timer = setTimeout(() => tokensOf(request(turns, draft), signal).then(showMeter, unknown), PAUSE);
+  timer = setTimeout(() => tokensOf(request(turns, draft, attached), signal).then(showMeter, unknown), PAUSE);
 }

@@ -27,7 +27,7 @@ export const textOf = (version) => version?.content.map((part) => part.text ?? "
 export const shownOf = (turn) => turn.versions[turn.shown];
 export const newTurn = (role, ...versions) => ({ id: newId(), role, versions, shown: 0 });
 export const addVersion = (turn, version) => void (turn.shown = turn.versions.push(version) - 1);
-export const titleOf = (labels) => labels.name || labels.turns || (labels.draft && `Draft: ${labels.draft}`);
+export const titleOf = ({ name, turns, draft, attached }) => name || turns || ((draft || attached) && `Draft: ${draft || attached}`);
 
 const label = (text) => text.trimStart().slice(0, LABEL_LENGTH).replace(/\s+/g, " ").trim();
 
@@ -40,6 +40,8 @@ function complain(error) {
 export class Conversation {
   name = "";
   draft = "";
+  /** The pictures that go with the draft, if there are any. */
+  attached;
   turns = [];
   updated = 0;
   /** The answer in progress, if any. */
@@ -68,8 +70,8 @@ export class Conversation {
     return conversation;
   }
 
-  static from({ name = "", draft = "", turns }, id) {
-    const conversation = Object.assign(new Conversation(id), { name, draft, turns });
+  static from({ name = "", draft = "", turns, attached }, id) {
+    const conversation = Object.assign(new Conversation(id), { name, draft, turns, attached });
     conversation.change(...store.FIELDS);
     return conversation;
   }
@@ -101,12 +103,12 @@ export class Conversation {
   }
 
   get values() {
-    return { name: this.name, draft: this.draft, turns: this.turns };
+    return { name: this.name, draft: this.draft, turns: this.turns, attached: this.attached };
   }
 
   get labels() {
     const turns = this.turns.length ? label(textOf(shownOf(this.turns[0]))) || "Untitled" : "";
-    return { name: label(this.name), draft: label(this.draft), turns };
+    return { name: label(this.name), draft: label(this.draft), turns, attached: this.attached ? "a picture" : "" };
   }
 
   /** Takes note that these fields have changed. */

@@ -4,7 +4,7 @@
 // `[id, name]`, so that typing a draft neither rewrites the turns nor collides with a tab that is adding to them.
 
 export const FORMAT = 1;
-export const FIELDS = ["name", "draft", "turns"];
+export const FIELDS = ["name", "draft", "turns", "attached"];
 
 const result = (request) =>
   new Promise((resolve, reject) => {

@@ -2,6 +2,7 @@
 
 import { Conversation, newId, shownOf, summaries, textOf, titleOf } from "./conversation.js";
 import { element, notify } from "./dom.js";
+import { isPicture, picturesOf } from "./pictures.js";
 import { FORMAT } from "./store.js";
 
 const KIND = "redlite-conversations";
@@ -16,7 +17,8 @@ export function exportMarkdown({ labels, turns, draft }) {
   const section = (turn) => {
     const version = shownOf(turn);
     const reasoning = version.reasoning ? [version.reasoning.trim().replace(/^/gm, "> ")] : [];
-    return [`## ${turn.role === "user" ? "You" : (version.model ?? "Assistant")}`, ...reasoning, textOf(version)];
+    const pictures = picturesOf(version).map(({ image_url }) => `![Picture](${image_url.url})`);
+    return [`## ${turn.role === "user" ? "You" : (version.model ?? "Assistant")}`, ...reasoning, ...pictures, textOf(version)];
   };
   const blocks = [`# ${titleOf(labels)}`, ...turns.filter(shownOf).flatMap(section), ...(draft ? ["## Draft", draft] : [])];
   const name = titleOf(labels).match(/[\p{L}\p{M}\p{N}]+/gu)?.join(" ") ?? "Conversation";
@@ -32,7 +34,8 @@ export async function exportAll() {
 
 const areTexts = (...values) => values.every((value) => typeof (value ?? "") === "string");
 const isList = (list, test) => Array.isArray(list) && list.every((item) => item && test(item));
-const isVersion = ({ content, reasoning, note }) => isList(content, (part) => areTexts(part.text)) && areTexts(reasoning, note);
+const isPart = (part) => (part.type === "image_url" ? isPicture(part) : areTexts(part.text));
+const isVersion = ({ content, reasoning, note }) => isList(content, isPart) && areTexts(reasoning, note);
 const isTurn = ({ role, versions, shown, error, editing }) =>
   ["user", "assistant"].includes(role) &&
   isList(versions, isVersion) &&
@@ -44,7 +47,7 @@ function parse(text) {
   const { kind, format, conversations } = JSON.parse(text) ?? {};
   if (kind !== KIND) throw new Error("it is not from “Export all”");
   if (format !== FORMAT) throw new Error(`it has format ${format}, and this version of Red Lite reads ${FORMAT}`);
-  const isWhole = ({ name, draft, turns }) => areTexts(name, draft) && isList(turns, isTurn);
+  const isWhole = ({ name, draft, turns, attached = [] }) => areTexts(name, draft) && isList(turns, isTurn) && isList(attached, isPicture);
   if (!isList(conversations, isWhole)) throw new Error("it is damaged");
   return conversations;
 }
@@ -55,8 +58,9 @@ export async function importFile(file) {
     const key = (values) => JSON.stringify(values, (name, value) => (name === "id" ? undefined : value));
     const present = new Set((await openAll()).map(({ values }) => key(values)));
     const fresh = parse(await file.text()).filter((values) => !present.has(key(values)));
-    for (const { name, draft, turns } of fresh.reverse()) {
-      await Conversation.from({ name: name ?? "", draft: draft ?? "", turns: turns.map((turn) => ({ ...turn, id: newId() })) }).save();
+    for (const { name, draft, turns, attached } of fresh.reverse()) {
+      const renamed = turns.map((turn) => ({ ...turn, id: newId() }));
+      await Conversation.from({ name: name ?? "", draft: draft ?? "", turns: renamed, attached }).save();
     }
     notify("import", `Conversations added from ${file.name}: ${fresh.length}.`);
   } catch (error) {

@@ -4,6 +4,7 @@ import { answer } from "./answer.js";
 import { Conversation, addVersion, shownOf, textOf, textPart, titleOf } from "./conversation.js";
 import { $, arrange, button, copyButton, element, setText } from "./dom.js";
 import { Markdown } from "./markdown.js";
+import { picturesOf, showPictures } from "./pictures.js";
 
 /** Gives a turn a version with this text and the same other parts. */
 function rewrite(turn, text) {
@@ -24,6 +25,7 @@ class TurnView {
     const flip = (label, ariaLabel, by) => button(label, edit((turn) => (turn.shown += by)), { ariaLabel });
     this.markdown = role === "assistant" ? new Markdown() : null;
     this.text = this.markdown?.node ?? element("div", { className: "bubble" });
+    this.pictures = element("div", { className: "pictures" });
     this.thought = element("div");
     this.reasoning = element("details", {}, element("summary", {}, "Reasoning"), this.thought);
     this.field = element("textarea", { ariaLabel: "New text", oninput: edit((turn) => (turn.editing = this.field.value)) });
@@ -42,7 +44,7 @@ class TurnView {
     const remove = button("Delete", () => this.#delete());
     this.actions = element("span", { className: "actions" }, this.versions, this.include, this.copy, this.edit, remove, this.again);
     const footer = element("footer", {}, this.note, this.actions);
-    this.node = element("article", { className: role }, this.reasoning, this.text, this.editor, this.error, footer);
+    this.node = element("article", { className: role }, this.reasoning, this.pictures, this.text, this.editor, this.error, footer);
   }
 
   #edit() {
@@ -68,7 +70,7 @@ class TurnView {
   #send() {
     let { conversation, turn } = this;
     const text = turn.editing;
-    if (!text.trim()) return;
+    if (!text.trim() && !picturesOf(shownOf(turn)).length) return;
     if (this.#isEarly()) {
       delete turn.editing;
       conversation.change("turns");
@@ -95,6 +97,8 @@ class TurnView {
     const isRunning = conversation.running?.turn === turn;
     const version = shownOf(turn);
     const isEditing = "editing" in turn;
+    const pictures = picturesOf(version);
+    showPictures(this.pictures, pictures);
     setText(this.thought, version?.reasoning ?? "");
     setText(this.error, turn.error ?? "");
     setText(this.place, `${turn.shown + 1}/${turn.versions.length}`);
@@ -105,7 +109,7 @@ class TurnView {
     }
     const shown = {
       reasoning: version?.reasoning,
-      text: !isEditing,
+      text: !isEditing && (textOf(version) || !pictures.length),
       editor: isEditing,
       error: turn.error,
       versions: turn.versions.length > 1,
