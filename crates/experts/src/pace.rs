@@ -2,8 +2,8 @@
 //!
 //! On most machines new pages cost little and this limits nothing. In a virtual machine whose host takes free pages
 //! back they can cost several times more than reading their contents from the disk, and a large cache would then start
-//! slower than a small one. So the cache spends on new pages what it has lost waiting for reads, and a share of
-//! the rest.
+//! slower than a small one. So beyond what it gets while reads are under way, the cache spends on new pages what it has
+//! lost in idle waits, and a share of the rest.
 
 use std::time::{Duration, Instant};
 

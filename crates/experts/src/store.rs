@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -19,6 +20,9 @@ use crate::{Cache, Counters, Lease, Place, Policy, ReadMode, Reservation, SlotLa
 const GROWTH_PAGES: usize = 32;
 /// Bytes read by one call of [`Store::warm`]: enough to fill the disk's queue, and over in a moment.
 const WARM_BYTES: usize = 64 << 20;
+
+/// Calls a function with each number below a count, on any threads.
+type Spread<'a> = &'a dyn Fn(usize, &(dyn Fn(usize) + Sync));
 
 /// Routed experts in a bounded amount of host memory.
 #[derive(Debug)]
@@ -176,28 +180,39 @@ impl Store {
     }
 
     /// Has the system provide the memory that a layer's next `misses` misses would be the first to use, unless that is
-    /// proving slower than doing without. A read would get it too, but on the one thread that submits it; `spread`
-    /// is to call a function with each number below a count, on any threads.
-    pub fn grow(&self, layer: usize, misses: usize, filler: Filler, spread: impl Fn(usize, &(dyn Fn(usize) + Sync))) {
+    /// proving slower than doing without. A read would get it too, but on the one thread that submits it.
+    pub fn grow(&self, layer: usize, misses: usize, filler: Filler, spread: Spread) {
         let pool = self.layout.pool_of_layer()[layer];
-        let Arena { map, slot_bytes, touched } = &self.arenas.pools[pool];
-        // Empty slots are taken from the lowest up.
-        let needed = (self.arenas.cache.filled_slots(pool) + misses) * slot_bytes;
-        let end = || needed.next_multiple_of(8 * HUGE_PAGE).min(self.slots(layer) * slot_bytes / HUGE_PAGE * HUGE_PAGE);
         let spared = loop {
-            let (start, end, began) = (touched.load(Ordering::Relaxed), end(), Instant::now());
-            if start >= end || !self.pace.borrow_mut().may_grow(began, filler) {
-                break (start < end).then_some(start / slot_bytes);
+            let (lacking, began) = (self.lacking(layer, misses), Instant::now());
+            if lacking.is_empty() || !self.pace.borrow_mut().may_grow(began, filler) {
+                break (!lacking.is_empty()).then_some(lacking.start / self.layout.slot_bytes(pool));
             }
-            let pages = ((end - start) / HUGE_PAGE).min(GROWTH_PAGES);
-            touched.store(start + pages * HUGE_PAGE, Ordering::Relaxed);
-            spread(pages, &|page| map.populate(start + page * HUGE_PAGE, HUGE_PAGE));
+            self.provide(layer, lacking, GROWTH_PAGES, spread);
             self.pace.borrow_mut().grew_for(began.elapsed());
         };
         self.arenas.cache.spare_slots(pool, spared);
     }
 
-    /// How long [`Fetch::wait`] has taken in all.
+    /// The bytes of its pool that a layer's next `misses` misses would be the first to use.
+    fn lacking(&self, layer: usize, misses: usize) -> Range<usize> {
+        let pool = self.layout.pool_of_layer()[layer];
+        let Arena { slot_bytes, touched, .. } = &self.arenas.pools[pool];
+        // Empty slots are taken from the lowest up.
+        let needed = (self.arenas.cache.filled_slots(pool) + misses) * slot_bytes;
+        let end = needed.next_multiple_of(8 * HUGE_PAGE).min(self.slots(layer) * slot_bytes / HUGE_PAGE * HUGE_PAGE);
+        touched.load(Ordering::Relaxed)..end
+    }
+
+    /// Has the system provide up to `most` huge pages of what is lacking.
+    fn provide(&self, layer: usize, lacking: Range<usize>, most: usize, spread: Spread) {
+        let Arena { map, touched, .. } = &self.arenas.pools[self.layout.pool_of_layer()[layer]];
+        let pages = (lacking.len() / HUGE_PAGE).min(most);
+        touched.store(lacking.start + pages * HUGE_PAGE, Ordering::Relaxed);
+        spread(pages, &|page| map.populate(lacking.start + page * HUGE_PAGE, HUGE_PAGE));
+    }
+
+    /// How long fetches have waited for their reads in all.
     pub fn waited(&self) -> Duration {
         self.waited.get()
     }
@@ -334,6 +349,19 @@ impl<'a> Fetch<'a> {
             // SAFETY: these slots are filled, and the reservation pins them while `self` is borrowed.
             usable.map(|&place| unsafe { self.store.matrices(self.layer, place) })
         })
+    }
+
+    /// Until the reads end, [grows](Store::grow) the store for as many more `misses`, a few `pages` at a time. The threads
+    /// would be idle, so it costs nothing.
+    pub fn grow_meanwhile(&self, misses: usize, pages: usize, spread: Spread) {
+        let start = Instant::now();
+        while let lacking = self.store.lacking(self.layer, misses)
+            && lacking.len() >= HUGE_PAGE
+            && !self.fillings.iter().all(|filling| filling.ticket.is_done())
+        {
+            self.store.provide(self.layer, lacking, pages, spread);
+        }
+        self.store.waited.update(|total| total + start.elapsed());
     }
 
     /// Waits for the reads, and commits.

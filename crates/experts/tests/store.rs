@@ -66,6 +66,21 @@ fn a_prefetch_is_read_once_and_a_wrong_one_blocks_nothing() {
 }
 
 #[test]
+fn growth_beside_reads_spoils_none_and_never_holds_up_hits() {
+    let (_file, model) = model(Size::TINY, Mix::All(BlockType::F32));
+    let (bytes, experts) = (SlotLayout::new(&model).all_bytes(), Vec::from_iter(0..model.experts_per_moe() as u32));
+    let store = Store::new(&model, bytes, ReadMode::Uncached).unwrap();
+    check(&store, &model, 0, &[0]);
+    store.fetch(0, &[0]).unwrap().grow_meanwhile(100, 1, &|_, _| panic!("nothing is being read"));
+
+    let fetch = store.fetch(1, &experts).unwrap();
+    fetch.grow_meanwhile(100, 1, &|pages, provide| (0..pages).for_each(provide));
+    drop(fetch.wait().unwrap());
+    check(&store, &model, 1, &experts);
+    assert!(store.counters().misses == 1 + experts.len() as u64 && store.held_bytes() <= bytes);
+}
+
+#[test]
 fn every_size_keeps_within_its_bytes_and_serves_every_layer() {
     let (_file, model) = model(Size::TINY, Mix::Every);
     let layout = SlotLayout::new(&model);

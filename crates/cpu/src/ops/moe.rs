@@ -51,9 +51,8 @@ impl Ops<'_> {
 
         store.record(moe.index, &routing.experts, moe.top_k);
         for index in moe.index..=moe.index + usize::from(!prefetch.is_empty()) {
-            let pool = &self.machine.pool;
-            store.grow(index, jobs.len() + prefetch.len(), self.batch.filler(), |pages, provide| {
-                pool.for_each(0..pages, |page| provide(*page))
+            store.grow(index, jobs.len() + prefetch.len(), self.batch.filler(), &|pages, provide| {
+                self.machine.pool.for_each(0..pages, |page| provide(*page))
             });
         }
         let waves = Waves {
@@ -75,6 +74,7 @@ impl Ops<'_> {
         let sum = &mut hidden[..self.batch.tokens() * self.model.shape.hidden];
         let mut grouped = Grouped::new(self.machine, moe.activation, work, sum);
         grouped.add_biases(waves.jobs);
+        let (pool, misses) = (&self.machine.pool, 2 * waves.jobs.len());
         while let Some((wave, fetch)) = waves.next() {
             let (experts, jobs) = (&waves.experts[wave.clone()], &waves.jobs[wave]);
             let shared = shared.filter(|_| experts[0].is_none()).map(|matrices| (0, matrices));
@@ -84,6 +84,9 @@ impl Ops<'_> {
             // Handing reads to the system takes a twentieth of the time, which the other threads need not wait for.
             grouped.begin_wave(jobs, early, &mut || waves.read_ahead());
             waves.read_ahead();
+            fetch.grow_meanwhile(misses, pool.threads(), &|pages, provide| {
+                pool.for_each(0..pages, |page| provide(*page))
+            });
             let ready = fetch.wait()?;
             let late = ready.experts().filter(|&(expert, _)| !done.contains(&Some(expert)));
             grouped.end_wave(jobs, late.map(|found| runnable(experts, moe, found)).collect());
