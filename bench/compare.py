@@ -126,6 +126,8 @@ def llama_flags(setup: Setup, work: Work) -> list[list[object]]:
     # Its warm-up reads the whole prompt once more, which a long one does not need.
     if not setup.warms_up(work) or work.prompt > LONG_PROMPT:
         flags.append("--no-warmup")
+    if setup.cold:
+        flags += ["--lazy-mode", "on"]  # or a twin's cut table of n-grams would be loaded, unlike the real one
     # Repacking copies weights out of the file's pages, which a model larger than memory cannot afford.
     return [[*flags, "--repack", int(not setup.cold)]]
 
