@@ -136,7 +136,7 @@ fn join(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) t
     if IS_GATED {
         gate = sigmoid(floats[PROJECTED + token * STRIDE + QUERY_WIDTH + 2u * KV_WIDTH + d]);
     }
-    let sink = select(LOWEST, dense_float(args.at.y, id.x * u32(args.at.y != 0u)), args.at.y != 0u);
+    let sink = sink_of(args.at.y, id.x);
     if WINDOW != 0u && id.x < KV_HEADS && rest_of_span(token) <= RING {
         put_in_ring(token, d);
     }

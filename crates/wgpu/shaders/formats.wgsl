@@ -207,10 +207,25 @@ fn IQ4_NL(b: u32, g: u32) -> Codes {
     return levels(quad_at(b + 2u), f16_at(b));
 }
 
+// Twice the E2M1 numbers in 16 bytes: 0, 1, 2, 3, 4, 6, 8 and 12, and their negatives. Eight nibbles are worked on at
+// once, which is quicker than a book, whose words threads would wait for.
+fn doubled_e2m1(q: vec4<u32>, scale: f32) -> Codes {
+    let large = (q >> vec4(2u)) & vec4(0x11111111u);
+    let sizes = (q & vec4(0x77777777u)) + (q & (large * 3u)) + (q & (q >> vec4(1u)) & large) * 2u;
+    let minus = ((q >> vec4(3u)) & vec4(0x11111111u)) * 15u;
+    return scaled(with_signs(sizes, minus), with_signs(sizes >> vec4(4u), minus >> vec4(4u)), vec2(scale));
+}
+
+// The low nibbles of `sizes` as bytes, negated where those of `minus` are full.
+fn with_signs(sizes: vec4<u32>, minus: vec4<u32>) -> vec4<u32> {
+    let low = vec4(0x0f0f0f0fu);
+    return (0x80808080u + (sizes & ~minus & low) - (sizes & minus & low)) ^ vec4(0x80808080u);
+}
+
 // The scale is 2^(e − 128), as the levels are doubled.
 fn MXFP4(b: u32, g: u32) -> Codes {
     let e = u8_at(b);
-    return levels(quad_at(b + 1u), bitcast<f32>(select((e - 1u) << 23u, 0x00200000u << (e & 1u), e < 2u)));
+    return doubled_e2m1(quad_at(b + 1u), bitcast<f32>(select((e - 1u) << 23u, 0x00200000u << (e & 1u), e < 2u)));
 }
 
 // Blocks of 64.
@@ -228,7 +243,7 @@ fn Q2_0(b: u32, g: u32) -> Codes {
 
 // Each half has the nibbles of two words, the low ones first. A scale has no sign, and its NaN is 0.
 fn NVFP4(b: u32, g: u32) -> Codes {
-    let q = levels(quad_at(b + 4u + 16u * g), 1.0);
+    let q = doubled_e2m1(quad_at(b + 4u + 16u * g), 1.0);
     let s = u16_at(b + 2u * g) & 0x7f7fu;
     let scale = select(e4m3_four(s).xy * 0.5, vec2(0.0), fields(s, 8u, 7u).xy == vec2(127u));
     return scaled(vec4(q.low.xy, q.high.xy), vec4(q.low.zw, q.high.zw), scale);

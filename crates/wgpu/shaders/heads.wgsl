@@ -2,17 +2,22 @@
 
 var<workgroup> head_values: array<f32, 256>;
 
-fn rotated(turns: u32, d: u32) -> f32 {
+fn is_second(d: u32) -> bool {
+    return select(d >= ROPE_DIMS / 2u, d % 2u == 1u, ROPE_ADJACENT);
+}
+
+// The dimension that turns with this one, or the same if it does not turn.
+fn partner_of(d: u32) -> u32 {
+    let apart = select(ROPE_DIMS / 2u, 1u, ROPE_ADJACENT);
+    return select(d, select(d + apart, d - apart, is_second(d)), d < ROPE_DIMS);
+}
+
+fn turned(turns: u32, d: u32, own: f32, other: f32) -> f32 {
     if d >= ROPE_DIMS {
-        return head_values[d];
+        return own;
     }
-    let pairs = ROPE_DIMS / 2u;
-    let pair = select(d % pairs, d / 2u, ROPE_ADJACENT);
-    let is_second = select(d >= pairs, d % 2u == 1u, ROPE_ADJACENT);
-    let apart = select(pairs, 1u, ROPE_ADJACENT);
-    let turn = turns + pair * 2u;
-    let other = head_values[select(d + apart, d - apart, is_second)];
-    return head_values[d] * floats[turn] + select(-other, other, is_second) * floats[turn + 1u];
+    let turn = turns + select(min(d, partner_of(d)), d / 2u, ROPE_ADJACENT) * 2u;
+    return own * floats[turn] + select(-other, other, is_second(d)) * floats[turn + 1u];
 }
 
 // `norm` is the address of the weights, or 0 without them.
@@ -24,7 +29,7 @@ fn norm_and_turn(thread: u32, dim: u32, value: f32, norm: u32, turns: u32) -> f3
     }
     head_values[thread] = normed;
     workgroupBarrier();
-    return rotated(turns, thread);
+    return turned(turns, thread, normed, head_values[partner_of(thread)]);
 }
 
 fn head4(d: u32) -> vec4<f32> {

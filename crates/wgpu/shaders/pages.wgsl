@@ -36,6 +36,11 @@ fn weights_of(x: vec4<f32>) -> vec4<f32> {
     return exp(select(x, vec4(-100.0), x < vec4(-100.0)));
 }
 
+// The score that a head's softmax has beside those of the keys. `sinks` is 0 without any.
+fn sink_of(sinks: u32, head: u32) -> f32 {
+    return select(LOWEST, dense_float(sinks, head * u32(sinks != 0u)), sinks != 0u);
+}
+
 fn position_of(token: u32) -> u32 {
     return ints[TOKENS + token * 3u];
 }

@@ -40,7 +40,6 @@ fn book(kind: BlockType) -> Vec<u32> {
         BlockType::IQ3_XXS => bytes(&codebook::IQ3_XXS),
         BlockType::IQ3_S => bytes(&codebook::IQ3_S),
         BlockType::IQ4_NL | BlockType::IQ4_XS => pairs(&codebook::IQ4_LEVELS),
-        BlockType::MXFP4 | BlockType::NVFP4 => pairs(&codebook::MXFP4_LEVELS),
         _ => Vec::new(),
     }
 }

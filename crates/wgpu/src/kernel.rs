@@ -4,7 +4,7 @@ use std::fmt;
 
 use redlite_backend::KvType;
 use redlite_gguf::BlockType;
-use redlite_model::{Activation, AttentionShape};
+use redlite_model::{Activation, Attention, AttentionShape};
 
 use crate::hardware::{Class, Hardware, Matrices};
 
@@ -44,6 +44,7 @@ pub enum Kernel {
     /// An entry point of `tower.wgsl`.
     Tower(&'static str, Workbench),
     Flash(ShapeId),
+    Slide(ShapeId),
     Claim(ShapeId),
     Fetch,
     Collect(ShapeId),
@@ -58,6 +59,7 @@ impl fmt::Display for Kernel {
             }
             Self::Indexer(entry, _) | Self::NGrams(entry, _) | Self::Hyper(entry) => f.write_str(entry),
             Self::Flash(_) => f.write_str("flash"),
+            Self::Slide(_) => f.write_str("slide"),
             Self::Claim(_) => f.write_str("claim"),
             Self::Collect(_) => f.write_str("collect"),
             Self::Tower(entry, _) => f.write_str(entry),
@@ -200,6 +202,12 @@ impl Epilogue {
 fn heads_together(shape: &AttentionShape, most: usize) -> usize {
     let group = shape.heads / shape.kv_heads;
     (1..=most).rev().find(|&heads| group.is_multiple_of(heads)).unwrap_or(1)
+}
+
+/// The keys that a thread of `window.wgsl` has, if that kernel suits a block.
+pub fn sliding_rounds(Attention { shape, gate, query_norm, key_norm, .. }: &Attention) -> Option<usize> {
+    let is_plain = gate.is_none() && query_norm.is_none() && key_norm.is_none() && shape.head_dim.is_power_of_two();
+    Some((shape.window? * shape.head_dim).div_ceil(1024)).filter(|&rounds| is_plain && rounds <= 8)
 }
 
 /// What the kernels of one backend are built for.

@@ -93,7 +93,7 @@ impl Library {
         let mut constants = match *kernel {
             Kernel::Routing(_, id) | Kernel::DeltaNet(_, id) | Kernel::Attention(_, id) => self.shapes[id.0].clone(),
             Kernel::Flash(id) | Kernel::Claim(id) | Kernel::Collect(id) => self.shapes[id.0].clone(),
-            Kernel::Indexer(_, id) | Kernel::NGrams(_, id) => self.shapes[id.0].clone(),
+            Kernel::Indexer(_, id) | Kernel::NGrams(_, id) | Kernel::Slide(id) => self.shapes[id.0].clone(),
             Kernel::Stream(_) | Kernel::Hyper(_) | Kernel::Fetch | Kernel::Product(..) => self.constants.clone(),
             Kernel::Tower(..) => self.constants.clone(),
         };
@@ -102,6 +102,7 @@ impl Library {
             Kernel::DeltaNet(entry, _) => (wgsl!("delta_net").to_owned(), entry),
             Kernel::Attention(entry, _) => (wgsl!("pages", "heads", "attention").to_owned(), entry),
             Kernel::Indexer(entry, _) => (wgsl!("pages", "heads", "indexer").to_owned(), entry),
+            Kernel::Slide(_) => (wgsl!("pages", "heads", "window").to_owned(), "slide"),
             Kernel::NGrams(entry, _) => (wgsl!("ngrams").to_owned(), entry),
             Kernel::Hyper(entry) => (wgsl!("hyper").to_owned(), entry),
             Kernel::Stream(entry) => (wgsl!("stream").to_owned(), entry),

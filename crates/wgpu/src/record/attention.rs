@@ -6,7 +6,7 @@ use redlite_backend::{PAGE_TOKENS, ring_pages};
 use redlite_model::{Attention, AttentionShape, IndexerShape};
 
 use super::Recorder;
-use crate::kernel::Kernel;
+use crate::kernel::{Kernel, sliding_rounds};
 use crate::program::{Args, MOST_WORK};
 use crate::scratch::{ATTENTION_PIECES, MOST_SPLITS, Scratch, rounded_length};
 
@@ -17,9 +17,29 @@ const MOST_SCORED_TOKENS: usize = 16;
 
 impl Recorder<'_> {
     pub fn attention(&mut self, block: usize, attention: &Attention) {
+        let inputs = &self.weights.blocks[block].inputs;
+        self.project_in(inputs, self.scratch.projected, Scratch::attention_stride(attention));
+        let only_decodes = self.step.spans.iter().all(|span| span.rows.len() == 1 && span.snapshots.is_empty());
+        if only_decodes && sliding_rounds(attention).is_some() {
+            self.slide(block, &attention.shape);
+        } else {
+            self.store_and_attend(block, attention);
+        }
+        self.project_out(block, self.scratch.mixed, None);
+    }
+
+    fn slide(&mut self, block: usize, shape: &AttentionShape) {
+        let ((image, id), at) = (self.locate(block), self.args(&self.weights.blocks[block].lists).at);
+        for span in &self.step.spans {
+            let (args, ring) = (self.state_args(block, span.rows.clone()), self.conversations.state(span.state));
+            self.push(Kernel::Slide(id), image, Args { at, ..args }, [shape.heads, 1, 1]).memory =
+                Some(ring.as_memory.clone());
+        }
+    }
+
+    fn store_and_attend(&mut self, block: usize, attention: &Attention) {
         let (weights, shape, (image, id)) = (&self.weights.blocks[block], &attention.shape, self.locate(block));
         let (pages, args) = (self.conversations.pages(block), self.args(&weights.lists));
-        self.project_in(&weights.inputs, self.scratch.projected, Scratch::attention_stride(attention));
         let grid = [shape.heads + 2 * shape.kv_heads, self.tokens, 1];
         self.push(Kernel::Attention("prepare", id), image, args, grid).memory = pages.cloned();
         if let Some(window) = shape.window {
@@ -35,7 +55,6 @@ impl Recorder<'_> {
             }
         }
         self.attend(block, attention, 0..seeing_all, None);
-        self.project_out(block, self.scratch.mixed, None);
     }
 
     /// Before any of the step's tokens has entered its own ring.

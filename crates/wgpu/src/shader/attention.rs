@@ -3,7 +3,7 @@
 use redlite_backend::{PAGE_TOKENS, ring_pages};
 use redlite_model::{Attention, RopePairs};
 
-use crate::kernel::Variant;
+use crate::kernel::{Variant, sliding_rounds};
 use crate::pages::PageFormat;
 use crate::scratch::{Scratch, Turns};
 use crate::wgsl::Constants;
@@ -37,6 +37,9 @@ pub fn add(attention: &Attention, scratch: &Scratch, variant: Variant, chooses: 
         ("IS_GATED", attention.gate.is_some()),
         ("SEES_CHOSEN", chooses),
     ]);
+    if let Some(rounds) = sliding_rounds(attention) {
+        constants.integers(&[("ROUNDS", rounds)]);
+    }
     if let Some(indexer) = indexer {
         constants.integers(&[
             ("INDEX_HEADS", indexer.heads),

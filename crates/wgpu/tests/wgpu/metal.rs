@@ -81,6 +81,7 @@ fn every_kernel_translates() {
         let mut backend = load_as(mac, &model, &Options { kv8: matrices.is_none(), ..options(exact) });
         let conversation = Conversation::new(&mut backend, 40).unwrap();
         let snapshots = &[Snapshot { after: 1, into: backend.new_state().unwrap() }];
+        record(&mut backend, &model, &[1]);
         for tokens in [&[1][..], &[1; 40]] {
             record_span(&mut backend, &model, Span { snapshots, outputs: 1, ..conversation.span(tokens) });
         }
@@ -97,7 +98,7 @@ fn every_kernel_translates() {
 
     let entries: BTreeSet<_> = shaders.iter().map(|shader| shader.1).collect();
     let all = "attend blend choose claim combine convolve enter fetch flash gate index join list main measure pair peaks \
-               pick prepare recall recur remember score smear snapshot sort steer tick";
+               pick prepare recall recur remember score slide smear snapshot sort steer tick";
     assert_eq!(entries, all.split(' ').collect());
     shaders.iter().for_each(|(source, entry)| translate(source, entry));
 }
