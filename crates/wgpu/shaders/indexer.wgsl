@@ -99,23 +99,6 @@ fn score_bits(token: u32, group: u32) -> vec4<u32> {
     return magnitudes(floats4(scores_of(token) + group));
 }
 
-var<workgroup> terms: array<vec2<u32>, 256>;
-var<workgroup> subtotals: array<vec2<u32>, 16>;
-
-// The sum of `value` over the threads before this one. A barrier must come between two calls.
-fn sum_before(thread: u32, value: vec2<u32>) -> vec2<u32> {
-    terms[thread] = value;
-    workgroupBarrier();
-    var sum = vec2(0u);
-    @each 15 sum += terms[thread / 16u * 16u + $] * u32($ < thread % 16u);
-    if thread % 16u == 15u {
-        subtotals[thread / 16u] = sum + value;
-    }
-    workgroupBarrier();
-    @each 15 sum += subtotals[$] * u32($ < thread / 16u);
-    return sum;
-}
-
 // The least score that is chosen, and how many groups with just that score are.
 struct Cutoff {
     score: u32,

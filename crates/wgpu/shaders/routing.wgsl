@@ -93,6 +93,13 @@ fn choose(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index)
 
 var<workgroup> cursors: array<atomic<u32>, EXPERTS>;
 
+// The experts of every 256th pair, loaded together so that a thread waits once.
+fn eight_chosen(first: u32) -> array<u32, 8> {
+    var chosen: array<u32, 8>;
+    @each 8 chosen[$] = ints[CHOSEN + min(first + $ * 256u, args.count * TOP_K - 1u)];
+    return chosen;
+}
+
 // One workgroup. It lists the pairs of token and expert by expert, and cuts each expert's into tiles of `at.x`.
 @compute @workgroup_size(256)
 fn sort(@builtin(local_invocation_index) thread: u32) {
@@ -101,30 +108,43 @@ fn sort(@builtin(local_invocation_index) thread: u32) {
     }
     workgroupBarrier();
     let pairs = args.count * TOP_K;
-    for (var pair = thread; pair < pairs; pair += 256u) {
-        atomicAdd(&cursors[ints[CHOSEN + pair]], 1u);
+    for (var first = thread; first < pairs; first += 8u * 256u) {
+        var chosen = eight_chosen(first);
+        @each 8 if first + $ * 256u < pairs { atomicAdd(&cursors[chosen[$]], 1u); }
     }
     workgroupBarrier();
-    if thread == 0u {
-        var start = 0u;
-        var tiles = 0u;
-        for (var e = 0u; e < EXPERTS; e++) {
-            let count = atomicLoad(&cursors[e]);
-            atomicStore(&cursors[e], start);
-            for (var done = 0u; done < count; done += args.at.x) {
-                ints[TILES + tiles * 3u] = e;
-                ints[TILES + tiles * 3u + 1u] = start + done;
-                ints[TILES + tiles * 3u + 2u] = min(args.at.x, count - done);
-                tiles++;
-            }
-            start += count;
+
+    // Each thread takes a run of experts, and counts their pairs and their tiles.
+    let share = (EXPERTS + 255u) / 256u;
+    let end = min((thread + 1u) * share, EXPERTS);
+    var counts = vec2(0u);
+    for (var e = thread * share; e < end; e++) {
+        let count = atomicLoad(&cursors[e]);
+        counts += vec2(count, (count + args.at.x - 1u) / args.at.x);
+    }
+    var before = sum_before(thread, counts);
+    for (var e = thread * share; e < end; e++) {
+        let count = atomicExchange(&cursors[e], before.x);
+        for (var done = 0u; done < count; done += args.at.x) {
+            ints[TILES + before.y * 3u] = e;
+            ints[TILES + before.y * 3u + 1u] = before.x + done;
+            ints[TILES + before.y * 3u + 2u] = min(args.at.x, count - done);
+            before.y += 1u;
         }
-        ints[TILE_COUNT] = tiles;
+        before.x += count;
+    }
+    if thread == 255u {
+        ints[TILE_COUNT] = before.y;
     }
     workgroupBarrier();
-    for (var pair = thread; pair < pairs; pair += 256u) {
-        let place = atomicAdd(&cursors[ints[CHOSEN + pair]], 1u);
-        ints[SORTED + place] = pair;
+    for (var first = thread; first < pairs; first += 8u * 256u) {
+        var chosen = eight_chosen(first);
+        @each 8 as i {
+            if first + i * 256u < pairs {
+                let place = atomicAdd(&cursors[chosen[i]], 1u);
+                ints[SORTED + place] = first + i * 256u;
+            }
+        }
     }
 }
 

@@ -98,10 +98,10 @@ impl Library {
             Kernel::Tower(..) => self.constants.clone(),
         };
         let (body, entry) = match *kernel {
-            Kernel::Routing(entry, _) => (wgsl!("routing").to_owned(), entry),
+            Kernel::Routing(entry, _) => (wgsl!("scan", "routing").to_owned(), entry),
             Kernel::DeltaNet(entry, _) => (wgsl!("delta_net").to_owned(), entry),
             Kernel::Attention(entry, _) => (wgsl!("pages", "heads", "attention").to_owned(), entry),
-            Kernel::Indexer(entry, _) => (wgsl!("pages", "heads", "indexer").to_owned(), entry),
+            Kernel::Indexer(entry, _) => (wgsl!("pages", "heads", "scan", "indexer").to_owned(), entry),
             Kernel::Slide(_) => (wgsl!("pages", "heads", "window").to_owned(), "slide"),
             Kernel::NGrams(entry, _) => (wgsl!("ngrams").to_owned(), entry),
             Kernel::Hyper(entry) => (wgsl!("hyper").to_owned(), entry),
