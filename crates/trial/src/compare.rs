@@ -110,7 +110,8 @@ impl Trial<'_> {
             }
         }
         self.replays()?;
-        self.samples.iter().try_for_each(|sample| self.selection(sample))
+        let mut shapes = BTreeSet::new();
+        self.samples.iter().filter(|sample| shapes.insert(&sample.shape)).try_for_each(|sample| self.selection(sample))
     }
 
     /// Runs a block that has an indexer where that drops half the tokens, or as far on as the context allows.

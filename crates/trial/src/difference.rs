@@ -98,12 +98,12 @@ impl Limit {
 }
 
 /// What may be added to the relative error of an operation in a conversation of so many tokens, because rounding changes
-/// which groups its indexer chooses. Each such change moves about `√(2 / top_k)` of the result, and the groups near the
-/// cut grow with `top_k`. Ignoring the indexer where it drops half the groups moves 0.7.
+/// which groups its indexer chooses. After [seeded](crate::seeded) pages, such a change moves a few times `1 / top_k` of
+/// the result.
 pub fn indexer_leeway(op: &Op, tokens: usize) -> f64 {
     let Op::Attention(attention) = op else { return 0.0 };
     let dropping = attention.indexer.as_ref().filter(|indexer| tokens > indexer.shape.most_seen());
-    dropping.map_or(0.0, |indexer| 0.15 + 4.0 / (indexer.shape.top_k as f64).sqrt())
+    dropping.map_or(0.0, |indexer| 5.0 / indexer.shape.top_k as f64)
 }
 
 /// The experts that a backend lists for a token, unless no router of this mixture could choose them.

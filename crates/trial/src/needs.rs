@@ -1,5 +1,7 @@
 //! Which kernels a model needs, and the fewest blocks and tokens that reach them all.
 
+use std::collections::BTreeSet;
+
 use redlite_backend::{Options, Plan};
 use redlite_model::{Block, Model, Op};
 
@@ -7,13 +9,16 @@ use redlite_model::{Block, Model, Op};
 const LEAST_PROMPT: usize = 70;
 /// With more tokens than this for an expert on average, every backend takes its kernels for prompts.
 const TOKENS_PER_EXPERT: usize = 3;
+/// Beyond so many mixtures of types in one shape, a block is tried only for a type that no other has had. Some files mix
+/// them anew in every layer, and the oracle would take minutes.
+const MOST_MIXTURES: usize = 2;
 
-/// A block that stands for all with the same operation, types and shape.
+/// A block that stands for all with the same operation and shape, and like types.
 pub struct Sample {
     pub block: usize,
     /// The operation and its types.
     pub name: String,
-    shape: String,
+    pub shape: String,
 }
 
 pub struct Needs {
@@ -22,10 +27,12 @@ pub struct Needs {
 
 impl Needs {
     pub fn of(model: &Model) -> Self {
-        let mut samples: Vec<Sample> = Vec::new();
+        let (mut samples, mut tried) = (Vec::<Sample>::new(), BTreeSet::new());
         for (block, whole) in model.blocks.iter().enumerate() {
-            let (name, shape) = (name(whole), shape(&whole.op));
-            if !samples.iter().any(|sample| sample.name == name && sample.shape == shape) {
+            let (name, shape, before) = (name(whole), shape(&whole.op), tried.len());
+            tried.extend(uses(whole));
+            let alike = || samples.iter().filter(|sample| sample.shape == shape);
+            if alike().all(|sample| sample.name != name) && (alike().count() < MOST_MIXTURES || tried.len() > before) {
                 samples.push(Sample { block, name, shape });
             }
         }
@@ -71,6 +78,13 @@ fn name(block @ Block { op, .. }: &Block) -> String {
     format!("experts {gate} {up} {down} with{types}")
 }
 
+/// A block's types. Routed experts have kernels of their own for each matrix, so theirs come with its number.
+fn uses(block: &Block) -> impl Iterator<Item = (Option<usize>, u32)> {
+    let routed = if let Op::Moe(moe) = &block.op { Some(moe.routed.tensors()) } else { None };
+    let routed = routed.into_iter().flatten().enumerate().map(|(part, tensor)| (Some(part), tensor.kind as u32));
+    block.dense_matrices().map(|matrix| (None, matrix.kind as u32)).chain(routed)
+}
+
 fn shape(op: &Op) -> String {
     match op {
         Op::Attention(attention) => {
@@ -86,5 +100,23 @@ fn shape(op: &Op) -> String {
         }
         Op::NGrams(ngrams) => format!("{:?}", (ngrams.table.kind, ngrams.key.cols, ngrams.taps, ngrams.dilation())),
         Op::Steer(_) => String::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use redlite_synth::{Mix, Size, Spec};
+
+    use super::*;
+
+    #[test]
+    fn types_that_vary_by_layer_are_all_tried_in_few_blocks() {
+        let size = Size { layers: 24, experts: 2, top_k: 1, ..Size::TINY };
+        let file = Spec { size, mix: Mix::Ista, ..Spec::qwen4exp() }.draft().temp();
+        let model = Model::open(file.path()).unwrap();
+        let samples = Needs::of(&model).samples;
+        let tried: BTreeSet<_> = samples.iter().flat_map(|sample| uses(&model.blocks[sample.block])).collect();
+        assert_eq!(tried, model.blocks.iter().flat_map(uses).collect());
+        assert!(samples.len() <= 10, "{}", samples.len());
     }
 }

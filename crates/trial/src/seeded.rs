@@ -3,7 +3,7 @@
 use std::mem::discriminant;
 
 use redlite_backend::{KvType, PAGE_TOKENS, StateLayout, page_parts};
-use redlite_model::{DeltaNetShape, Model, Op};
+use redlite_model::{Attention, DeltaNetShape, Model, Op};
 use redlite_oracle::{BlockState, Cache, Recent, Recurrent, narrow, widen};
 use redlite_synth::Random;
 
@@ -14,6 +14,8 @@ use crate::transfer;
 const INPUT_SPREAD: f32 = 1.0 / 16.0;
 /// About what unit keys and values build up in a DeltaNet state.
 const STATE_SPREAD: f32 = 0.1;
+/// The dimensions in which an indexer's groups differ.
+const TRAITS: usize = 4;
 
 /// Token ids.
 pub fn tokens(model: &Model, count: usize) -> Vec<u32> {
@@ -38,8 +40,8 @@ pub fn page(model: &Model, blocks: &[usize], page: usize) -> Vec<f32> {
         if let Op::Attention(attention) = &model.blocks[block].op
             && attention.shape.window.is_none()
         {
-            let parts = PARTS.into_iter().zip(page_parts(attention));
-            let parts: Vec<_> = parts.map(|(name, size)| page_part(rank(model, block), name, size, page)).collect();
+            let parts = 0..page_parts(attention).len();
+            let parts: Vec<_> = parts.map(|part| page_part(attention, rank(model, block), part, page)).collect();
             numbers[layout.numbers(block)].copy_from_slice(&parts.concat());
         }
     }
@@ -68,7 +70,7 @@ pub fn block_state(model: &Model, block: usize, position: usize) -> BlockState {
             let (rank, sizes) = (rank(model, block), page_parts(attention));
             let [keys, values, raw_keys, group_keys] = std::array::from_fn(|part| {
                 let Some(&(rows, width)) = sizes.get(part) else { return Vec::new() };
-                let all = (0..).flat_map(|page| page_part(rank, PARTS[part], (rows, width), page));
+                let all = (0..).flat_map(|page| page_part(attention, rank, part, page));
                 all.take(position * rows / PAGE_TOKENS * width).map(f64::from).collect()
             });
             BlockState::Attention(Cache { keys, values, raw_keys, group_keys, pictures: Vec::new() })
@@ -90,8 +92,24 @@ fn rank(model: &Model, block: usize) -> usize {
     model.blocks[..block].iter().filter(|other| discriminant(&other.op) == kind).count()
 }
 
-fn page_part(rank: usize, name: &str, (rows, width): (usize, usize), page: usize) -> Vec<f32> {
-    Random::named(page as u64, &format!("{name} {rank}")).floats(rows * width, 1.0)
+/// Rounding changes which groups an indexer chooses. If their numbers were independent, each such change would move
+/// `√(2 / top_k)` of the result. So there a group is a point on a small sphere, of which its keys and values and the key
+/// that is scored are linear functions. The result then follows the chosen region, and hardly one group at its edge.
+fn page_part(attention: &Attention, rank: usize, part: usize, page: usize) -> Vec<f32> {
+    let ((rows, width), name) = (page_parts(attention)[part], format!("{} {rank}", PARTS[part]));
+    let Some(indexer) = attention.indexer.as_ref().filter(|_| PARTS[part] != "raw keys") else {
+        return Random::named(page as u64, &name).floats(rows * width, 1.0);
+    };
+    let groups = PAGE_TOKENS / indexer.shape.group;
+    let (len, mut random) = (rows * width / groups, Random::named(page as u64, &format!("groups {rank}")));
+    let axes = Random::named(0, &name).floats(len * TRAITS, 1.0);
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+    let group = |_| {
+        let point = random.floats(TRAITS, 1.0);
+        let length = dot(&point, &point).sqrt();
+        axes.chunks(TRAITS).map(move |axis| dot(axis, &point) / length)
+    };
+    (0..groups).flat_map(group).collect()
 }
 
 /// The convolution's history, and the matrices.

@@ -3,8 +3,9 @@
 //! A backend that is loaded from an altered file computes what a faulty kernel would from the true one.
 
 use redlite_backend::Inspect;
+use redlite_gguf::BlockType;
 use redlite_model::Model;
-use redlite_synth::{Draft, Size, Spec};
+use redlite_synth::{Draft, Mix, Size, Spec};
 use redlite_verify::parity::{Check, Report, Stage, Verdict};
 
 use crate::nosy::{Fault, Nosy};
@@ -129,4 +130,19 @@ fn a_dense_ffn_with_swapped_rows_fails_its_stage() {
     swap(&mut faulty, "blk.1.ffn_up.weight", 2, [0, 1]);
     let found = failures(&open(&Spec::qwen3().draft()), load(&open(&faulty), true).as_mut(), false);
     assert_eq!(found, ["ffn: layer 1 ffn", "block: layer 1 attention", "stack: layer 1 attention"]);
+}
+
+#[test]
+fn rounded_arithmetic_does_not_hide_an_indexer_that_chooses_too_many() {
+    let spec = |index_budget| {
+        let size = Size { heads: 8, index_dim: 128, index_budget, context: 8192, ..Size::MICRO };
+        Spec { size, mix: Mix::All(BlockType::Q8_0), ..Spec::qwen4exp() }
+    };
+    let model = open(&spec(2048).draft());
+    for (budget, is_right) in [(2048, true), (2560, false)] {
+        let mut backend = load(&open(&spec(budget).draft()), false);
+        let check = Check { stage: Stage::Mixer, position: 4100, tokens: 9, fast: true, ..Check::default() };
+        let report = check.run(&model, backend.as_mut()).unwrap();
+        assert_eq!(report.failure().is_none(), is_right, "{}", report.worst().norm_rel);
+    }
 }
