@@ -1,4 +1,4 @@
-"""Answers about pictures against transformers, on random checkpoints that llama.cpp's converter makes stock GGUFs of."""
+"""Answers about pictures against transformers, on random checkpoints that go through llama.cpp's converter."""
 
 import base64
 import io

@@ -15,8 +15,8 @@ use redlite_oracle::widen;
 use crate::difference::{SCORE_ROUNDING, Vectors, added, choice, indexer_leeway, rms, rows, shortfall};
 use crate::judge::{Finding, Judge, Result, Stop, sound};
 use crate::needs::{Needs, Sample};
-use crate::seeded;
 use crate::truth::{DISTINCT, Truth};
+use crate::{seeded, tower};
 
 /// Tokens in a step, and how many such steps follow each other. A prompt comes after these. Backends change kernels at
 /// 2, 5, 9 and 17 tokens, and may put off writing a state for four steps. Steps of 8 cover the whole prompt.
@@ -110,6 +110,7 @@ impl Trial<'_> {
             }
         }
         self.replays()?;
+        tower::compare(self.model, self.backend, &mut self.judge)?;
         let mut shapes = BTreeSet::new();
         self.samples.iter().filter(|sample| shapes.insert(&sample.shape)).try_for_each(|sample| self.selection(sample))
     }

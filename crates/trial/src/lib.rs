@@ -10,6 +10,7 @@ mod judge;
 mod needs;
 mod record;
 pub mod seeded;
+mod tower;
 pub mod transfer;
 mod truth;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use redlite_backend::{Options, Plan};
-use redlite_model::{Block, Model, Op};
+use redlite_model::{Block, Model, Op, Tower};
 
 /// Past the steps that a device replays, and past one tile of tokens.
 const LEAST_PROMPT: usize = 70;
@@ -50,7 +50,9 @@ impl Needs {
             Vec::from_iter(hypers),
             model.mtp.as_ref().map(|mtp| mtp.join.kind),
         );
-        format!("{} {:?}\n{blocks}{ends:?} {:?}", model.architecture, model.shape, options.kv_type())
+        let kinds = |tower: &Tower| BTreeSet::from_iter(tower.matrices().map(|matrix| matrix.kind));
+        let tower = model.tower.as_ref().map_or(String::new(), |tower| format!("\n{:?}", (tower.shape, kinds(tower))));
+        format!("{} {:?}\n{blocks}{ends:?} {:?}{tower}", model.architecture, model.shape, options.kv_type())
     }
 
     /// Tokens in the longest step to try.

@@ -2,7 +2,7 @@
 
 use std::mem::discriminant;
 
-use redlite_backend::{KvType, PAGE_TOKENS, StateLayout, page_parts};
+use redlite_backend::{Grid, KvType, PAGE_TOKENS, Picture, StateLayout, page_parts};
 use redlite_model::{Attention, DeltaNetShape, Model, Op};
 use redlite_oracle::{BlockState, Cache, Recent, Recurrent, narrow, widen};
 use redlite_synth::Random;
@@ -117,4 +117,11 @@ fn recurrent(rank: usize, shape: DeltaNetShape, position: usize) -> [Vec<f32>; 2
     let (mut random, size) = (Random::named(rank as u64, "state"), f32::from(position > 0));
     let history = (DeltaNetShape::TAPS - 1) * shape.channels();
     [random.floats(history, size), random.floats(shape.state_len() - history, size * STATE_SPREAD)]
+}
+
+/// A picture of noise.
+pub fn picture(grid: Grid) -> Picture {
+    let mut pixels = vec![0; grid.tokens() * Picture::TOKEN_BYTES];
+    Random::named(0, "picture").fill(&mut pixels);
+    Picture { grid, pixels: pixels.into() }
 }

@@ -1,10 +1,11 @@
 //! Conversations and steps on a bare backend, for the conformance suite and for tests of what is peculiar to a backend.
 
-use redlite_backend::{Backend, Grid, Input, PAGE_TOKENS, PageId, Picture, Result, Span, StateId, Step};
+use redlite_backend::{Backend, Input, PAGE_TOKENS, PageId, Result, Span, StateId, Step};
 use redlite_model::{Model, Preceding};
 use redlite_oracle::widen;
-use redlite_synth::{Draft, Random, TempModel};
+use redlite_synth::{Draft, TempModel};
 use redlite_trial::Difference;
+pub use redlite_trial::seeded::picture as noise;
 
 /// Rows of logits.
 pub type Rows = Vec<Vec<f32>>;
@@ -17,13 +18,6 @@ pub fn written(draft: &Draft) -> crate::Result<TempModel> {
 /// Writes a model and opens it. It outlives its file's name.
 pub fn open(draft: &Draft) -> crate::Result<Model> {
     Ok(Model::open(written(draft)?.path())?)
-}
-
-/// A picture of random pixels.
-pub fn noise(grid: Grid) -> Picture {
-    let mut pixels = vec![0; grid.tokens() * Picture::TOKEN_BYTES];
-    Random::named(0, "picture").fill(&mut pixels);
-    Picture { grid, pixels: pixels.into() }
 }
 
 /// ‖found − truth‖ / ‖truth‖. It is infinite if their lengths differ, or if either has what is not a number.

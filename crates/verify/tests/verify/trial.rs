@@ -9,7 +9,7 @@ use std::{env, fs};
 use redlite_backend::{Device, Error, Inspect, Kernels, Options, Progress, Result};
 use redlite_gguf::BlockType;
 use redlite_model::Model;
-use redlite_synth::{Draft, Mix, Mtp, PerLayer, Size, Spec, TempModel, TensorLayout};
+use redlite_synth::{Draft, Mix, Mtp, PerLayer, Size, Spec, TempModel, TensorLayout, TowerSpec};
 use redlite_trial::Finding;
 
 use crate::nosy::{Fault, Nosy, Trouble};
@@ -223,5 +223,23 @@ fn a_crash_is_remembered_and_an_interruption_is_not() {
         child.args(["--exact", std::thread::current().name().unwrap()]).env(FOLDER, folder.path()).env(variable, "1");
         assert!(!child.current_dir(folder.path()).output().unwrap().status.success());
         assert_eq!(start(folder.path(), &model, "1", &[Set::Sound; 2]), (vec![loaded], Ok(true)), "{variable}");
+    }
+}
+
+#[test]
+fn a_fault_in_the_vision_tower_is_found_and_named() {
+    let model = Model::open(Spec { size: Size::MICRO, ..Spec::qwen35() }.temp().path()).unwrap();
+    let seeing = |spoiled: &str| {
+        let mut draft = TowerSpec::tiny(model.shape.hidden).draft();
+        draft.tensor(spoiled).data.rotate_left(4);
+        model.clone().with_tower(draft.temp().path()).unwrap()
+    };
+    let truth = seeing("mm.2.bias");
+    let finding = |tensor| {
+        redlite_trial::compare(&truth, &mut *crate::load(&seeing(tensor), true), options().kv_type(), false).unwrap()
+    };
+    assert!(matches!(finding("mm.2.bias"), Finding::Agrees { .. }));
+    for (tensor, part) in [("v.position_embd.weight", "patches"), ("v.blk.0.attn_qkv.bias", "first block")] {
+        assert!(matches!(finding(tensor), Finding::Differs(why) if why.contains(part)), "{tensor}");
     }
 }
