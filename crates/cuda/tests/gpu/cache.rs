@@ -102,15 +102,13 @@ fn steps_of_changing_sizes_keep_their_bits_in_a_large_pool() {
 }
 
 #[test]
-fn the_cache_borrows_what_conversations_long_steps_and_pictures_leave_idle() {
+fn the_cache_borrows_what_conversations_and_long_steps_leave_idle() {
     if no_gpu() {
         return;
     }
     let size = Size { hidden: 256, expert_width: 128, experts: 512, top_k: 16, ..Size::MICRO };
-    let (architecture, mix) = (Architecture::Qwen35Moe, Mix::All(BlockType::Q8_0));
-    let file = Spec { architecture, size: Size { layers: 4, ..size }, mix, ..Spec::qwen3next() }.temp();
-    let model =
-        Model::open(file.path()).unwrap().with_tower(TowerSpec::tiny(size.hidden).draft().temp().path()).unwrap();
+    let file = Spec { size: Size { layers: 4, ..size }, mix: Mix::All(BlockType::Q8_0), ..Spec::qwen3next() }.temp();
+    let model = Model::open(file.path()).unwrap();
     let tokens = Random::new(6).tokens(330, model.shape.vocab);
     let answers = |options: &Options| {
         let backend = &mut *load(WHOLE_GPU, &model, options);
@@ -125,9 +123,7 @@ fn the_cache_borrows_what_conversations_long_steps_and_pictures_leave_idle() {
         if options.vram.is_some() {
             while backend.new_page().is_ok() {}
         }
-        let (beside_others, mut reading) = (cached(backend), Reading::new(noise(Grid { rows: 5, columns: 8 })));
-        backend.read_picture(&mut reading, &mut |_| true).unwrap();
-        rows.extend(reading.into_embeddings());
+        let beside_others = cached(backend);
         rows.extend(conversation.feed(backend, &model, &tokens[320..], 2).unwrap());
         assert!(options.vram.is_none_or(|vram| backend.peak_device_bytes() <= vram));
         (rows, [after_prompt, after_answer, beside_others])
@@ -139,6 +135,33 @@ fn the_cache_borrows_what_conversations_long_steps_and_pictures_leave_idle() {
     assert!(found == answers(&options(false)).0);
     let counts = [after_prompt, after_answer, beside_others];
     assert!(after_prompt < after_answer && beside_others < after_answer, "{counts:?}");
+}
+
+#[test]
+fn a_picture_takes_its_room_from_the_cache_and_spoils_no_expert() {
+    if no_gpu() {
+        return;
+    }
+    let size = Size { layers: 4, hidden: 256, expert_width: 128, experts: 512, top_k: 32, ..Size::MICRO };
+    let (architecture, mix) = (Architecture::Qwen35Moe, Mix::All(BlockType::Q8_0));
+    let (file, tower) = (Spec { architecture, size, mix, ..Spec::qwen3next() }.temp(), TowerSpec::tiny(size.hidden));
+    let model = Model::open(file.path()).unwrap().with_tower(tower.draft().temp().path()).unwrap();
+    let tokens = Random::new(6).tokens(24, model.shape.vocab);
+    let answers = |options: &Options| {
+        let backend = &mut *load(WHOLE_GPU, &model, options);
+        let cached = |backend: &mut dyn Backend| backend.cached_experts().unwrap().iter().filter(|&&is| is).count();
+        let mut rows = logits(backend, &model, &tokens, 2).unwrap();
+        let (before, mut reading) = (cached(backend), Reading::new(noise(Grid { rows: 5, columns: 8 })));
+        backend.read_picture(&mut reading, &mut |_| true).unwrap();
+        let evicted = before - cached(backend);
+        rows.extend(reading.into_embeddings().into_iter().chain(logits(backend, &model, &tokens[..8], 2).unwrap()));
+        (rows, evicted)
+    };
+    let within = |vram| Options { vram: Some(vram), ..options(false) };
+    let has_long_steps = |options: &Options| redlite_cuda::plan(&model, options).unwrap().capacity.step_tokens >= 512;
+    let (found, evicted) =
+        answers(&(least(&model, within(1))..).step_by(1 << 20).map(within).find(has_long_steps).unwrap());
+    assert!(evicted > 0 && found == answers(&options(false)).0, "{evicted}");
 }
 
 #[test]
