@@ -1,7 +1,7 @@
 // Times llama.cpp's vision tower on a square picture of noise, as `cargo bench -p redlite-engine --bench pictures` times ours.
 //
 //   c++ bench/mtmd.cpp -I$L/include -I$L/ggml/include -I$L/tools/mtmd -L$B -Wl,-rpath,$B -lmtmd -lllama -lggml -o mtmd
-//   ./mtmd MODEL MMPROJ cpu|gpu THREADS SIDE_IN_TOKENS RUNS
+//   ./mtmd MODEL MMPROJ cpu|gpu THREADS SIDE_IN_TOKENS RUNS flash|plain
 //
 // L is llama.cpp's source and B its build's bin folder.
 #include <chrono>
@@ -14,12 +14,13 @@
 #include "mtmd.h"
 
 int main(int count, char** arguments) {
-    if (count != 7) return fputs("usage: mtmd MODEL MMPROJ cpu|gpu THREADS SIDE_IN_TOKENS RUNS\n", stderr), 2;
+    if (count != 8) return fputs("usage: mtmd MODEL MMPROJ cpu|gpu THREADS SIDE_IN_TOKENS RUNS flash|plain\n", stderr), 2;
     ggml_backend_load_all();
     llama_model* model = llama_model_load_from_file(arguments[1], llama_model_default_params());
     mtmd_context_params settings = mtmd_context_params_default();
     settings.use_gpu = !strcmp(arguments[3], "gpu"), settings.n_threads = atoi(arguments[4]);
-    settings.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED, settings.warmup = false;
+    settings.flash_attn_type = strcmp(arguments[7], "flash") ? LLAMA_FLASH_ATTN_TYPE_DISABLED : LLAMA_FLASH_ATTN_TYPE_ENABLED;
+    settings.warmup = false;
     mtmd_context* tower = model ? mtmd_init_from_file(arguments[2], model, settings) : nullptr;
     if (!tower) return 1;
 
