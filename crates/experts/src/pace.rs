@@ -2,13 +2,15 @@
 //!
 //! On most machines new pages cost little and this limits nothing. In a virtual machine whose host takes free pages
 //! back they can cost several times more than reading their contents from the disk, and a large cache would then start
-//! slower than a small one. So beyond what it gets while reads are under way, the cache spends on new pages what it has
-//! lost in idle waits, and a share of the rest.
+//! slower than a small one. So the cache lets new pages hold it up for as long as it has waited for reads, and a share of
+//! the rest. It takes them first during those waits, when the threads are idle.
 
 use std::time::{Duration, Instant};
 
 /// Seconds that may be spent at the start, and the most that can be saved up. It buys gigabytes of cheap pages.
-const MOST_CREDIT: f64 = 0.25;
+const MOST_CREDIT: f64 = 0.3;
+/// The part of that which is kept for growth during waits.
+const KEPT: f64 = 0.05;
 
 /// What the cache is being filled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +50,10 @@ impl Pace {
     pub fn may_grow(&mut self, now: Instant, filler: Filler) -> bool {
         let passed = now - std::mem::replace(&mut self.asked, now);
         self.credit = (self.credit + filler.share() * passed.as_secs_f64()).min(MOST_CREDIT);
+        self.credit > KEPT
+    }
+
+    pub fn may_grow_while_waiting(&self) -> bool {
         self.credit > 0.0
     }
 
@@ -71,8 +77,10 @@ mod tests {
         pace.grew_for(millis(200));
         assert!(pace.may_grow(start, Filler::Answer));
         pace.grew_for(millis(200));
-        assert!(!pace.may_grow(start + millis(1000), Filler::Answer));
-        pace.waited_for(millis(140));
+        assert!(!pace.may_grow(start + millis(1000), Filler::Answer) && !pace.may_grow_while_waiting());
+        pace.waited_for(millis(100));
+        assert!(!pace.may_grow(start + millis(1000), Filler::Answer) && pace.may_grow_while_waiting());
+        pace.waited_for(millis(40));
         assert!(pace.may_grow(start + millis(1000), Filler::Answer));
 
         pace.grew_for(millis(200));

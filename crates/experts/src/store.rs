@@ -217,6 +217,11 @@ impl Store {
         self.waited.get()
     }
 
+    fn count_wait(&self, time: Duration) {
+        self.pace.borrow_mut().waited_for(time);
+        self.waited.update(|total| total + time);
+    }
+
     /// Whether an expert is here.
     pub fn holds(&self, layer: usize, expert: u32) -> bool {
         self.arenas.cache.find(layer, expert).is_some()
@@ -352,25 +357,27 @@ impl<'a> Fetch<'a> {
     }
 
     /// Until the reads end, [grows](Store::grow) the store for as many more `misses`, a few `pages` at a time. The threads
-    /// would be idle, so it costs nothing.
+    /// would be idle, so only the last few, which may outlast the reads, count against the pace.
     pub fn grow_meanwhile(&self, misses: usize, pages: usize, spread: Spread) {
-        let start = Instant::now();
-        while let lacking = self.store.lacking(self.layer, misses)
+        let (store, start) = (self.store, Instant::now());
+        let (mut hidden, mut all) = (Duration::ZERO, Duration::ZERO);
+        while let lacking = store.lacking(self.layer, misses)
             && lacking.len() >= HUGE_PAGE
+            && store.pace.borrow().may_grow_while_waiting()
             && !self.fillings.iter().all(|filling| filling.ticket.is_done())
         {
-            self.store.provide(self.layer, lacking, pages, spread);
+            store.provide(self.layer, lacking, pages, spread);
+            (hidden, all) = (all, start.elapsed());
         }
-        self.store.waited.update(|total| total + start.elapsed());
+        store.pace.borrow_mut().grew_for(all - hidden);
+        store.count_wait(hidden);
     }
 
     /// Waits for the reads, and commits.
     pub fn wait(self) -> Result<Ready<'a>, Error> {
         let start = Instant::now();
         let leases = self.fillings.into_iter().map(Filling::commit).collect::<Result<_, _>>()?;
-        let waited = start.elapsed();
-        self.store.pace.borrow_mut().waited_for(waited);
-        self.store.waited.update(|total| total + waited);
+        self.store.count_wait(start.elapsed());
         Ok(Ready { store: self.store, layer: self.layer, leases })
     }
 }
