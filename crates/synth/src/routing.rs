@@ -30,8 +30,8 @@ fn router_parts(architecture: Architecture) -> [f32; 3] {
     match architecture {
         // Fitted to the published hits of an LRU cache: 27% in 3.4% of the experts.
         Architecture::GptOss => [0.78, 0.44, 0.48],
-        // Likewise: 67% in an eighth, and 81% in a quarter.
-        Architecture::Qwen4Exp => [0.38, 0.58, 0.48],
+        // Likewise, over 36 layers: 67% in an eighth, and 81% in a quarter. The first few alone hit less.
+        Architecture::Qwen4Exp => [0.38, 0.58, 0.76],
         // Fitted to what is published of Qwen3-Next-80B: those, and the distinct experts after so many tokens.
         _ => [0.78, 0.44, 0.62],
     }
