@@ -1,4 +1,4 @@
-//! The arithmetic of quantized weights with quantized inputs, and their product for one token.
+//! The arithmetic of quantized weights with quantized inputs, and their product for a few tokens.
 
 use super::groups::Group;
 use super::input::Quantized;
@@ -84,34 +84,47 @@ pub(super) fn end_block<S: Simd, C: Class>(sum: F<S>, common: F<S>, block: &[Gro
     sum.mul_add(F::splat(block[0].scale), total)
 }
 
-/// One token, so each strip is used as it is decoded.
-pub(super) fn gemv<S: Simd, Q: Format>(task: &mut Task, input: Quantized) {
+/// Up to `MOST` tokens, which are so few that each strip is best used as it is decoded.
+pub(super) fn gemv<S: Simd, Q: Format, const MOST: usize>(task: &mut Task, input: Quantized) {
     S::enable(
         #[inline(always)]
         || {
             let (cols, panel, short) = (task.weights.cols, task.panel(), Q::Class::SCALING.on::<S>() == Scaling::Short);
             let window = if task.weights.form == Form::Woven { 1 } else { S::LANES };
-            let (groups, mut ahead) = (input.groups(task.tokens[0], 0, cols / STRIP), task.ahead(window));
-            let run = if short { Q::STRIPS } else { LONG_BLOCK };
+            let (count, mut ahead) = (task.tokens.len().clamp(1, MOST), task.ahead(window));
+            let (run, mut groups) = (if short { Q::STRIPS } else { LONG_BLOCK }, [&[][..]; MOST]);
+            for t in 0..count {
+                groups[t] = input.groups(task.tokens[t], 0, cols / STRIP);
+            }
             for row in (0..task.out.cols()).step_by(S::LANES) {
-                let (panel, mut total) = (panel.skip(row), F::splat(0.0));
-                for (i, groups) in groups.chunks_exact(run).enumerate() {
-                    let (mut sum, mut common) = ([[if short { total } else { F::splat(0.0) }]], total);
-                    for (j, groups) in groups.chunks_exact(Q::STRIPS).enumerate() {
+                let (panel, mut totals) = (panel.skip(row), [[[F::splat(0.0)]]; MOST]);
+                let (mut sums, mut common) = (totals, F::splat(1.0));
+                for i in 0..cols / STRIP / run {
+                    for block in i * (run / Q::STRIPS)..(i + 1) * (run / Q::STRIPS) {
                         panel.decode::<S, Q>(
-                            i * (run / Q::STRIPS) + j,
+                            block,
                             &mut ahead,
                             #[inline(always)]
                             |s, strip| {
-                                add_products::<S, Q::Class, 1, 1>([&strip], [&groups[s]], &mut sum);
+                                for t in 0..count {
+                                    // SAFETY: the strip is one of a row's, and the token has a group for each.
+                                    let group = unsafe { groups[t].get_unchecked(block * Q::STRIPS + s) };
+                                    let sum = if short { &mut totals[t] } else { &mut sums[t] };
+                                    add_products::<S, Q::Class, 1, 1>([&strip], [group], sum);
+                                }
                                 common = strip.common;
                             },
                         );
                     }
-                    total = if short { sum[0][0] } else { end_block::<S, Q::Class>(sum[0][0], common, groups, total) };
+                    for t in 0..if short { 0 } else { count } {
+                        let sum = std::mem::replace(&mut sums[t][0][0], F::splat(0.0));
+                        totals[t] = [[end_block::<S, Q::Class>(sum, common, &groups[t][i * run..], totals[t][0][0])]];
+                    }
                 }
                 ahead.turn_at_end();
-                task.write(0, row, &[total]);
+                for t in 0..count {
+                    task.write(t, row, &totals[t][0]);
+                }
             }
         },
     );

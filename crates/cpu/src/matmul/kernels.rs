@@ -17,6 +17,8 @@ use crate::formats::{
 };
 use crate::simd::Simd;
 
+/// Up to this many tokens, writing decoded weights to memory costs more than a tile of them saves.
+const FEW_TOKENS: usize = 4;
 /// From this many tokens on, weights are worth [folding](Folded).
 const FOLDING_TOKENS: usize = 4;
 
@@ -29,10 +31,14 @@ pub(crate) fn decode_row<S: Simd>(kind: BlockType, row: &[u8], into: &mut [f32])
     }
 }
 
+type Gemv = fn(&mut Task, Quantized);
+
 /// The parts of a product that are compiled for one quantized format.
 struct Kernels<S: Simd> {
     widener: Widener<S>,
-    gemv: fn(&mut Task, Quantized),
+    gemv: Gemv,
+    /// For [a few](FEW_TOKENS) tokens, where a strip can stay in registers while they pass.
+    few: Option<Gemv>,
     add_tile: tiles::AddTile<S>,
 }
 
@@ -48,14 +54,16 @@ impl<S: Simd> Kernels<S> {
 
     fn of<Q: Format>() -> Self {
         let widener = Widener { unpack: panel::unpack::<S, Q>, encoding: Encoding::of::<Q>() };
-        Self { widener, gemv: integer::gemv::<S, Q>, add_tile: tiles::add_tile::<S, Q::Class> }
+        let few = if const { S::REGISTERS >= 32 } { Some(integer::gemv::<S, Q, FEW_TOKENS> as Gemv) } else { None };
+        Self { widener, gemv: integer::gemv::<S, Q, 1>, few, add_tile: tiles::add_tile::<S, Q::Class> }
     }
 }
 
 impl Task<'_> {
     #[inline(always)]
     pub fn run<S: Simd>(&mut self) {
-        let Some(Kernels { widener, gemv, add_tile }) = Kernels::<S>::find(self.weights.kind, self.weights.form) else {
+        let Some(Kernels { widener, gemv, few, add_tile }) = Kernels::<S>::find(self.weights.kind, self.weights.form)
+        else {
             return self.run_floats::<S>();
         };
         match self.input.quantized(widener.encoding) {
@@ -64,6 +72,7 @@ impl Task<'_> {
                 || widener.multiply(self),
             ),
             Some(input) if self.tokens.len() == 1 => gemv(self, input),
+            Some(input) if let Some(few) = few.filter(|_| self.tokens.len() <= FEW_TOKENS) => few(self, input),
             Some(input) => S::enable(
                 #[inline(always)]
                 || {
