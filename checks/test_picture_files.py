@@ -30,7 +30,7 @@ def errors(path, least=64, most=256):
     size = {"shortest_edge": least * SIDE**2, "longest_edge": most * SIDE**2}
     processor = Qwen2VLImageProcessorPil(patch_size=SIDE // 2, do_rescale=False, do_normalize=False)
     opened = Image.open(path)
-    theirs = processor(opened if opened.has_transparency_data else load_image(str(path)), size=size)
+    theirs = processor(opened.convert("RGBA") if opened.has_transparency_data else load_image(str(path)), size=size)
     run(example("resize"), least, most, path)
     ours = processor(Image.open(f"{path}.ppm"), do_resize=False)
     assert np.array_equal(ours["image_grid_thw"], theirs["image_grid_thw"])

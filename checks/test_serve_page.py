@@ -477,10 +477,12 @@ def give(page, kind, name, data):
 def test_pictures_are_pasted_or_dropped_and_kept(page, server):
     page.goto(server.url)
     expect(page.get_by_role("button", name="Picture", exact=True)).to_be_visible()
-    attached, small, large = page.locator("#attached img"), png(64, 48), png(2400, 2000)
+    attached, small, large = page.locator("#attached img"), png(64, 48), io.BytesIO()
+    Image.new("L", (2400, 2000)).save(large, "PNG")
+    large.write(bytes(2 << 20))
     give(page, "drop", "notes.txt", b"text")
     expect(page.locator("#notices")).to_contain_text("notes.txt is not a picture")
-    for count, (kind, data) in enumerate([("paste", small), ("paste", small), ("drop", large)], 1):
+    for count, (kind, data) in enumerate([("paste", small), ("paste", small), ("drop", large.getvalue())], 1):
         give(page, kind, "a.png", data)
         expect(attached).to_have_count(count)
     page.get_by_label("Remove this picture").first.click()
@@ -489,7 +491,7 @@ def test_pictures_are_pasted_or_dropped_and_kept(page, server):
     expect(attached).to_have_count(2)
     picture(page, "attached")
 
-    [[first, second, text]] = sent(page, lambda: ask(page, "Hello"))
+    [[first, second, text]] = sent_by(page, lambda: ask(page, "Hello"))
     assert first["image_url"]["url"] == f"data:image/png;base64,{base64.b64encode(small).decode()}"
     assert Image.open(io.BytesIO(base64.b64decode(second["image_url"]["url"].split(",")[1]))).size == (2244, 1870)
     assert text["text"] == "Hello" and attached.count() == 0

@@ -4,10 +4,10 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::Hub;
 use crate::folders::names_in;
 use crate::shelf::{Shelf, Title};
 use crate::variant::{file_name, is_model, quant, stem_and_shards};
+use crate::{Hub, Remote};
 
 const MMPROJ: &str = "mmproj";
 /// The most wanted first. Sixteen bits lose nothing, at half the size of F32.
@@ -36,6 +36,11 @@ impl Hub {
             return beside;
         }
         let mut shelves = self.other_shelves(None);
+        let in_store = || {
+            let mut folders = model.strip_prefix(self.store()).ok()?.iter();
+            Remote::parse(&format!("{}/{}:", folders.next()?.to_str()?, folders.next()?.to_str()?))
+        };
+        shelves.extend(in_store().map(|repository| self.own_shelf(&repository)));
         let holds = |shelf: &Shelf| shelf.files.iter().find(|(_, place)| *place == model).map(|(path, _)| path.clone());
         let Some((at, path)) = shelves.iter().enumerate().find_map(|(at, shelf)| Some((at, holds(shelf)?))) else {
             return Vec::new();
@@ -49,7 +54,7 @@ impl Hub {
             let paths = ranked(&path, shelf.files.keys().map(String::as_str));
             paths.into_iter().map(|path| shelf.files[path].clone()).collect::<Vec<_>>()
         };
-        related.iter().flat_map(found).collect()
+        related.iter().map(found).find(|files| !files.is_empty()).unwrap_or_default()
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! The factors are measured, on the bodies of `checks/test_serve_memory.py`.
 
-use redlite_chat::{Event, Message, Request, ToolCall};
+use redlite_chat::{Event, Input, Message, Request, ToolCall};
 use serde_json::Value;
 
 use crate::failure::Failure;
@@ -99,6 +99,22 @@ fn of_options(request: &Request) -> usize {
 /// Text of this length that is made while a request is prepared: as much as if it had come in the body.
 pub fn to_spell(bytes: usize) -> usize {
     PER_BYTE * bytes
+}
+
+/// The placeholders of so many tokens of pictures, as ids and as text.
+pub fn to_place(tokens: usize) -> usize {
+    32 * tokens
+}
+
+/// The files of a message's pictures.
+pub fn of_files(message: &Message) -> usize {
+    message.pictures.iter().map(|inset| inset.picture.bytes().len()).sum()
+}
+
+/// Those of a request.
+pub fn of_pictures(request: &Request) -> usize {
+    let Input::Conversation(conversation) = &request.input else { return 0 };
+    conversation.messages.iter().map(of_files).sum()
 }
 
 /// Text that is held, and its spelling in JSON.

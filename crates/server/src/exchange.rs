@@ -48,13 +48,14 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
-    /// An API's reading of a body, with the memory that its pictures hold. What only looked like one is charged as text.
-    fn read<A: Api>(&mut self, body: &Field) -> Result<(Vec<Request>, A, Option<Loan>), Failure> {
-        let (requests, writer) = A::read(body, self)?;
-        let (presumed, mut loan) = self.presumed.take().unzip();
-        self.share.grow(cost::to_spell(presumed.unwrap_or(0).saturating_sub(self.pictures.spelled())))?;
-        loan.iter_mut().for_each(|loan| loan.shrink_to(self.pictures.spelled() as u64));
-        Ok((requests, writer, loan))
+    /// An API's reading of a body. What only looked like a picture is now charged as text.
+    fn read<A: Api>(&mut self, body: &Field) -> Result<(Vec<Request>, A), Failure> {
+        let (read, spelled) = (A::read(body, self)?, self.pictures.spelled());
+        let text = self.presumed.as_ref().map_or(0, |(bytes, _)| bytes.saturating_sub(spelled));
+        self.share.grow(cost::to_spell(text) + cost::to_place(self.pictures.tokens()))?;
+        // The parsed body is all that is left of it.
+        self.presumed.iter_mut().for_each(|(bytes, loan)| loan.shrink_to(*bytes as u64));
+        Ok(read)
     }
 }
 
@@ -119,7 +120,7 @@ struct Exchange<A> {
     frames: Frames,
     keep_alive: Duration,
     share: Kept,
-    _pictures: Option<Loan>,
+    _pictures: Loan,
 }
 
 impl<A: Api> Exchange<A> {
@@ -130,7 +131,7 @@ impl<A: Api> Exchange<A> {
             Some(0) => NEVER,
             Some(seconds) => Duration::from_secs(seconds as u64).min(NEVER),
         };
-        let (requests, mut writer, _pictures) = context.read::<A>(body)?;
+        let (requests, mut writer) = context.read::<A>(body)?;
         let chat = &context.model.chat;
         chat.engine().await_health().map_err(redlite_chat::Error::from)?;
         let (prompts, copies) = (chat.prompts(&requests)?, writer.copies());
@@ -141,6 +142,8 @@ impl<A: Api> Exchange<A> {
         }
         let kept = each().map(|(request, prompt)| cost::to_keep(request) + size_of_val(&prompt.tokens[..]));
         let share = context.share.keep(writer.kept_bytes() + copies * kept.sum::<usize>())?;
+        let files = requests.iter().map(cost::of_pictures).sum::<usize>();
+        let _pictures = chat.engine().borrow_ahead(files as u64).map_err(redlite_chat::Error::from)?;
         let answers: Vec<_> = chat.submit_prompts(each(), copies)?.into_iter().enumerate().collect();
         writer.open(&Vec::from_iter(answers.iter().map(|(_, answer)| answer.prompt_tokens())), &mut frames);
         Ok(Self {

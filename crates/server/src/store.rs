@@ -67,9 +67,7 @@ impl Tree {
 }
 
 fn size(message: &Message) -> usize {
-    PER_ENTRY
-        + cost::of_message(message)
-        + message.pictures.iter().map(|inset| inset.picture.bytes().len()).sum::<usize>()
+    PER_ENTRY + cost::of_message(message) + cost::of_files(message)
 }
 
 #[derive(Default)]

@@ -5,7 +5,7 @@ use redlite_synth::{Size, Spec};
 use crate::*;
 
 const TOWER: &str = "mmproj-F16.gguf";
-const IN_FOLDER: &str = "Q8_0/m-Q8_0.gguf";
+const IN_FOLDER: &str = "large/m-Q8_0.gguf";
 
 fn world() -> (World, Vec<u8>) {
     let model = fs::read(Spec { size: Size::MICRO, ..Spec::qwen3next() }.temp().path()).unwrap();
@@ -35,6 +35,15 @@ fn a_model_that_came_without_its_tower_gets_it_from_another_pull() {
     assert!(pull(&world, "Q4_K_M", false).is_empty());
     assert_eq!(pull(&world, "Q4_K_M", true).len(), 1);
     assert_eq!(*world.seen.offers.lock().unwrap(), [model.len() as u64, LEN as u64]);
+}
+
+#[test]
+fn only_a_folder_named_for_the_quantization_lets_the_search_go_up() {
+    let top = tempfile::tempdir().unwrap();
+    fs::write(top.path().join(TOWER), "").unwrap();
+    let found = |folder: &str| redlite_hub::mmproj_beside(&top.path().join(folder).join(SMALL));
+    assert_eq!([found("Q4_K_M"), found("m-Q4_K_M"), found("")], [(); 3].map(|()| vec![top.path().join(TOWER)]));
+    assert!(found("other").is_empty());
 }
 
 #[test]

@@ -36,6 +36,10 @@ impl<'a> Pictures<'a> {
         self.spelled.get()
     }
 
+    pub fn tokens(&self) -> usize {
+        self.tokens.get()
+    }
+
     /// A part's picture or, inside, what is wrong with that one alone.
     pub fn open(&self, part: &Field) -> Result<Result<Picture, String>, Failure> {
         let (url, source) = (part.at("image_url"), part.at("source"));
