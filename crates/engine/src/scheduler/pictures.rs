@@ -77,7 +77,9 @@ impl Scheduler {
         let embeddings = vision.read(backend, go_on)?;
         drop(is_pressed);
         let time = began.elapsed();
-        self.turns.owed_to_tower = if others_wait { self.turns.owed_to_tower - time.as_secs_f64() } else { 0.0 };
+        // A request that has come meanwhile has waited too.
+        let owed = if others_wait { self.turns.owed_to_tower - time.as_secs_f64() } else { -PAUSE.as_secs_f64() };
+        self.turns.owed_to_tower = owed;
         self.stats.busy_time += time;
         embeddings.into_iter().for_each(|embeddings| self.hand_out(vision, key, embeddings));
         Ok(true)
