@@ -1,6 +1,6 @@
 //! Predicts a plan's speed by running a few of the model's layers, with their share of its expert cache.
 //!
-//! That measures the real kernels, disk and routing, in a twelfth of the time and memory on a model of 48 layers.
+//! That measures the real kernels, disk and routing, in a small part of the time and memory.
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
@@ -39,7 +39,7 @@ pub struct Speed {
 }
 
 pub(crate) fn measure(model: &Model, resources: &Resources, plan: &Plan, load_backend: Load) -> Result<Speed> {
-    let sample = sample_of(model);
+    let sample = sample_of(model, is_on_gpu(plan) && streams(model, plan));
     let mut probe = Probe::new(&sample, load_share(model, &sample, resources, plan, load_backend)?)?;
     while probe.backend.warm()? {}
     let (layers, no_layers) = (sample.trunk(), 0..0);
@@ -52,6 +52,9 @@ pub(crate) fn measure(model: &Model, resources: &Resources, plan: &Plan, load_ba
     probe.typical_step(&layers, 0, SETTLING)?;
     let prefill = probe.step(&layers, prompt, 0)?;
     let long_prefill = long_prompt.map(|tokens| probe.step(&layers, tokens, 0)).transpose()?;
+    // One that has taken in thousands of tokens routes more steadily than a short conversation does.
+    probe.backend.free_state(probe.state);
+    probe.state = probe.backend.new_state()?;
     let whole = probe.typical_step(&layers, 1, TIMING)?;
     let head = probe.typical_step(&no_layers, 1, TIMING / 4)?.min(whole);
     let rate = |tokens: usize, time: f64| tokens as f64 / (head + time * scale);
@@ -66,11 +69,19 @@ fn is_on_gpu(plan: &Plan) -> bool {
     plan.backend != "cpu"
 }
 
-/// Layers from all through the model, whose types may differ. An odd stride meets each place in the pattern of mixers.
-fn sample_of(model: &Model) -> Model {
+fn streams(model: &Model, plan: &Plan) -> bool {
+    plan.vram.unwrap_or(plan.host).expert_slots < model.routed_experts()
+}
+
+/// Layers from all through the model, whose types may differ; an odd stride meets each place in the pattern of mixers.
+///
+/// Where `misses` matter more than types it is the first layers, since a layer routes as it should only after those
+/// before it. A deep model then gives twice as many, as nothing hides the first one's misses.
+fn sample_of(model: &Model, misses: bool) -> Model {
     let layers = model.layers();
-    let stride = if layers >= 3 * SAMPLED_LAYERS { (layers / SAMPLED_LAYERS) | 1 } else { 1 };
-    let blocks = (0..layers).step_by(stride).zip(0..SAMPLED_LAYERS).flat_map(|(taken, layer)| {
+    let stride = if layers >= 3 * SAMPLED_LAYERS && !misses { (layers / SAMPLED_LAYERS) | 1 } else { 1 };
+    let count = if layers >= 8 * SAMPLED_LAYERS && misses { 2 * SAMPLED_LAYERS } else { SAMPLED_LAYERS };
+    let blocks = (0..layers).step_by(stride).zip(0..count).flat_map(|(taken, layer)| {
         model.blocks[model.blocks_of(taken)].iter().map(move |block| Block { layer, ..block.clone() })
     });
     Model { blocks: blocks.collect(), mtp: None, ..model.clone() }
@@ -84,10 +95,9 @@ fn load_share(
     load_backend: Load,
 ) -> Result<Box<dyn Backend>> {
     let memory = plan.vram.unwrap_or(plan.host);
-    let streams = memory.expert_slots < model.routed_experts();
     let state = if resources.cache.is_some() { 0 } else { plan.capacity.state_bytes as u64 };
     let share = sample.routed_expert_bytes() as f64 / model.routed_expert_bytes().max(1) as f64;
-    let cache = streams.then_some((memory.experts.saturating_sub(state) as f64 * share) as u64);
+    let cache = streams(model, plan).then_some((memory.experts.saturating_sub(state) as f64 * share) as u64);
     // Behind a card the host has its share of a cache too.
     let has_host_cache = plan.vram.is_some() && (1..model.routed_experts()).contains(&plan.host.expert_slots);
     let spared = (plan.host.experts as f64 * (1.0 - share)) as u64;
