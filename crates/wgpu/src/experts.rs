@@ -229,8 +229,15 @@ impl Experts {
 
     /// Keeps the disk and the link busy, and the CPU's threads awake.
     pub fn pump(&mut self, gpu: &mut Gpu) -> Result<()> {
+        self.pump_host(gpu).and_then(|()| self.pump_link(gpu))
+    }
+
+    pub fn pump_host(&mut self, gpu: &mut Gpu) -> Result<()> {
         self.splitter.iter_mut().filter(|_| self.is_split).for_each(|splitter| splitter.offload.rouse());
-        self.supply.pump(gpu)?;
+        self.supply.pump(gpu)
+    }
+
+    pub fn pump_link(&mut self, gpu: &mut Gpu) -> Result<()> {
         self.card.iter_mut().try_for_each(|card| card.pump(gpu, &mut self.supply.tier))
     }
 

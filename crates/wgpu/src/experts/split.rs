@@ -96,24 +96,27 @@ impl Experts {
 
     /// Gives the kernels of a short step what they may be waiting for in a block, once the host has its misses. Its
     /// tokens have `chosen` some experts, and have so many floats of input.
-    pub fn answer(&mut self, moe: usize, chosen: &[u32], misses: &[u32], floats: usize) -> Result<()> {
-        let (Some(card), far) = (&mut self.card, &self.supply.tier) else { return Ok(()) };
+    ///
+    /// False if they will probably wait for more.
+    pub fn answer(&mut self, moe: usize, chosen: &[u32], misses: &[u32], floats: usize) -> Result<bool> {
+        let is_shared = self.share(moe).is_some_and(|share| share.of(misses.len(), 0) > 0);
+        let (Some(card), far) = (&mut self.card, &self.supply.tier) else { return Ok(true) };
         if misses.is_empty() || card.mailbox.has_answered(moe, Answer::Result) {
-            return Ok(());
+            return Ok(true);
         }
         if !card.mailbox.has_answered(moe, Answer::Places) {
             if !misses.iter().all(|&expert| far.has(moe, expert)) {
-                return Ok(());
+                return Ok(false);
             }
             let places = Vec::from_iter(chosen.iter().flat_map(|&expert| far.entry(moe, expert)));
             card.mailbox.answer(moe, Answer::Places, Some(&places));
         }
-        let Some(splitter) = self.splitter.as_mut().filter(|_| self.is_split) else { return Ok(()) };
-        let Some(handover) = card.mailbox.handover(moe, chosen.len(), floats) else { return Ok(()) };
+        let Some(splitter) = self.splitter.as_mut().filter(|_| self.is_split) else { return Ok(true) };
+        let Some(handover) = card.mailbox.handover(moe, chosen.len(), floats) else { return Ok(!is_shared) };
         let (own, mut output) = (handover.distinct(), vec![0.0; floats]);
         splitter.compute(far, moe, &handover, &mut output)?;
         card.mailbox.answer(moe, Answer::Result, Some(bytemuck::cast_slice(&output)));
         card.note_split(moe, &own, misses.len() - own.len());
-        Ok(())
+        Ok(true)
     }
 }

@@ -46,6 +46,8 @@ pub struct Ahead {
     routing: Routing,
     /// Whether that one will probably halt.
     is_lacking: bool,
+    /// Gates after which the ferry has had its turn.
+    ferried: usize,
 }
 
 impl Ahead {
@@ -70,7 +72,7 @@ impl Runner {
         };
         let (unsent, (under_way, sent, seen, routing, is_lacking)) =
             (Parts::new(&program, stride, showing), Default::default());
-        let mut ahead = Ahead { program, tokens, unsent, under_way, sent, seen, routing, is_lacking };
+        let mut ahead = Ahead { program, tokens, unsent, under_way, sent, seen, routing, is_lacking, ferried: 0 };
         self.experts.restart(None);
         self.experts.supply.pump(&mut self.gpu)?;
         if let Some(card) = self.experts.card.as_mut().filter(|_| ahead.posts()) {
@@ -146,10 +148,13 @@ impl Runner {
             while let Some(routing) = self.posted_routing(ahead) {
                 self.see(ahead, &routing);
             }
-            self.experts.pump(&mut self.gpu)?;
-            if let Some(gate) = ahead.program.gates[..ahead.seen].last().filter(|gate| gate.posts) {
-                let Routing { chosen, needed, .. } = &ahead.routing;
-                self.experts.answer(gate.moe, chosen, needed, ahead.tokens * self.hidden)?;
+            self.experts.pump_host(&mut self.gpu)?;
+            let posting = ahead.program.gates[..ahead.seen].last().filter(|gate| gate.posts);
+            let Routing { chosen, needed, .. } = &ahead.routing;
+            let answer = |gate: &Gate| self.experts.answer(gate.moe, chosen, needed, ahead.tokens * self.hidden);
+            // Starting a copy takes long, so it is done once a block, when no kernel is about to wait for the host.
+            if posting.map_or(Ok(true), answer)? && std::mem::replace(&mut ahead.ferried, ahead.seen) < ahead.seen {
+                self.experts.pump_link(&mut self.gpu)?;
             }
             if !ahead.posts() && !self.experts.supply.is_busy() {
                 return self.gpu.wait_for(Some(submission.clone()));
