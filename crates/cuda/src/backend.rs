@@ -331,6 +331,11 @@ impl Backend for Cuda {
         self.see(reading, go_on)
     }
 
+    fn warm(&mut self) -> Result<bool> {
+        self.gpu.wait()?;
+        self.cache_supply().map_or(Ok(false), Supply::warm)
+    }
+
     fn held(&self) -> Held {
         self.host_memory()
     }

@@ -11,8 +11,8 @@ use bytemuck::{Pod, Zeroable};
 pub const MOST_SPLIT_TOKENS: usize = 256;
 const CLASSES: usize = MOST_SPLIT_TOKENS.ilog2() as usize + 1;
 
-/// What every mixture of a split step costs the GPU, even one without a miss.
-const READINESS: f64 = 3e-6;
+/// What every mixture of a split step costs the GPU, even one without a miss, and the uploads that follow.
+const READINESS: f64 = 5e-6;
 /// The CPU's times are means over so many calls, and gains over so many mixtures.
 const CALLS_IN_MEAN: u32 = 16;
 const MIXTURES_IN_MEAN: u32 = 256;

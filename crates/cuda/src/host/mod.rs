@@ -175,9 +175,8 @@ impl Supply {
     /// Starts a step while the device is idle, and says whether it is split. Uploads go on only into one that is,
     /// and that has no overflow area.
     pub fn begin(&mut self, step: &StepLayout, overflows: bool) -> Result<bool> {
+        self.pin(false)?;
         let (Courier { link, pins, offload, .. }, store) = (&mut self.courier, self.tier.store());
-        // SAFETY: the store is dropped after the pins, has no valve, and shrinks only in `fit` and `forget`.
-        unsafe { pins.follow(store, || link.finish_uploads().map(|()| link.mailbox.clear_directory())) }?;
         self.steps += 1;
         self.is_split = offload.as_mut().zip(self.rates).is_some_and(|(offload, Rates { link, staging })| {
             offload.set_link(1.0 / (1.0 / link + (1.0 - pins.share(store)) / staging));
@@ -187,6 +186,18 @@ impl Supply {
             link.finish_uploads()?;
         }
         self.write_shares().map(|()| self.is_split)
+    }
+
+    /// Pins a few more of the cache's empty slots, which spares a later read their page faults and a second copy.
+    /// False when nothing is left to do. The device must be idle.
+    pub fn warm(&mut self) -> Result<bool> {
+        if self.pinned_layers() > 0 { Ok(false) } else { self.pin(true) }
+    }
+
+    fn pin(&mut self, is_idle: bool) -> Result<bool> {
+        let (Courier { link, pins, .. }, store) = (&mut self.courier, self.tier.store());
+        // SAFETY: the store is dropped after the pins, has no valve, and shrinks only in `fit` and `forget`.
+        unsafe { pins.follow(store, is_idle, || link.finish_uploads().map(|()| link.mailbox.clear_directory())) }
     }
 
     fn write_shares(&self) -> Result<()> {

@@ -32,15 +32,24 @@ impl Pins {
         Self { gpu: gpu.clone(), pools: store.pools().map(|_| Vec::new()).collect(), can_grow }
     }
 
-    /// Pins all slots that are in use and a few more, as far as the driver will. `settle` waits for all
-    /// that reads them.
+    /// Pins all slots that are in use and a few more, as far as the driver will. If `is_idle` it also pins some of
+    /// the others, and says whether it did. `settle` waits for all that reads them.
     ///
     /// # Safety
     /// The store must outlive the pins, have no valve, and give back no slot before [`Pins::keep`] has let it go.
-    pub unsafe fn follow(&mut self, store: &Store, mut settle: impl FnMut() -> Result<()>) -> Result<()> {
+    pub unsafe fn follow(
+        &mut self,
+        store: &Store,
+        is_idle: bool,
+        mut settle: impl FnMut() -> Result<()>,
+    ) -> Result<bool> {
+        let mut has_grown = false;
         for (number, (pool, chunks)) in store.pools().zip(&mut self.pools).enumerate() {
             let step = CHUNK_BYTES.div_ceil(pool.slot_bytes);
-            while self.can_grow && pool.filled > 0 && slots_of(chunks) < pool.slots.min(pool.filled + step / 2 + 1) {
+            let used = if pool.filled > 0 { pool.filled + step / 2 + 1 } else { 0 };
+            let wanted = pool.slots.min(used.max(slots_of(chunks) + usize::from(is_idle)));
+            while self.can_grow && slots_of(chunks) < wanted {
+                has_grown = true;
                 let (first, end) = (slots_of(chunks), pool.slots.min(slots_of(chunks) + step));
                 let start = pool.start.wrapping_add(first * pool.slot_bytes);
                 // SAFETY: these are slots of the store, which the caller keeps.
@@ -58,7 +67,7 @@ impl Pins {
                 store.count_as_held(number, slots_of(chunks));
             }
         }
-        Ok(())
+        Ok(has_grown)
     }
 
     /// Lets go of all but the first so many slots of each pool.

@@ -228,6 +228,23 @@ fn the_host_is_called_only_for_what_its_cache_lacks() {
 }
 
 #[test]
+fn idle_time_pins_the_host_s_cache_and_reads_nothing() {
+    if no_gpu() {
+        return;
+    }
+    let (_file, model) = model(Size::MICRO);
+    let expected = logits(&mut *load(WHOLE_GPU, &model, &options(false)), &model, &[1, 2], 1).unwrap();
+    for (index, (gpu, options)) in backings(&model, with_slots(&model, TOP_K)).into_iter().enumerate() {
+        let mut backend = load(gpu, &model, &options);
+        let before = backend.held().experts;
+        while backend.warm().unwrap() {}
+        assert_eq!((backend.held().experts > before, backend.expert_stats().bytes_read), (matches!(index, 1 | 2), 0));
+        assert!(backend.held().total() <= options.memory);
+        assert_eq!(logits(&mut *backend, &model, &[1, 2], 1).unwrap(), expected);
+    }
+}
+
+#[test]
 fn a_failed_read_ends_a_replayed_step_at_once() {
     if no_gpu() {
         return;
