@@ -110,6 +110,10 @@ fn sigmoid4(x: vec4<f32>) -> vec4<f32> {
     return vec4(sigmoid(x.x), sigmoid(x.y), sigmoid(x.z), sigmoid(x.w));
 }
 
+fn silu4(x: vec4<f32>) -> vec4<f32> {
+    return x * sigmoid4(x);
+}
+
 fn silu(x: f32) -> f32 {
     return x * sigmoid(x);
 }

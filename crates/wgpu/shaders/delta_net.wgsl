@@ -1,36 +1,75 @@
-// Gated DeltaNet, for consecutive tokens of one conversation.
+// Gated DeltaNet. One dispatch takes consecutive tokens of one conversation, or a few tokens of each of several.
 //
 // A token's projections are its channels, z, and then beta and alpha for each value head. `at` holds the weights of
 // the convolution, the decay's bias and rate, and the norm.
+//
+// The host declares the states that are bound, and `@states STATEMENT` runs with STATE as the one numbered `state`.
 
 const KEY_WIDTH = KEY_HEADS * DIM;
 const VALUE_WIDTH = VALUE_HEADS * DIM;
 const CHANNELS = 2u * KEY_WIDTH + VALUE_WIDTH;
-const STRIDE = CHANNELS + VALUE_WIDTH + 2u * VALUE_HEADS;
+// Workgroups that read one head of queries and keys.
+const READERS = VALUE_HEADS / KEY_HEADS * DIM / 32u;
 
-// Input `index` of a channel, where 0 to 2 are the history and 3 is the first token.
-fn channel_input(index: u32, channel: u32) -> f32 {
-    if index < 3u {
-        return bitcast<f32>(memory[args.place + index * CHANNELS + channel]);
-    }
-    return floats[PROJECTED + (args.first + index - 3u) * STRIDE + channel];
+// The ints. At READ_COUNTS they have, for each state and key head, how many of those have read the convolution's history.
+@group(2) @binding(0) var<storage, read_write> counts: array<atomic<u32>>;
+
+// Tokens of the step, and the state that they continue.
+struct Run {
+    state: u32,
+    first: u32,
+    count: u32,
 }
 
-// A workgroup for each head of queries, keys or values, and each token.
-@compute @workgroup_size(DIM)
-fn convolve(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    if halted() {
-        return;
+// The last three inputs of four channels, oldest first.
+fn load_history(state: u32, channel: u32) -> mat3x4<f32> {
+    var history: mat3x4<f32>;
+    @states @each 12 history[$ / 4u][$ % 4u] = STATE[args.place + $ / 4u * CHANNELS + channel + $ % 4u];
+    return history;
+}
+
+fn store_history(state: u32, channel: u32, history: mat3x4<f32>) {
+    var rows = history;
+    @states @each 12 STATE[args.place + $ / 4u * CHANNELS + channel + $ % 4u] = rows[$ / 4u][$ % 4u];
+}
+
+fn channel_inputs(token: u32, channel: u32) -> vec4<f32> {
+    return floats4(PROJECTED + token * STRIDE + channel);
+}
+
+// What the history is after so many tokens of a run.
+fn history_after(run: Run, tokens: u32, channel: u32) -> mat3x4<f32> {
+    var history: mat3x4<f32>;
+    if tokens < 3u {
+        history = load_history(run.state, channel);
     }
-    let channel = id.x * DIM + thread;
-    var sum = 0.0;
-    let taps = bitcast<vec4<f32>>(dense_quads[args.at.x / 16u + channel]);
-    @each 4 sum += taps[$] * channel_input(id.y + $, channel);
-    var value = silu(sum);
-    if id.x < 2u * KEY_HEADS {
-        value *= inverseSqrt(workgroup_sum(thread, DIM, value * value) + EPSILON);
+    @each 3 as i {
+        let inputs = channel_inputs(run.first + max(tokens + i, 3u) - 3u, channel);
+        if tokens + i >= 3u {
+            history = mat3x4(history[1], history[2], inputs);
+        }
     }
-    floats[CONVOLVED + (args.first + id.y) * CHANNELS + channel] = value;
+    return history;
+}
+
+fn convolved(run: Run, token: u32, channel: u32) -> vec4<f32> {
+    let history = history_after(run, token, channel);
+    let inputs = channel_inputs(run.first + token, channel);
+    var sums: vec4<f32>;
+    @each 4 as i {
+        let taps = dense_floats4(args.at.x, (channel + i) * 4u);
+        sums[i] = fma(taps.w, inputs[i], fma(taps.z, history[2][i], fma(taps.y, history[1][i], taps.x * history[0][i])));
+    }
+    return silu4(sums);
+}
+
+// A thread for four channels of each token.
+@compute @workgroup_size(64)
+fn convolve(@builtin(global_invocation_id) id: vec3<u32>) {
+    if !halted() && id.x < CHANNELS / 4u {
+        let at = CONVOLVED + (args.first + id.y) * CHANNELS;
+        float_quads[at / 4u + id.x] = convolved(Run(0u, args.first, args.count), id.y, id.x * 4u);
+    }
 }
 
 // A GPU's logarithm is too coarse near 1, so small values take a series.
@@ -40,110 +79,218 @@ fn softplus(x: f32) -> f32 {
     return max(x, 0.0) + select(log(1.0 + e), series, e < 0.08);
 }
 
-// These hold BATCH tokens.
+// These hold BATCH tokens. Queries and keys are yet to be normed.
 var<workgroup> queries: array<vec4<f32>, BATCH * DIM / 4u>;
 var<workgroup> keys: array<vec4<f32>, BATCH * DIM / 4u>;
 var<workgroup> values: array<vec4<f32>, BATCH * 8u>;
-// Decay and beta.
-var<workgroup> gates: array<vec2<f32>, DIM>;
-// Each thread's share of Sᵀk, Sᵀq and k·q, for even and for odd tokens.
-var<workgroup> shares: array<vec4<f32>, 2u * DIM>;
+var<workgroup> outputs: array<f32, BATCH * 32u>;
+// Decay, beta, and the factors of the key's and the query's norms.
+var<workgroup> gates: array<vec4<f32>, BATCH>;
+// k·q, once both are normed.
+var<workgroup> overlaps: array<f32, BATCH>;
+// Each thread's share of k·k, q·q and k·q.
+var<workgroup> squares: array<vec3<f32>, DIM>;
+// Each thread's share of Sᵀk and Sᵀq, for even and for odd tokens.
+var<workgroup> shares: array<vec2<f32>, 2u * DIM>;
+var<workgroup> earlier_readers: u32;
 
-fn stage(head: u32, columns: u32, thread: u32, first: u32, count: u32) {
-    let key_head = select(head / (VALUE_HEADS / KEY_HEADS), head % KEY_HEADS, HEADS_TILED);
-    // All is loaded before anything is stored, so that the thread waits once.
-    var loaded: array<mat2x4<f32>, BATCH / 4u>;
+// What a thread has loaded of a batch.
+var<private> loaded: array<mat2x4<f32>, BATCH / 4u>;
+var<private> loaded_values: array<vec4<f32>, (BATCH * 8u + DIM - 1u) / DIM>;
+var<private> loaded_z: array<vec4<f32>, (BATCH * 8u + DIM - 1u) / DIM>;
+var<private> loaded_gates: vec2<f32>;
+// 32 rows of one column of a value head's matrix.
+var<private> s: array<vec4<f32>, 8>;
+
+fn key_head_of(head: u32) -> u32 {
+    return select(head / (VALUE_HEADS / KEY_HEADS), head % KEY_HEADS, HEADS_TILED);
+}
+
+fn channels_of(run: Run, token: u32, channel: u32) -> vec4<f32> {
+    if IS_BRIEF {
+        return convolved(run, token, channel);
+    }
+    return floats4(CONVOLVED + (run.first + token) * CHANNELS + channel);
+}
+
+// `columns` is the first of the workgroup's, among those of all heads.
+fn load_batch(run: Run, done: u32, columns: u32, thread: u32) {
+    let head = columns / DIM;
     @each BATCH/4 as round {
-        let i = thread + round * DIM;
-        let at = CONVOLVED + (first + min(i * 4u / DIM, count - 1u)) * CHANNELS + key_head * DIM + i * 4u % DIM;
-        loaded[round] = mat2x4(floats4(at), floats4(at + KEY_WIDTH));
+        let i = (thread + round * DIM) * 4u;
+        let channel = key_head_of(head) * DIM + i % DIM;
+        if done + i / DIM < run.count {
+            let token = done + i / DIM;
+            loaded[round] = mat2x4(channels_of(run, token, channel), channels_of(run, token, KEY_WIDTH + channel));
+        }
     }
-    var inputs: array<vec4<f32>, (BATCH * 8u + DIM - 1u) / DIM>;
     @each BATCH*8/DIM as round {
-        let i = thread + round * DIM;
-        inputs[round] = floats4(CONVOLVED + (first + min(i / 8u, count - 1u)) * CHANNELS + 2u * KEY_WIDTH
-            + head * DIM + columns + i % 8u * 4u);
+        // From the last thread down, since the first are the busiest in a short run.
+        let i = (round + 1u) * DIM - 1u - thread;
+        if i < BATCH * 8u && done + i / 8u < run.count {
+            let column = columns + i % 8u * 4u;
+            loaded_values[round] = channels_of(run, done + i / 8u, 2u * KEY_WIDTH + column);
+            loaded_z[round] = channel_inputs(run.first + done + i / 8u, CHANNELS + column);
+        }
     }
-    let at = PROJECTED + (first + min(thread, count - 1u)) * STRIDE + CHANNELS + VALUE_WIDTH + head;
-    let rate = softplus(floats[at + VALUE_HEADS] + dense_float(args.at.y, head)) * dense_float(args.at.z, head);
-    gates[thread] = vec2(exp(rate), sigmoid(floats[at]));
+    let at = PROJECTED + (run.first + min(done + thread % BATCH, run.count - 1u)) * STRIDE + CHANNELS + VALUE_WIDTH + head;
+    loaded_gates = vec2(floats[at], floats[at + VALUE_HEADS]);
+}
+
+// `decay` has the head's bias and rate.
+fn stage_batch(decay: vec2<f32>, thread: u32) {
     @each BATCH/4 { queries[thread + $ * DIM] = loaded[$][0]; keys[thread + $ * DIM] = loaded[$][1]; }
-    @each BATCH*8/DIM if thread + $ * DIM < BATCH * 8u { values[thread + $ * DIM] = inputs[$]; }
+    @each BATCH*8/DIM as round {
+        let i = (round + 1u) * DIM - 1u - thread;
+        if i < BATCH * 8u {
+            values[i] = loaded_values[round];
+        }
+    }
+    workgroupBarrier();
+    const SHARERS = DIM / BATCH;
+    var sums = vec3(0.0);
+    @each BATCH/4 as n {
+        let at = thread / SHARERS * (DIM / 4u) + n * SHARERS + thread % SHARERS;
+        sums += vec3(dot(keys[at], keys[at]), dot(queries[at], queries[at]), dot(keys[at], queries[at]));
+    }
+    squares[thread] = sums;
+    workgroupBarrier();
+    if thread < BATCH {
+        sums = vec3(0.0);
+        @each DIM/BATCH sums += squares[thread * SHARERS + $];
+        let factors = inverseSqrt(sums.xy + EPSILON);
+        gates[thread] = vec4(exp(softplus(loaded_gates.y + decay.x) * decay.y), sigmoid(loaded_gates.x), factors);
+        overlaps[thread] = sums.z * factors.x * factors.y;
+    }
+    workgroupBarrier();
 }
 
-fn load_rows(at: u32) -> vec4<f32> {
-    return bitcast<vec4<f32>>(vec4(memory[at], memory[at + DIM], memory[at + 2u * DIM], memory[at + 3u * DIM]));
+// The output comes from the old state, so that a token needs one barrier: o = αSᵀq + (k·q)δ.
+fn advance(token: u32, thread: u32) {
+    let at = token * DIM / 4u + thread / 32u * 8u;
+    var k: array<vec4<f32>, 8>;
+    var recalled = vec4(0.0);
+    var answered = vec4(0.0);
+    @each 8 as n {
+        k[n] = keys[at + n];
+        recalled = fma(s[n], k[n], recalled);
+        answered = fma(s[n], queries[at + n], answered);
+    }
+    let side = token % 2u * DIM;
+    let gate = gates[token];
+    let value = values[token * 8u + thread % 32u / 4u][thread % 4u];
+    shares[side + thread] = vec2(sum4(recalled), sum4(answered));
+    @each 8 s[$] *= gate.x;
+    workgroupBarrier();
+    var sums = vec2(0.0);
+    @each DIM/32 sums += shares[side + 32u * $ + thread % 32u];
+    sums *= gate.x * gate.zw;
+    let delta = gate.y * (value - sums.x);
+    @each 8 s[$] = fma(k[$], vec4(delta * gate.z), s[$]);
+    if thread < 32u {
+        outputs[token * 32u + thread] = (sums.y + overlaps[token] * delta) * inverseSqrt(f32(DIM));
+    }
 }
 
-fn store_rows(at: u32, rows: vec4<f32>) {
-    @each 4 memory[at + $ * DIM] = bitcast<u32>(rows[$]);
+fn outputs4(i: u32) -> vec4<f32> {
+    return vec4(outputs[i * 4u], outputs[i * 4u + 1u], outputs[i * 4u + 2u], outputs[i * 4u + 3u]);
 }
 
-// A workgroup for 32 columns of each value head's matrix. A thread keeps 32 rows of one column in registers for all
-// the tokens. The output comes from the old state, so that a token needs one barrier: o = αSᵀq + (k·q)δ.
+fn store_matrix(state: u32, at: u32) {
+    @states @each 32 STATE[at + $ * DIM] = s[$ / 4u][$ % 4u];
+}
+
+// Leaves in a state the history that so many tokens of a run make. A head's keys and queries are left by the last of
+// its readers.
+fn leave_history(state: u32, run: Run, tokens: u32, columns: u32, thread: u32) {
+    let count = 8u + select(0u, DIM / 2u, earlier_readers == READERS - 1u);
+    if thread < count {
+        let i = (thread - 8u) * 4u;
+        let of_keys = i / DIM * KEY_WIDTH + key_head_of(columns / DIM) * DIM + i % DIM;
+        let channel = select(of_keys, 2u * KEY_WIDTH + columns + thread * 4u, thread < 8u);
+        store_history(state, channel, history_after(run, tokens, channel));
+    }
+}
+
+// Field `i` of those of four bits in a word.
+fn nibble(word: u32, i: u32) -> u32 {
+    return (word >> (4u * i)) & 15u;
+}
+
+// A workgroup for each 32 columns of the value heads' matrices, and each run. It leaves the outputs gated and times
+// the norm's weights, and the sum of their squares before that. The product that follows ends the norm.
+//
+// Runs that are brief have BATCH tokens in all at most, and convolve for themselves. Then `more.x` has the length of
+// each, and `more.y` for each token the state that is to be a snapshot after it, or 0.
 @compute @workgroup_size(DIM)
 fn recur(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
     if halted() {
         return;
     }
-    let head = id.y;
-    let column = id.x * 32u + thread % 32u;
-    let band = thread / 32u;
-    let matrix = args.place + 3u * CHANNELS + (head * DIM + band * 32u) * DIM + column;
-    var s: array<vec4<f32>, 8>;
-    @each 8 s[$] = load_rows(matrix + $ * 4u * DIM);
+    var run = Run(0u, args.first, args.count);
+    if IS_BRIEF {
+        run = Run(id.y, args.first, nibble(args.more.x, id.y));
+        @each 7 run.first += select(0u, nibble(args.more.x, $), $ < id.y);
+    }
+    let state = run.state;
+    let columns = id.x * 32u;
+    let head = columns / DIM;
+    let matrix = args.place + 3u * CHANNELS + (head * DIM + thread / 32u * 32u) * DIM + columns % DIM + thread % 32u;
+    @states @each 32 s[$ / 4u][$ % 4u] = STATE[matrix + $ * DIM];
+    let read_count = READ_COUNTS + state * KEY_HEADS + key_head_of(head);
+    let decay = vec2(dense_float(args.at.y, head), dense_float(args.at.z, head));
+    let weights = dense_floats4(args.at.w, columns % DIM + (7u - thread % 8u) * 4u);
+    load_batch(run, 0u, columns, thread);
 
-    for (var done = 0u; done < args.count; done += BATCH) {
-        let count = min(BATCH, args.count - done);
-        workgroupBarrier();
-        stage(head, id.x * 32u, thread, args.first + done, count);
-        workgroupBarrier();
-        for (var t = 0u; t < count; t++) {
-            let at = t * DIM / 4u + band * 8u;
-            var recalled = vec4(0.0);
-            var answered = vec4(0.0);
-            var overlap = vec4(0.0);
-            @each 8 as n {
-                let k = keys[at + n];
-                let q = queries[at + n];
-                recalled += s[n] * k;
-                answered += s[n] * q;
-                overlap += k * q;
-            }
-            let side = t % 2u * DIM;
-            shares[side + thread] = vec4(sum4(recalled), sum4(answered), sum4(overlap), 0.0);
-            workgroupBarrier();
-            var sums = vec4(0.0);
-            @each DIM/32 sums += shares[side + 32u * $ + thread % 32u];
-            let decay = gates[t].x;
-            let delta = gates[t].y * (values[t * 8u + thread % 32u / 4u][thread % 4u] - decay * sums.x);
-            @each 8 s[$] = s[$] * decay + keys[at + $] * delta;
-            if band == 0u {
-                let output = (decay * sums.y + sums.z * delta) * inverseSqrt(f32(DIM));
-                floats[MIXED + (args.first + done + t) * VALUE_WIDTH + head * DIM + column] = output;
+    for (var done = 0u; done < run.count; done += BATCH) {
+        let count = min(BATCH, run.count - done);
+        stage_batch(decay, thread);
+        var z = loaded_z;
+        var earlier = 0u;
+        if done == 0u && thread == 0u {
+            earlier = atomicAdd(&counts[read_count], 1u);
+        }
+        if !IS_BRIEF {
+            load_batch(run, done + BATCH, columns, thread);
+        }
+        for (var token = 0u; token < count; token++) {
+            advance(token, thread);
+            if IS_BRIEF && nibble(args.more.y, run.first - args.first + token) != 0u {
+                store_matrix(nibble(args.more.y, run.first - args.first + token), matrix);
             }
         }
+        if done + BATCH >= run.count {
+            store_matrix(state, matrix);
+        }
+        if done == 0u && thread == 0u {
+            earlier_readers = earlier;
+            if earlier == READERS - 1u {
+                atomicStore(&counts[read_count], 0u);
+            }
+        }
+        workgroupBarrier();
+        @each BATCH*8/DIM as round {
+            let i = (round + 1u) * DIM - 1u - thread;
+            if i < count * 8u {
+                let at = MIXED + (run.first + done + i / 8u) * VALUE_WIDTH + columns;
+                float_quads[at / 4u + i % 8u] = outputs4(i) * weights * OUTPUT_GATE(z[round]);
+            }
+        }
+        if thread < count {
+            var sums = vec4(0.0);
+            @each 8 sums += outputs4(thread * 8u + $) * outputs4(thread * 8u + $);
+            floats[HEAD_SQUARES + (run.first + done + thread) * (VALUE_WIDTH / 32u) + id.x] = sum4(sums);
+        }
     }
-    @each 8 store_rows(matrix + $ * 4u * DIM, s[$]);
 
-    // The convolution is over, so its history can move on.
-    for (var channel = (head * DIM / 32u + id.x) * DIM + thread; channel < CHANNELS;
-         channel += VALUE_WIDTH * DIM / 32u) {
-        var last: vec3<f32>;
-        @each 3 last[$] = channel_input(args.count + $, channel);
-        @each 3 memory[args.place + $ * CHANNELS + channel] = bitcast<u32>(last[$]);
+    // The run's own state is the last, since snapshots take from its old history.
+    for (var tokens = select(run.count, 1u, IS_BRIEF); tokens <= run.count + 1u; tokens++) {
+        var into = state;
+        if tokens <= run.count {
+            into = select(0u, nibble(args.more.y, run.first - args.first + tokens - 1u), IS_BRIEF);
+        }
+        if into != 0u || tokens > run.count {
+            leave_history(into, run, min(tokens, run.count), columns, thread);
+        }
     }
-}
-
-// A workgroup for each value head and token: the output's norm and gate.
-@compute @workgroup_size(DIM)
-fn gate(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32) {
-    if halted() {
-        return;
-    }
-    let at = MIXED + id.y * VALUE_WIDTH + id.x * DIM + thread;
-    let value = floats[at];
-    let z = floats[PROJECTED + id.y * STRIDE + CHANNELS + id.x * DIM + thread];
-    let weight = dense_float(args.at.w, thread);
-    floats[at] = value * rms_factor(workgroup_sum(thread, DIM, value * value), DIM) * weight * OUTPUT_GATE(z);
 }

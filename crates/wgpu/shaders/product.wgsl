@@ -66,6 +66,12 @@ fn input4(row: u32, col: u32) -> vec4<f32> {
         let low = lowered4(row, col);
         return low * sigmoid4(low);
     }
+    if NORMED_HEAD != 0u {
+        let at = HEAD_SQUARES + (row * part.cols + col) / max(NORMED_HEAD, 1u) * (NORMED_HEAD / 32u);
+        var squares = 0.0;
+        @each NORMED_HEAD/32 squares += floats[at + $];
+        return floats4(part.input + row * part.cols + col) * rms_factor(squares, NORMED_HEAD);
+    }
     if INPUT_PICKED {
         return floats4(part.input + ints[OUTPUTS + row] * part.cols + col);
     }

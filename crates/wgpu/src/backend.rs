@@ -132,7 +132,7 @@ impl Wgpu {
 
         Ok(Self {
             model: model.clone(),
-            conversations: Conversations::new(sizes, plan.capacity.state_budget, bindings.clone()),
+            conversations: Conversations::new(sizes, plan.capacity.state_budget, bindings.clone(), ints.raw.clone()),
             runner: Runner::new(gpu, pipelines, experts, [floats, ints], model, scratch.clone())?,
             frequencies: scratch.turns.iter().map(|(turns, _)| turns.rope.frequencies()).collect(),
             plan,

@@ -3,6 +3,9 @@
 //! A state is a buffer of its own. Pages lie in one buffer for each attention block, so that one dispatch reaches them
 //! all; those buffers are replaced by larger or smaller ones as pages and states compete for the budget.
 
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+
 use redlite_backend::{KvType, PAGE_TOKENS, PageId, Result, StateId, StateLayout};
 use redlite_model::{Model, Op};
 use wgpu::BindGroup;
@@ -13,6 +16,9 @@ use crate::program::Bindings;
 
 /// Fewer bytes of unused pages are not worth moving the others for.
 const LEAST_SLACK: u64 = 4 << 20;
+
+/// Lists of states whose bindings are kept. A step with the bindings of the last can be encoded in advance.
+const MOST_KEPT_BINDINGS: usize = 256;
 
 /// The sizes of states and pages.
 #[derive(Clone, Debug)]
@@ -94,7 +100,9 @@ pub struct Conversations {
     sizes: Sizes,
     budget: u64,
     bindings: Bindings,
+    ints: wgpu::Buffer,
     states: Vec<Option<State>>,
+    bound: Mutex<HashMap<Vec<u32>, BindGroup>>,
     /// For each page, its place in every buffer.
     places: Vec<Option<u32>>,
     free_places: Vec<u32>,
@@ -115,13 +123,31 @@ struct Move {
 }
 
 impl Conversations {
-    pub fn new(sizes: Sizes, budget: u64, bindings: Bindings) -> Self {
-        let (states, places, free_places, buffers, moving) = Default::default();
-        Self { sizes, budget, bindings, states, places, free_places, capacity: 0, buffers, unfinished: None, moving }
+    pub fn new(sizes: Sizes, budget: u64, bindings: Bindings, ints: wgpu::Buffer) -> Self {
+        let (states, bound, places, free_places, buffers, moving) = Default::default();
+        Self { sizes, budget, bindings, ints, states, bound, places, free_places, capacity: 0, buffers, unfinished: None, moving }
     }
 
     pub fn state(&self, state: StateId) -> &State {
         self.states[state.0 as usize].as_ref().expect("the state is live")
+    }
+
+    pub fn most_states_together(&self) -> usize {
+        self.bindings.most_states
+    }
+
+    /// DeltaNet's binding of some states, and how many it has: one, or the most, of which the last is repeated.
+    pub fn bind(&self, states: &[StateId]) -> (BindGroup, usize) {
+        let count = if states.len() == 1 { 1 } else { self.most_states_together() };
+        let mut bound = self.bound.lock().unwrap_or_else(PoisonError::into_inner);
+        if bound.len() > MOST_KEPT_BINDINGS {
+            bound.clear();
+        }
+        let group = bound.entry(states.iter().map(|state| state.0).collect()).or_insert_with(|| {
+            let buffers = Vec::from_iter((0..count).map(|n| &self.state(states[n.min(states.len() - 1)]).buffer));
+            self.bindings.states(&self.ints, &buffers)
+        });
+        (group.clone(), count)
     }
 
     /// A page's place in the buffers, which changes whenever a state or page is made.
@@ -157,6 +183,7 @@ impl Conversations {
 
     pub fn free_state(&mut self, state: StateId) {
         self.states[state.0 as usize].take().expect("the state is live");
+        self.bound = Mutex::default();
     }
 
     pub fn copy_state(&self, gpu: &mut Gpu, from: StateId, to: StateId) {

@@ -30,7 +30,7 @@ pub enum Kernel {
     /// An entry point of `routing.wgsl`.
     Routing(&'static str, ShapeId),
     /// An entry point of `delta_net.wgsl`.
-    DeltaNet(&'static str, ShapeId),
+    DeltaNet(&'static str, ShapeId, Recurrence),
     /// An entry point of `attention.wgsl`.
     Attention(&'static str, ShapeId),
     /// An entry point of `indexer.wgsl`.
@@ -54,7 +54,7 @@ pub enum Kernel {
 impl fmt::Display for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
-            Self::Routing(entry, _) | Self::DeltaNet(entry, _) | Self::Attention(entry, _) | Self::Stream(entry) => {
+            Self::Routing(entry, _) | Self::DeltaNet(entry, ..) | Self::Attention(entry, _) | Self::Stream(entry) => {
                 f.write_str(entry)
             }
             Self::Indexer(entry, _) | Self::NGrams(entry, _) | Self::Hyper(entry) => f.write_str(entry),
@@ -70,6 +70,15 @@ impl fmt::Display for Kernel {
             }
         }
     }
+}
+
+/// What one dispatch of DeltaNet takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Recurrence {
+    /// How many are bound.
+    pub states: usize,
+    /// Whether it has so few tokens that one kernel does all.
+    pub is_brief: bool,
 }
 
 /// The kernels that work on a [`Product`].
@@ -169,6 +178,8 @@ pub enum Prologue {
     Streams,
     /// What lies between the two matrices of a hyper-connection.
     Lowered,
+    /// Ends the norm of DeltaNet's heads, which have so many dimensions.
+    Heads(usize),
 }
 
 /// How a product's results are stored.

@@ -11,6 +11,7 @@ use wgpu::{BindGroup, BindGroupLayout, BufferBinding, Device};
 
 use crate::gpu::{BLOCK_BYTES, Buffer, full, one_line};
 use crate::kernel::Kernel;
+use crate::scratch::SHORT_STEP;
 use crate::shader::Library;
 use crate::trace::Trace;
 use crate::unavailable;
@@ -101,11 +102,18 @@ pub struct Program {
 pub struct Bindings {
     device: Device,
     layouts: [BindGroupLayout; 3],
+    /// What DeltaNet has in place of the last, for [`Bindings::most_states`].
+    many_states: BindGroupLayout,
+    /// That one dispatch can reach.
+    pub most_states: usize,
 }
 
 impl Bindings {
     pub fn new(device: &Device) -> Self {
-        let layouts = [&[false, false, false, true, false][..], &[true; 4], &[false; 2]].map(|read_only| {
+        let (scratch, weights) = ([false, false, false, true, false], [true; 4]);
+        let room = device.limits().max_storage_buffers_per_shader_stage as usize;
+        let most_states = room.saturating_sub(scratch.len() + weights.len() + 1).clamp(1, SHORT_STEP);
+        let layout = |read_only: &[bool]| {
             let entry = |(binding, &read_only)| wgpu::BindGroupLayoutEntry {
                 binding,
                 visibility: wgpu::ShaderStages::COMPUTE,
@@ -118,18 +126,18 @@ impl Bindings {
             };
             let entries: Vec<_> = (0..).zip(read_only).map(entry).collect();
             device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries })
-        });
-        Self { device: device.clone(), layouts }
+        };
+        let (layouts, many_states) = ([&scratch[..], &weights, &[false; 2]].map(layout), layout(&vec![false; 1 + most_states]));
+        Self { device: device.clone(), layouts, many_states, most_states }
     }
 
     fn group(&self, number: usize, buffers: &[&Buffer]) -> BindGroup {
-        self.group_of(number, buffers.iter().map(|buffer| buffer.raw.as_entire_buffer_binding()))
+        self.group_of(&self.layouts[number], buffers.iter().map(|buffer| buffer.raw.as_entire_buffer_binding()))
     }
 
-    fn group_of<'a>(&self, number: usize, parts: impl IntoIterator<Item = BufferBinding<'a>>) -> BindGroup {
+    fn group_of<'a>(&self, layout: &BindGroupLayout, parts: impl IntoIterator<Item = BufferBinding<'a>>) -> BindGroup {
         let entry = |(binding, part)| wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(part) };
         let entries: Vec<_> = (0..).zip(parts).map(entry).collect();
-        let layout = &self.layouts[number];
         self.device.create_bind_group(&wgpu::BindGroupDescriptor { label: None, layout, entries: &entries })
     }
 
@@ -148,11 +156,18 @@ impl Bindings {
         let (buffer, size) = (&buffer.raw, buffer.raw.size());
         let second = if size > window { window } else { 0 };
         let part = |offset| BufferBinding { buffer, offset, size: wgpu::BufferSize::new(window.min(size - offset)) };
-        self.group_of(1, [0, 0, second, second].map(part))
+        self.group_of(&self.layouts[1], [0, 0, second, second].map(part))
     }
 
     pub fn memory(&self, buffer: &Buffer) -> BindGroup {
         self.group(2, &[buffer; 2])
+    }
+
+    /// For DeltaNet, with one state or the most.
+    pub fn states(&self, ints: &wgpu::Buffer, states: &[&Buffer]) -> BindGroup {
+        let layout = if states.len() == 1 { &self.layouts[2] } else { &self.many_states };
+        let buffers = [ints].into_iter().chain(states.iter().map(|state| &state.raw));
+        self.group_of(layout, buffers.map(wgpu::Buffer::as_entire_buffer_binding))
     }
 }
 
@@ -160,7 +175,8 @@ impl Bindings {
 pub struct Pipelines {
     device: Device,
     pub library: Library,
-    layout: wgpu::PipelineLayout,
+    /// The usual one, and that for many states.
+    layouts: [wgpu::PipelineLayout; 2],
     numbers: HashMap<Kernel, usize>,
     kernels: Vec<Kernel>,
     pub passes: Passes,
@@ -172,15 +188,17 @@ pub struct Pipelines {
 impl Pipelines {
     pub fn new(bindings: &Bindings, library: Library, [scratch, no_weights, no_memory]: [BindGroup; 3]) -> Self {
         let device = bindings.device.clone();
-        let layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-            label: None,
-            bind_group_layouts: &bindings.layouts.each_ref().map(Some),
-            immediate_size: size_of::<Args>() as u32,
+        let layouts = [&bindings.layouts[2], &bindings.many_states].map(|last| {
+            device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+                label: None,
+                bind_group_layouts: &[&bindings.layouts[0], &bindings.layouts[1], last].map(Some),
+                immediate_size: size_of::<Args>() as u32,
+            })
         });
         let (numbers, kernels, compiled) = Default::default();
         let passes = Passes { device: device.clone(), compiled, scratch, no_memory, no_weights };
         let (edit, checks) = (None, wgpu::ShaderRuntimeChecks::unchecked());
-        let mut pipelines = Self { device, library, layout, numbers, kernels, passes, edit, checks };
+        let mut pipelines = Self { device, library, layouts, numbers, kernels, passes, edit, checks };
         pipelines.number(Kernel::Stream("tick"));
         pipelines
     }
@@ -233,9 +251,10 @@ impl Pipelines {
         // SAFETY: every loop and index is bounded by sizes that the model's description has checked, for which the
         // buffers were made. No value of a weight reaches an address but through a mask or a ranking.
         let module = unsafe { self.device.create_shader_module_trusted(module, self.checks) };
+        let has_many_states = matches!(kernel, Kernel::DeltaNet(_, _, recurrence) if recurrence.states > 1);
         self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: None,
-            layout: Some(&self.layout),
+            layout: Some(&self.layouts[usize::from(has_many_states)]),
             module: &module,
             entry_point: Some(entry),
             compilation_options: wgpu::PipelineCompilationOptions {
@@ -278,8 +297,8 @@ impl Passes {
         pass.set_pipeline(&self.compiled[0]);
         if dispatches.is_empty() {
             pass.set_bind_group(1, &self.no_weights, &[]);
-            pass.set_bind_group(2, &self.no_memory, &[]);
         }
+        pass.set_bind_group(2, &self.no_memory, &[]);
         pass.set_immediates(0, bytemuck::bytes_of(&Args::default()));
         pass.dispatch_workgroups(1, 1, 1);
         drop(pass);

@@ -2,6 +2,7 @@
 
 mod attention;
 mod blocks;
+mod delta_net;
 mod hyper;
 mod ngrams;
 

@@ -144,6 +144,8 @@ pub struct Scratch {
     pub between: usize,
     /// `[token]` of the input of a mixer's output matrix, or of a table's rows.
     pub mixed: usize,
+    /// `[token]` of the sums of the squares of each 32 outputs of DeltaNet.
+    pub head_squares: usize,
     /// `[token][group]` of an indexer.
     pub group_scores: usize,
     /// `[token][gate, up][width]`, and `[token][width]` of a short step.
@@ -188,6 +190,8 @@ pub struct Scratch {
     pub tokens: usize,
     /// `[token][top_k + 1]` of an indexer.
     pub chosen_groups: usize,
+    /// `[state][key head]` of a dispatch of DeltaNet, which leaves them 0.
+    pub read_counts: usize,
     pub ints: usize,
 
     pub packed: usize,
@@ -259,10 +263,11 @@ impl Scratch {
         let stride = most(&attentions, |own| Self::attention_stride(own)).max(most(&nets, Self::delta_net_stride));
         // For one token at least.
         let within = |limit: usize, row: usize| (n * row).min(limit.max(row));
-        let [projected, between, mixed, group_scores] = [
+        let [projected, between, mixed, head_squares, group_scores] = [
             n * stride.max(table_stride),
             partials.max(n * most(&nets, DeltaNetShape::channels)),
             n * mixed_width,
+            n * most(&nets, DeltaNetShape::value_width) / 32,
             within(MOST_GROUP_SCORES, most(&indexers, |indexer| rounded_length(limits.context) / indexer.group)),
         ]
         .map(|words| mixer.take(words));
@@ -294,6 +299,7 @@ impl Scratch {
         .map(|words| ints.take(words));
 
         let collected = ints.take(SHORT_STEP * shape.hidden.max(3 * top_k));
+        let read_counts = ints.take(SHORT_STEP * most(&nets, |net| net.key_heads));
         let chosen_groups = ints.take(within(MOST_CHOSEN_GROUPS, most(&indexers, |indexer| indexer.top_k + 1)));
         let table_rows = (n * model.embedding.row_bytes()).next_multiple_of(16);
         let table_bytes = ngrams.map_or(0, |ngrams| ngrams.table.kind.bytes_for(table_width));
@@ -310,6 +316,8 @@ impl Scratch {
             lowered_stride,
             rank,
             raised,
+            head_squares,
+            read_counts,
             group_scores,
             chosen_groups,
             table_rows,
@@ -387,7 +395,7 @@ impl Scratch {
 
     /// A token's channels, z, beta and alpha.
     pub fn delta_net_stride(net: &DeltaNetShape) -> usize {
-        net.channels() + net.value_width() + 2 * net.value_heads
+        (net.channels() + net.value_width() + 2 * net.value_heads).next_multiple_of(4)
     }
 
     /// Bytes of the largest buffer.

@@ -9,8 +9,8 @@ use redlite_gguf::BlockType;
 use redlite_model::{Activation, Model};
 
 use crate::books::BOOKS;
-use crate::kernel::{Form, Kernel, Numbers, Part, Product, Prologue, ShapeId, Variant};
-use crate::scratch::Scratch;
+use crate::kernel::{Form, Kernel, Numbers, Part, Product, Prologue, Recurrence, ShapeId, Variant};
+use crate::scratch::{SHORT_STEP, Scratch};
 use crate::wgsl::Constants;
 
 /// The text of these files of `shaders/`.
@@ -91,7 +91,7 @@ impl Library {
     /// A kernel's WGSL and its entry point.
     pub fn source(&self, kernel: &Kernel) -> (String, &'static str) {
         let mut constants = match *kernel {
-            Kernel::Routing(_, id) | Kernel::DeltaNet(_, id) | Kernel::Attention(_, id) => self.shapes[id.0].clone(),
+            Kernel::Routing(_, id) | Kernel::DeltaNet(_, id, _) | Kernel::Attention(_, id) => self.shapes[id.0].clone(),
             Kernel::Flash(id) | Kernel::Claim(id) | Kernel::Collect(id) => self.shapes[id.0].clone(),
             Kernel::Indexer(_, id) | Kernel::NGrams(_, id) | Kernel::Slide(id) => self.shapes[id.0].clone(),
             Kernel::Stream(_) | Kernel::Hyper(_) | Kernel::Fetch | Kernel::Product(..) => self.constants.clone(),
@@ -99,7 +99,7 @@ impl Library {
         };
         let (body, entry) = match *kernel {
             Kernel::Routing(entry, _) => (wgsl!("scan", "routing").to_owned(), entry),
-            Kernel::DeltaNet(entry, _) => (wgsl!("delta_net").to_owned(), entry),
+            Kernel::DeltaNet(entry, _, recurrence) => (with_states(recurrence, &mut constants), entry),
             Kernel::Attention(entry, _) => (wgsl!("pages", "heads", "attention").to_owned(), entry),
             Kernel::Indexer(entry, _) => (wgsl!("pages", "heads", "scan", "indexer").to_owned(), entry),
             Kernel::Slide(_) => (wgsl!("pages", "heads", "window").to_owned(), "slide"),
@@ -163,7 +163,8 @@ impl Library {
         };
         constants.words(&[("ACTIVATION", activation)]);
         constants.integers(&[("TOP_K", product.parts.iter().map(Part::uses).fold(1, usize::max))]);
-        constants.integers(&[("SLICES", product.parts[0].slices)]);
+        let normed_head = if let Prologue::Heads(dim) = product.prologue { dim } else { 0 };
+        constants.integers(&[("SLICES", product.parts[0].slices), ("NORMED_HEAD", normed_head)]);
         let scale = product.epilogue.scale();
         constants.floats(&[("OUTPUT_SCALE", scale), ("LIMIT", Activation::LIMIT), ("SLOPE", Activation::SLOPE)]);
         constants.flags(&[
@@ -248,6 +249,23 @@ impl Library {
         let calls = chain(cases.chunk_by(|a, b| a.0 == b.0).map(call).collect());
         format!("fn run_part(workgroup: u32, y: u32, thread: u32, subgroup: u32) {{\nvar first: u32;\n{calls}}}\n")
     }
+}
+
+/// `delta_net.wgsl`, with the states that it describes.
+fn with_states(Recurrence { states, is_brief }: Recurrence, constants: &mut Constants) -> String {
+    // A workgroup's memory holds twice as many tokens of most heads.
+    let batch = if is_brief || constants.evaluate("DIM") > 128 { SHORT_STEP } else { 2 * SHORT_STEP };
+    constants.integers(&[("BATCH", batch)]);
+    constants.flags(&[("IS_BRIEF", is_brief)]);
+    let declare = |n| format!("@group(2) @binding({}) var<storage, read_write> state{n}: array<f32>;\n", n + 1);
+    let line = |line: &str| match line.trim_start().strip_prefix("@states ") {
+        Some(statement) => {
+            let case = |n| format!("if state == {n}u {{\n{}\n}}", statement.replace("STATE", &format!("state{n}")));
+            Vec::from_iter((0..states).map(case)).join(" else ") + "\n"
+        }
+        None => format!("{line}\n"),
+    };
+    (0..states).map(declare).chain(wgsl!("delta_net").lines().map(line)).collect()
 }
 
 /// The body of the first case whose condition holds, or else that of the last.

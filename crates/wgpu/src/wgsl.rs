@@ -39,7 +39,7 @@ impl Constants {
     }
 
     /// Numbers and constants with `*` and `/` between them, from left to right. Division rounds up.
-    fn evaluate(&self, count: &str) -> usize {
+    pub fn evaluate(&self, count: &str) -> usize {
         let named = |name| self.integers.iter().find(|constant| constant.0 == name).expect("it is a constant").1;
         let mut operands = count.split(['*', '/']).map(|word| word.parse().unwrap_or_else(|_| named(word)));
         let first = operands.next().expect("there is a count");

@@ -6,7 +6,7 @@ use redlite_backend::{PAGE_TOKENS, ring_pages};
 use redlite_model::{Attention, AttentionShape, IndexerShape};
 
 use super::Recorder;
-use crate::kernel::{Kernel, sliding_rounds};
+use crate::kernel::{Kernel, Prologue, sliding_rounds};
 use crate::program::{Args, MOST_WORK};
 use crate::scratch::{ATTENTION_PIECES, MOST_SPLITS, Scratch, rounded_length};
 
@@ -25,7 +25,7 @@ impl Recorder<'_> {
         } else {
             self.store_and_attend(block, attention);
         }
-        self.project_out(block, self.scratch.mixed, None);
+        self.project_out(block, self.scratch.mixed, Prologue::None);
     }
 
     fn slide(&mut self, block: usize, shape: &AttentionShape) {

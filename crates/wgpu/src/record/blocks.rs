@@ -1,4 +1,4 @@
-//! What the dispatches of all blocks share, and those of DeltaNet and of feed-forward blocks.
+//! What the dispatches of all blocks share, and those of feed-forward blocks.
 //!
 //! Blocks are given by their number in the model.
 
@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use redlite_backend::StateId;
 use redlite_gguf::BlockType;
-use redlite_model::{Activation, DeltaNetShape, ExpertTensor, Ffn, Moe, Op};
+use redlite_model::{Activation, ExpertTensor, Ffn, Moe, Op};
 use wgpu::BindGroup;
 
 use super::{Multiplication, Operand, Recorder, one_row, side_by_side};
@@ -14,7 +14,7 @@ use crate::experts::Landing;
 use crate::kernel::{Epilogue, Form, Kernel, Product, Prologue, Routed, ShapeId};
 use crate::pools;
 use crate::program::{Args, Dispatch, Early, Gate};
-use crate::scratch::{SHORT_STEP, Scratch};
+use crate::scratch::SHORT_STEP;
 use crate::shader::FETCH_VECTORS;
 use crate::weights::Placed;
 
@@ -39,10 +39,9 @@ impl Recorder<'_> {
     }
 
     /// Adds the product of a block's last matrix to the residual streams.
-    pub(super) fn project_out(&mut self, block: usize, input: usize, activation: Option<Activation>) {
+    pub(super) fn project_out(&mut self, block: usize, input: usize, prologue: Prologue) {
         let (pieces, epilogue) = (&self.weights.blocks[block].output, Epilogue::add(self.model.blocks[block].scale));
         let operands = side_by_side(pieces, input, self.scratch.residual, self.model.shape.residual_width());
-        let prologue = activation.map_or(Prologue::None, Prologue::Activate);
         self.multiply(Multiplication { prologue, epilogue, ..Multiplication::plain(operands) });
     }
 
@@ -61,48 +60,18 @@ impl Recorder<'_> {
         into.clone()
     }
 
-    pub fn delta_net(&mut self, block: usize, net: &DeltaNetShape) {
-        let (weights, conversations, (image, id)) =
-            (&self.weights.blocks[block], self.conversations, self.locate(block));
-        let numbers = conversations.layout().numbers(block);
-        let args = Args { place: numbers.start as u32, ..self.args(&weights.lists) };
-        self.project_in(&weights.inputs, self.scratch.projected, Scratch::delta_net_stride(net));
-        for span in &self.step.spans {
-            let (state, mut done) = (conversations.state(span.state), 0);
-            let stops = span.snapshots.iter().map(|snapshot| (snapshot.after, Some(snapshot.into)));
-            for (stop, snapshot) in stops.chain([(span.rows.len(), None)]) {
-                let count = stop - done;
-                let args = Args { first: (span.rows.start + done) as u32, count: count as u32, ..args };
-                if count > 0 {
-                    let grids = [[net.channels() / net.dim, count, 1], [net.dim / 32, net.value_heads, 1]];
-                    for (entry, grid) in ["convolve", "recur"].into_iter().zip(grids) {
-                        let dispatch = self.push(Kernel::DeltaNet(entry, id), image, args, grid);
-                        dispatch.memory = Some(state.as_memory.clone());
-                        dispatch.work = (2 * count * numbers.len()) as u64;
-                    }
-                }
-                if let Some(into) = snapshot {
-                    self.snapshot(block, span.state, into);
-                }
-                done = stop;
-            }
-        }
-        self.push(Kernel::DeltaNet("gate", id), image, args, [net.value_heads, self.tokens, 1]);
-        self.project_out(block, self.scratch.mixed, None);
-    }
-
     pub fn ffn(&mut self, block: usize, ffn: &Ffn) {
         let (weights, scratch, width) = (&self.weights.blocks[block], self.scratch, ffn.width());
         let prologue = Prologue::Activate(ffn.activation);
         self.project_in(&weights.inputs, scratch.ffn_inner, 2 * width);
         if self.tokens > SHORT_STEP {
-            return self.project_out(block, scratch.ffn_inner, Some(ffn.activation));
+            return self.project_out(block, scratch.ffn_inner, prologue);
         }
         // As the prologue of a GEMV, it would be repeated by each of hundreds of workgroups.
         let parts = one_row(BlockType::F32, width, scratch.ffn_inner, scratch.ffn_activated);
         let kernel = Kernel::Product(Form::Activate, Product { parts, prologue, epilogue: Epilogue::STORE });
         self.push(kernel, weights.image, self.args(&[]), [width.div_ceil(256), self.tokens, 1]);
-        self.project_out(block, scratch.ffn_activated, None);
+        self.project_out(block, scratch.ffn_activated, Prologue::None);
     }
 
     fn moe_args(&self, block: usize, at: &[u32]) -> Args {

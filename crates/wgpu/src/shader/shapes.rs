@@ -42,6 +42,7 @@ pub fn of_model(model: &Model, scratch: &Scratch, variant: Variant) -> Constants
         ("CONVOLVED", scratch.between),
         ("PARTIALS", scratch.between),
         ("MIXED", scratch.mixed),
+        ("HEAD_SQUARES", scratch.head_squares),
         ("ROUTED_OUTER", scratch.routed_outer),
         ("SHARED_OUTER", scratch.shared_outer),
         ("EARLY_SCORES", scratch.early_scores),
@@ -93,12 +94,13 @@ pub fn of_block(
                 ("KEY_HEADS", net.shape.key_heads),
                 ("VALUE_HEADS", net.shape.value_heads),
                 ("DIM", net.shape.dim),
-                ("BATCH", if net.shape.dim > 128 { 8 } else { 16 }),
+                ("STRIDE", Scratch::delta_net_stride(&net.shape)),
+("READ_COUNTS", scratch.read_counts),
             ]);
             constants.flags(&[("HEADS_TILED", net.shape.order == HeadOrder::Tiled)]);
             let gate = match net.shape.output_gate {
-                OutputGate::Silu => "silu",
-                OutputGate::Sigmoid => "sigmoid",
+                OutputGate::Silu => "silu4",
+                OutputGate::Sigmoid => "sigmoid4",
             };
             constants.words(&[("OUTPUT_GATE", gate)]);
         }

@@ -97,7 +97,7 @@ fn every_kernel_translates() {
     shaders.extend(backend.shaders());
 
     let entries: BTreeSet<_> = shaders.iter().map(|shader| shader.1).collect();
-    let all = "attend blend choose claim combine convolve enter fetch flash gate index join list main measure pair peaks \
+    let all = "attend blend choose claim combine convolve enter fetch flash index join list main measure pair peaks \
                pick prepare recall recur remember score slide smear snapshot sort steer tick";
     assert_eq!(entries, all.split(' ').collect());
     shaders.iter().for_each(|(source, entry)| translate(source, entry));
