@@ -111,8 +111,34 @@ impl Trial<'_> {
         }
         self.replays()?;
         tower::compare(self.model, self.backend, &mut self.judge)?;
+        Needs::long_steps(self.backend.plan(), self.position)
+            .filter(|&size| size > prompt)
+            .try_for_each(|size| self.long_step(size))?;
         let mut shapes = BTreeSet::new();
         self.samples.iter().filter(|sample| shapes.insert(&sample.shape)).try_for_each(|sample| self.selection(sample))
+    }
+
+    /// Its first tokens must give what they do as the prompt, which has been judged.
+    fn long_step(&mut self, size: usize) -> Result<()> {
+        let width = self.model.shape.residual_width();
+        for Sample { block, name, .. } in self.samples {
+            let input = seeded::input(self.model, self.model.blocks[*block].layer, self.prompt);
+            let mut outcomes = Vec::new();
+            for tokens in [self.prompt, size] {
+                self.start_over(tokens)?;
+                self.begin(0..tokens, &[], 0, None)?;
+                self.backend.write_hidden(&Vec::from_iter(input.iter().copied().cycle().take(tokens * width)))?;
+                self.backend.run(*block..block + 1)?;
+                outcomes.push(added(&rows(&self.backend.read_hidden()?[..input.len()], width), &rows(&input, width)));
+                self.finish()?;
+            }
+            let limit = self.judge.attention_limits[0];
+            outcomes[1]
+                .iter()
+                .zip(&outcomes[0])
+                .try_for_each(|(found, truth)| self.judge.near(name, found, truth, limit))?;
+        }
+        Ok(())
     }
 
     /// Runs a block that has an indexer where that drops half the tokens, or as far on as the context allows.
@@ -137,7 +163,8 @@ impl Trial<'_> {
 
     /// Leaves nothing of earlier steps where the first `tokens` will write.
     fn start_over(&mut self, tokens: usize) -> Result<()> {
-        let (capacity, all) = (self.backend.plan().capacity, (self.position + self.prompt).div_ceil(PAGE_TOKENS));
+        let (capacity, all) =
+            (self.backend.plan().capacity, (self.position + self.prompt.max(tokens)).div_ceil(PAGE_TOKENS));
         let has_room = (2 * capacity.state_bytes + all * capacity.page_bytes) as u64 <= capacity.state_budget;
         self.free_states();
         for _ in 0..1 + usize::from(has_room) {

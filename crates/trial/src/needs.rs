@@ -13,6 +13,9 @@ const TOKENS_PER_EXPERT: usize = 3;
 /// them anew in every layer, and the oracle would take minutes.
 const MOST_MIXTURES: usize = 2;
 
+/// Enough tokens for wgpu's wide tiles, and too few for it to decode the weights beforehand.
+const WIDE_STEP: usize = 400;
+
 /// A block that stands for all with the same operation and shape, and like types.
 pub struct Sample {
     pub block: usize,
@@ -59,6 +62,13 @@ impl Needs {
     pub fn prompt(model: &Model, plan: &Plan) -> usize {
         let grouped = model.moes().map(|moe| TOKENS_PER_EXPERT * moe.experts() / moe.router.top_k + 3);
         grouped.fold(LEAST_PROMPT, usize::max).min(plan.capacity.step_tokens).min(plan.capacity.context)
+    }
+
+    /// The lengths of further steps from a position on. Only wgpu's GEMMs with tiles of many tokens need them.
+    pub fn long_steps(plan: &Plan, position: usize) -> impl Iterator<Item = usize> + use<> {
+        let longest = plan.capacity.step_tokens.min(plan.capacity.context - position);
+        let lengths = [WIDE_STEP, longest].into_iter().take(if plan.backend == "wgpu" { 2 } else { 0 });
+        lengths.skip(usize::from(longest <= WIDE_STEP))
     }
 
     /// The part of the needs that depends on how much memory there was.

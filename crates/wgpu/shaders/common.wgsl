@@ -1,7 +1,7 @@
 // What every kernel shares. The host puts the sizes of model and block, and the scratch's offsets, in front.
 //
 // `@each COUNT STATEMENT` repeats a statement with `$` from 0 to below the count, and `@each COUNT as NAME {` a block.
-// Threads meet only in workgroup memory and in cooperative matrices, so kernels are right at any subgroup size.
+// Kernels are right at any subgroup size: the host knows its bounds, and chooses `shuffles.wgsl` only within them.
 
 struct Args {
     // Byte offsets into the dense weights. What each one is depends on the kernel.

@@ -1,8 +1,9 @@
-// GEMM with cooperative matrices. A workgroup takes ROWS rows and a tile of up to 64 tokens, all
-// of one expert in a grouped GEMM. It decodes 64 columns to F16 at each step; the sums are F32.
+// GEMM with cooperative matrices. A workgroup takes ROWS rows and a tile of tokens, in a grouped GEMM of one expert.
+// It stages 64 columns of both in F16 at each step, and meanwhile loads the next. The sums are F32.
+//
+// Its subgroups form BANDS bands of tokens, and those of a band share out the rows. Each has DOWN × ACROSS matrices of
+// sums, and skips those in the strips of STRIP matrices that have no token.
 
-// Matrices across a subgroup's rows.
-const ACROSS = ROWS / SUBGROUPS / SIDE;
 const RESULT_PITCH = ROWS + 4u;
 
 var<workgroup> decoded_rows: array<Cell, ROWS * PITCH>;
@@ -12,41 +13,52 @@ var<workgroup> results: array<f32, SIDE * RESULT_PITCH>;
 @cells decoded_rows
 @cells inputs
 
-// Four codes, with no conversion of integers: a byte in the low bits of 1024 adds itself to it.
-fn four_halves(codes: u32, scale: f16, offset: f16) -> vec2<u32> {
-    let pairs = (vec2(codes, codes >> 8u) & vec2(0x00ff00ffu)) ^ vec2(0x64806480u);
-    let values = fma(bitcast<vec4<f16>>(pairs) - 1152.0h, vec4(scale), vec4(offset));
-    return bitcast<vec2<u32>>(values.xzyw);
-}
+// What a thread has loaded for a step: the same eighth of some tokens' inputs, and groups or eighths of some rows.
+var<private> next_inputs: array<vec4<u32>, TILE_TOKENS * 8u / THREADS>;
+var<private> next_groups: array<Fetched, (ROWS * 2u + THREADS - 1u) / THREADS>;
+var<private> next_eighths: array<vec4<u32>, ROWS * 8u / THREADS>;
+// Where those tokens' inputs start.
+var<private> sources: array<u32, TILE_TOKENS * 8u / THREADS>;
+// Among those of the dispatch.
+var<private> own_block: u32;
 
-fn eight_halves(codes: vec2<u32>, scale: f32, offset: f32) -> vec4<u32> {
-    return vec4(four_halves(codes.x, f16(scale), f16(offset)), four_halves(codes.y, f16(scale), f16(offset)));
-}
-
-// A group as F16 numbers, which are zeros past the row's end.
-fn decode(row: u32, g: u32) -> array<vec4<u32>, 4> {
-    if part.cols % (64u * AHEAD) != 0u && g >= part.cols / 32u {
-        return array<vec4<u32>, 4>();
-    }
-    if HAS_FLOATS && part.is_float {
-        let w = group_at(row, g);
-        return array(
-            halves8(w.low[0], w.low[1]), halves8(w.low[2], w.low[3]),
-            halves8(w.high[0], w.high[1]), halves8(w.high[2], w.high[3]));
-    }
-    let w = codes_at(row, g);
-    return array(
-        eight_halves(w.low.xy, w.scale.x, w.offset.x), eight_halves(w.low.zw, w.scale.x, w.offset.x),
-        eight_halves(w.high.xy, w.scale.y, w.offset.y), eight_halves(w.high.zw, w.scale.y, w.offset.y));
-}
-
+// If they are UNPACKED, the dispatch has the blocks of rows from `more.z` on.
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) thread: u32,
         @builtin(subgroup_id) subgroup: u32) {
-    run_part(id.x, id.y, thread, subgroup);
+    // Unpacked rows outgrow a GPU's cache, so workgroups that read the same ones run together.
+    let own = select(id.xy, id.yx, UNPACKED);
+    own_block = own.x;
+    run_part(select(0u, args.more.z, UNPACKED) + own.x, own.y, thread, subgroup);
 }
 
-// A thread stages one group of one row, and the same eighth of some tokens' inputs, at every step.
+fn load_step(weights: u32, first_row: u32, step: u32, thread: u32) {
+    let vector = step * 8u + thread % 8u;
+    let is_inside = part.cols % 64u == 0u || vector < part.cols / 8u;
+    @each TILE_TOKENS*8/THREADS next_inputs[$] = select(vec4(0u), packed[sources[$] + vector], is_inside);
+    if UNPACKED {
+        @each ROWS*8/THREADS next_eighths[$] = packed[unpacked_at(own_block, step) + thread + $ * THREADS];
+    } else {
+        @each ROWS*2/THREADS as n {
+            let row = min(first_row + (thread + n * THREADS) / 2u % ROWS, part.rows - 1u);
+            next_groups[n] = fetch_group(weights + row * part.row_bytes, step * 2u + thread % 2u);
+        }
+    }
+}
+
+fn stage_step(thread: u32) {
+    let at = thread / 8u * 72u + thread % 8u * 8u;
+    @each TILE_TOKENS*8/THREADS put_inputs(at + $ * (THREADS / 8u * 72u), next_inputs[$]);
+    if UNPACKED {
+        @each ROWS*8/THREADS put_decoded_rows(at + $ * (THREADS / 8u * 72u), next_eighths[$]);
+    } else if THREADS <= 2u * ROWS || thread < 2u * ROWS {
+        @each ROWS*2/THREADS as n {
+            var halves = halves_of(next_groups[n]);
+            @each 4 put_decoded_rows((thread + n * THREADS) / 2u * 72u + thread % 2u * 32u + 8u * $, halves[$]);
+        }
+    }
+}
+
 fn work(block: u32, number: u32, thread: u32, subgroup: u32) {
     let first_row = block * ROWS;
     let tile = open_tile(number, thread);
@@ -58,46 +70,37 @@ fn work(block: u32, number: u32, thread: u32, subgroup: u32) {
     }
     workgroupBarrier();
     let zeros = coopLoadT<Sum>(&results[0], SIDE);
-    var sums: array<Sum, TILE_TOKENS / SIDE * ACROSS>;
-    @each TILE_TOKENS/SIDE*ROWS/SUBGROUPS/SIDE sums[$] = zeros;
-
-    let weights = tile.weights + min(first_row + thread / 2u, part.rows - 1u) * part.row_bytes;
-    let vectors = part.cols / 8u;
-    var sources: array<u32, TILE_TOKENS * 8u / THREADS>;
+    var sums: array<Sum, DOWN * ACROSS>;
+    @each DOWN*ACROSS sums[$] = zeros;
     @each TILE_TOKENS*8/THREADS as n {
-        sources[n] = input_row(output_rows[min((thread + n * THREADS) / 8u, tile.count - 1u)]) * vectors;
+        sources[n] = input_row(output_rows[min((thread + n * THREADS) / 8u, tile.count - 1u)]) * (part.cols / 8u);
     }
 
-    for (var first = 0u; first * 64u < part.cols; first += AHEAD) {
-        // Several steps' loads go together, since a barrier waits for all of them.
-        var fetched: array<vec4<u32>, AHEAD * TILE_TOKENS * 8u / THREADS>;
-        @each AHEAD*TILE_TOKENS*8/THREADS as i {
-            let vector = (first + i % AHEAD) * 8u + thread % 8u;
-            fetched[i] = select(vec4(0u), packed[sources[i / AHEAD] + vector], vector < vectors);
-        }
-        var groups: array<array<vec4<u32>, 4>, AHEAD>;
-        @each AHEAD groups[$] = decode(weights, (first + $) * 2u + thread % 2u);
-        @each AHEAD as step {
-            workgroupBarrier();
-            @each 4 put_decoded_rows(thread / 2u * 72u + thread % 2u * 32u + 8u * $, groups[step][$]);
-            @each TILE_TOKENS*8/THREADS as n {
-                put_inputs((thread + n * THREADS) / 8u * 72u + thread % 8u * 8u, fetched[n * AHEAD + step]);
-            }
-            workgroupBarrier();
-            if subgroup < SUBGROUPS {
-                var right: array<Right, 64u / SIDE * ACROSS>;
-                @each 64/SIDE*ROWS/SUBGROUPS/SIDE as i {
-                    let at = (subgroup * ACROSS + i % ACROSS) * SIDE * PITCH + i / ACROSS * SIDE / CELL;
-                    right[i] = coopLoad<Right>(&decoded_rows[at], PITCH);
-                }
-                @each TILE_TOKENS/SIDE as t {
-                    if t * SIDE < tile.count {
-                        @each 64/SIDE as k {
-                            let left = coopLoadT<Left>(&inputs[t * SIDE * PITCH + k * SIDE / CELL], PITCH);
-                            @each ROWS/SUBGROUPS/SIDE as n {
-                                sums[t * ACROSS + n] =
-                                    coopMultiplyAdd(left, right[k * ACROSS + n], sums[t * ACROSS + n]);
-                            }
+    // The subgroup's first token and row.
+    let band = subgroup / (SUBGROUPS / BANDS) * DOWN * SIDE;
+    let rows = subgroup % (SUBGROUPS / BANDS) * ACROSS * SIDE;
+    let may_idle = MORE_SUBGROUPS || (BANDS > 1u && part.is_routed);
+    load_step(tile.weights, first_row, 0u, thread);
+    for (var step = 0u; step < steps(); step++) {
+        workgroupBarrier();
+        stage_step(thread);
+        workgroupBarrier();
+        load_step(tile.weights, first_row, min(step + 1u, steps() - 1u), thread);
+        var right: array<Right, 64u / SIDE * ACROSS>;
+        @each DOWN/STRIP as strip {
+            if (strip == 0u && !may_idle) || band + strip * STRIP * SIDE < tile.count {
+                @each 64/SIDE as k {
+                    if strip == 0u {
+                        @each ACROSS as n {
+                            let at = (rows + n * SIDE) * PITCH + k * SIDE / CELL;
+                            right[k * ACROSS + n] = coopLoad<Right>(&decoded_rows[at], PITCH);
+                        }
+                    }
+                    @each STRIP as m {
+                        let t = strip * STRIP + m;
+                        let left = coopLoadT<Left>(&inputs[(band + t * SIDE) * PITCH + k * SIDE / CELL], PITCH);
+                        @each ACROSS as n {
+                            sums[t * ACROSS + n] = coopMultiplyAdd(left, right[k * ACROSS + n], sums[t * ACROSS + n]);
                         }
                     }
                 }
@@ -105,26 +108,30 @@ fn work(block: u32, number: u32, thread: u32, subgroup: u32) {
         }
     }
 
-    @each TILE_TOKENS/SIDE as t {
-        if t * SIDE < tile.count {
-            workgroupBarrier();
-            if subgroup < SUBGROUPS {
-                @each ROWS/SUBGROUPS/SIDE as n {
-                    coopStoreT(sums[t * ACROSS + n], &results[(subgroup * ACROSS + n) * SIDE], RESULT_PITCH);
+    // Results leave through the workgroup's memory, SIDE tokens at a time. A thread has one row of several.
+    let index = first_row + thread % ROWS;
+    for (var own_band = 0u; own_band < tile.count; own_band += DOWN * SIDE) {
+        @each DOWN as t {
+            let first = own_band + t * SIDE;
+            if first < tile.count {
+                var terms: array<Terms, SIDE * ROWS / THREADS>;
+                @each SIDE*ROWS/THREADS as n {
+                    let token = min(first + thread / ROWS + n * (THREADS / ROWS), tile.count - 1u);
+                    terms[n] = terms_of(output_rows[token], min(index, part.rows - 1u));
+                }
+                workgroupBarrier();
+                if band == own_band {
+                    @each ACROSS coopStoreT(sums[t * ACROSS + $], &results[rows + $ * SIDE], RESULT_PITCH);
+                }
+                workgroupBarrier();
+                @each SIDE*ROWS/THREADS as n {
+                    let line = thread / ROWS + n * (THREADS / ROWS);
+                    if first + line < tile.count && index < part.rows {
+                        let product = results[line * RESULT_PITCH + thread % ROWS] * factors[first + line];
+                        store_with(terms[n], output_rows[first + line], index, product);
+                    }
                 }
             }
-            workgroupBarrier();
-            store_results(t * SIDE, min(SIDE, tile.count - t * SIDE), first_row, thread);
-        }
-    }
-}
-
-fn store_results(first: u32, count: u32, first_row: u32, thread: u32) {
-    for (var i = thread; i < count * ROWS; i += THREADS) {
-        let token = first + i / ROWS;
-        if first_row + i % ROWS < part.rows {
-            store(output_rows[token], first_row + i % ROWS,
-                results[i / ROWS * RESULT_PITCH + i % ROWS] * factors[token]);
         }
     }
 }

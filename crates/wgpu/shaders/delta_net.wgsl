@@ -11,7 +11,7 @@ const CHANNELS = 2u * KEY_WIDTH + VALUE_WIDTH;
 // Workgroups that read one head of queries and keys.
 const READERS = VALUE_HEADS / KEY_HEADS * DIM / 32u;
 
-// The ints. At READ_COUNTS they have, for each state and key head, how many of those have read the convolution's history.
+// The ints. READ_COUNTS has, for each state and key head, how many of those have read the convolution's history.
 @group(2) @binding(0) var<storage, read_write> counts: array<atomic<u32>>;
 
 // Tokens of the step, and the state that they continue.
@@ -58,7 +58,8 @@ fn convolved(run: Run, token: u32, channel: u32) -> vec4<f32> {
     var sums: vec4<f32>;
     @each 4 as i {
         let taps = dense_floats4(args.at.x, (channel + i) * 4u);
-        sums[i] = fma(taps.w, inputs[i], fma(taps.z, history[2][i], fma(taps.y, history[1][i], taps.x * history[0][i])));
+        let older = fma(taps.y, history[1][i], taps.x * history[0][i]);
+        sums[i] = fma(taps.w, inputs[i], fma(taps.z, history[2][i], older));
     }
     return silu4(sums);
 }
@@ -133,7 +134,8 @@ fn load_batch(run: Run, done: u32, columns: u32, thread: u32) {
             loaded_z[round] = channel_inputs(run.first + done + i / 8u, CHANNELS + column);
         }
     }
-    let at = PROJECTED + (run.first + min(done + thread % BATCH, run.count - 1u)) * STRIDE + CHANNELS + VALUE_WIDTH + head;
+    let token = run.first + min(done + thread % BATCH, run.count - 1u);
+    let at = PROJECTED + token * STRIDE + CHANNELS + VALUE_WIDTH + head;
     loaded_gates = vec2(floats[at], floats[at + VALUE_HEADS]);
 }
 

@@ -1,6 +1,7 @@
-// GEMV: products for one token at a time, with the norm or activation of the input fused in.
+// GEMV: products for a few tokens, with the norm or activation of the input fused in.
 //
-// A workgroup stages CHUNK groups of the input. LANES threads share a row, and each takes ROWS rows through its groups.
+// A workgroup stages CHUNK groups of the inputs of TOKENS_TOGETHER tokens. LANES threads share a row, and each takes
+// ROWS rows through its groups. Only LANES bears on the order of a sum, so a token's result is the same beside others.
 // For integer dot products, 16 inputs become 16-bit multiples of a scale, held as their high and their low bytes.
 //
 // With SLICES, each stream of the input is multiplied alone by its columns. With OUTPUT_MIXED, a thread's rows are those
@@ -12,20 +13,30 @@ const STRIDE = select(5u, 9u, HAS_FLOATS || !INTEGER);
 // The largest number whose high and low bytes are both signed.
 const LARGEST = 32639.0;
 
-var<workgroup> staged: array<vec4<u32>, CHUNK * STRIDE>;
-// The scale and the sum of each 16 inputs.
-var<workgroup> summaries: array<vec2<f32>, CHUNK * 2u>;
-var<workgroup> partial: array<vec4<f32>, THREADS>;
+var<workgroup> staged: array<vec4<u32>, TOKENS_TOGETHER * CHUNK * STRIDE>;
+// For each 16 inputs their scale and their sum, and the sum of their squares before the norm's weights.
+var<workgroup> summaries: array<vec2<f32>, TOKENS_TOGETHER * CHUNK * 2u>;
+var<workgroup> squared: array<f32, TOKENS_TOGETHER * CHUNK * 2u>;
+
+// A thread's share of a token's products with its rows, and of the squares of its inputs.
+struct Sums {
+    rows: vec4<f32>,
+    squares: f32,
+}
+
+var<private> sums: array<Sums, TOKENS_TOGETHER>;
 
 fn takes_integers() -> bool {
     return INTEGER && !(HAS_FLOATS && part.is_float);
 }
 
-// Stages 16 inputs, and gives the sum of their squares before the norm's weights.
-fn stage(row: u32, col: u32, slice: u32, place: u32) -> f32 {
+// Stages 16 inputs.
+fn stage(row: u32, col: u32, slice: u32, place: u32) {
     var x: mat4x4<f32>;
     @each 4 x[$] = input4(row, col + 4u * $);
-    let squares = dot16(x, x);
+    if INPUT_NORMED {
+        squared[place] = dot16(x, x);
+    }
     @each 4 x[$] *= norm_weights(slice * part.cols + col + 4u * $);
     var scale = 1.0;
     let at = place / 2u * STRIDE;
@@ -46,7 +57,6 @@ fn stage(row: u32, col: u32, slice: u32, place: u32) -> f32 {
         @each 4 staged[at + place % 2u * 4u + $] = bitcast<vec4<u32>>(x[$]);
     }
     summaries[place] = vec2(scale, sum16(x));
-    return squares;
 }
 
 fn staged16(at: u32) -> mat4x4<f32> {
@@ -57,27 +67,46 @@ fn long_dot(codes: vec4<u32>, high: vec4<u32>, low: vec4<u32>) -> f32 {
     return f32(byte_dot(codes, high) * 256 + byte_dot(codes, low));
 }
 
-// Group `g` of the rows at these addresses, times the staged group `place`.
-fn multiply(rows: vec4<u32>, g: u32, place: u32) -> vec4<f32> {
-    let at = place * STRIDE;
-    let summary = vec4(summaries[2u * place], summaries[2u * place + 1u]);
-    var dots = vec4(0.0);
+// Adds group `g` of the rows at these addresses, times the staged group `place` of each token.
+fn multiply(rows: vec4<u32>, g: u32, place: u32, tokens: u32) {
+    var codes: array<Codes, ROWS>;
+    var groups: array<Group, ROWS>;
     if takes_integers() {
-        let x = array(staged[at], staged[at + 1u], staged[at + 2u], staged[at + 3u]);
-        @each ROWS as r {
-            let w = codes_at(rows[r], g);
-            let halves = vec2(long_dot(w.low, x[0], x[1]), long_dot(w.high, x[2], x[3]));
-            dots[r] = dot(w.scale * summary.xz, halves) + dot(w.offset, summary.yw);
-        }
+        @each ROWS codes[$] = codes_at(rows[$], g);
     } else {
-        let low = staged16(at);
-        let high = staged16(at + 4u);
-        @each ROWS as r {
-            let w = group_at(rows[r], g);
-            dots[r] = dot(w.scale, vec2(dot16(w.low, low), dot16(w.high, high))) + dot(w.offset, summary.yw);
+        @each ROWS groups[$] = group_at(rows[$], g);
+    }
+    @each TOKENS_TOGETHER as t {
+        if t == 0u || t < tokens {
+            let own = t * CHUNK + place;
+            let at = own * STRIDE;
+            let summary = vec4(summaries[2u * own], summaries[2u * own + 1u]);
+            if INPUT_NORMED {
+                sums[t].squares += squared[2u * own] + squared[2u * own + 1u];
+            }
+            if takes_integers() {
+                let x = array(staged[at], staged[at + 1u], staged[at + 2u], staged[at + 3u]);
+                @each ROWS as r {
+                    let w = codes[r];
+                    let halves = vec2(long_dot(w.low, x[0], x[1]), long_dot(w.high, x[2], x[3]));
+                    sums[t].rows[r] = plus_dots(sums[t].rows[r], w.scale * summary.xz, halves, w.offset, summary.yw);
+                }
+            } else {
+                let low = staged16(at);
+                let high = staged16(at + 4u);
+                @each ROWS as r {
+                    let w = groups[r];
+                    let halves = vec2(dot16(w.low, low), dot16(w.high, high));
+                    sums[t].rows[r] = plus_dots(sums[t].rows[r], w.scale, halves, w.offset, summary.yw);
+                }
+            }
         }
     }
-    return dots;
+}
+
+// Written out, so that a driver has no choice of what to fuse.
+fn plus_dots(sum: f32, a: vec2<f32>, b: vec2<f32>, c: vec2<f32>, d: vec2<f32>) -> f32 {
+    return sum + fma(a.x, b.x, fma(a.y, b.y, fma(c.x, d.x, c.y * d.y)));
 }
 
 @compute @workgroup_size(THREADS)
@@ -94,7 +123,9 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) grid: vec
     }
 }
 
-fn work(workgroup: u32, token: u32, thread: u32, subgroup: u32) {
+fn work(workgroup: u32, batch: u32, thread: u32, subgroup: u32) {
+    let token = batch * TOKENS_TOGETHER;
+    let tokens = select(min(TOKENS_TOGETHER, args.count - token), 1u, TOKENS_TOGETHER == 1u);
     var block = workgroup;
     var weights = part.weights;
     var output_row = token;
@@ -127,57 +158,50 @@ fn work(workgroup: u32, token: u32, thread: u32, subgroup: u32) {
     let own = select(row + vec4(0u, 1u, 2u, 3u), col + vec4(0u, 1u, 2u, 3u) * HIDDEN, OUTPUT_MIXED);
     let rows = weights + min(own, vec4(part.rows - 1u)) * part.row_bytes;
     // These are loaded first, so that nothing is left to wait for at the end.
-    let terms = terms_of(output_row, min(row + lane, part.rows - 1u));
+    var terms: array<Terms, TOKENS_TOGETHER>;
+    @each TOKENS_TOGETHER terms[$] = terms_of(output_row + min($, tokens - 1u), min(row + lane, part.rows - 1u));
     var streams = vec4(0.0);
     if OUTPUT_MIXED && lane == 0u {
         @each 4 streams[$] = normed4(part.output, token, own[$] / 4u * 4u)[col % 4u];
     }
     let groups = part.cols / 32u;
-    var sums = vec4(0.0);
-    var squares = 0.0;
     for (var first = 0u; first < groups; first += CHUNK) {
         let count = min(CHUNK, groups - first);
-        if thread < 2u * count {
-            squares += stage(input_row(output_row), first * 32u + thread * 16u, slice, thread);
+        @each 2*CHUNK*TOKENS_TOGETHER/THREADS as round {
+            let i = thread + round * THREADS;
+            let half = i % (2u * CHUNK);
+            if i / (2u * CHUNK) < tokens && half < 2u * count {
+                stage(input_row(output_row + i / (2u * CHUNK)), first * 32u + half * 16u, slice, i);
+            }
         }
         workgroupBarrier();
-        for (var g = lane; g < count; g += LANES) {
-            sums += multiply(rows, slice * groups + first + g, g);
+        for (var g = lane; g < count; g += LANES * AHEAD) {
+            @each AHEAD multiply(rows, slice * groups + first + g + $ * LANES, g + $ * LANES, tokens);
         }
         if first + CHUNK < groups {
             workgroupBarrier();
         }
     }
 
-    partial[thread] = sums;
-    addends[thread] = squares;
-    workgroupBarrier();
-    if lane < 8u {
-        @each LANES/8 if $ > 0u { sums += partial[thread + 8u * $]; }
-        partial[thread] = sums;
-    }
-    if INPUT_NORMED && thread < 16u {
-        @each THREADS/16 if $ > 0u { squares += addends[thread + 16u * $]; }
-        addends[thread] = squares;
-    }
-    workgroupBarrier();
-    if OUTPUT_MIXED {
-        if lane == 0u && row < part.rows {
-            @each 7 sums += partial[thread + 1u + $];
-            set_input(token, col, dot(streams, sigmoid4(sums * terms.x)));
-        }
-    } else if lane < ROWS && row + lane < part.rows {
-        var total = 0.0;
-        @each 8 total += partial[thread - lane + $][lane];
-        if INPUT_NORMED {
-            squares = 0.0;
-            @each 16 squares += addends[$];
-            let factor = rms_factor(squares, part.cols);
-            total *= factor;
-            if SLICES > 1u && row + lane == 0u && part.output == LOWERED {
-                floats[STREAM_FACTORS + output_row] = factor;
+    @each TOKENS_TOGETHER as t {
+        if t == 0u || t < tokens {
+            let all = over_lanes(sums[t], thread);
+            if OUTPUT_MIXED {
+                if lane == 0u && row < part.rows {
+                    set_input(token, col, dot(streams, sigmoid4(all.rows * terms[t].scale)));
+                }
+            } else if lane < ROWS && row + lane < part.rows {
+                var total = all.rows.x;
+                @each ROWS total = select(total, all.rows[$], lane == $);
+                if INPUT_NORMED {
+                    let factor = rms_factor(all.squares, part.cols);
+                    total *= factor;
+                    if SLICES > 1u && row + lane == 0u && part.output == LOWERED {
+                        floats[STREAM_FACTORS + output_row] = factor;
+                    }
+                }
+                store_with(terms[t], output_row + t, row + lane, total);
             }
         }
-        store_with(terms, output_row, row + lane, total);
     }
 }

@@ -2,7 +2,7 @@
 // SIDE rows and columns. A `Cell` of workgroup memory holds CELL F16 numbers, and `@cells NAME` makes a function
 // `put_NAME(index of a number, eight of them)`.
 //
-// A workgroup is sure to have SUBGROUPS subgroups. If they are small it has more, which only help to stage.
+// A workgroup is sure to have SUBGROUPS subgroups. If they are small it has MORE_SUBGROUPS, which only help to stage.
 //
 // A matrix must lie at a multiple of 16 bytes, and drivers pack variables tightly, so the size of each is one too.
 

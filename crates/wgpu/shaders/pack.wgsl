@@ -35,9 +35,35 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) grid: vec
     }
 }
 
+// The row waits in registers for its size, since many long ones would not stay in the cache.
+fn pack_halves(row: u32, thread: u32) {
+    var x: array<mat2x4<f32>, (GROUPS * 4u + THREADS - 1u) / THREADS>;
+    var squares = vec4(0.0);
+    @each GROUPS*4/THREADS as n {
+        let col = min(thread + n * THREADS, GROUPS * 4u - 1u) * 8u;
+        x[n] = mat2x4(input4(row, col), input4(row, col + 4u));
+        squares += select(vec4(0.0), x[n][0] * x[n][0] + x[n][1] * x[n][1], thread + n * THREADS < GROUPS * 4u);
+    }
+    let factor = rms_factor(workgroup_sum(thread, THREADS, sum4(squares)), part.cols);
+    @each GROUPS*4/THREADS as n {
+        let i = thread + n * THREADS;
+        if i < GROUPS * 4u {
+            let low = within_half(x[n][0] * norm_weights(i * 8u) * factor);
+            packed[row * GROUPS * 4u + i] = halves8(low, within_half(x[n][1] * norm_weights(i * 8u + 4u) * factor));
+        }
+    }
+    if thread == 0u {
+        floats[FACTORS + row] = select(1.0 / factor, 1.0, INPUT_NORMED);
+    }
+}
+
 fn work(block: u32, row: u32, thread: u32, subgroup: u32) {
+    if HALVES {
+        pack_halves(row, thread);
+        return;
+    }
     var factor = 1.0;
-    if INPUT_NORMED || HALVES {
+    if INPUT_NORMED {
         var squares = vec4(0.0);
         for (var col = thread * 4u; col < part.cols; col += 4u * THREADS) {
             let x = input4(row, col);
@@ -45,22 +71,13 @@ fn work(block: u32, row: u32, thread: u32, subgroup: u32) {
         }
         factor = rms_factor(workgroup_sum(thread, THREADS, sum4(squares)), part.cols);
     }
-    let groups = part.cols / 32u;
     if INTEGER {
-        for (var g = thread; g < groups; g += THREADS) {
-            pack_bytes(row, g, factor, (row * groups + g) * 3u);
-        }
-    } else if HALVES {
-        for (var i = thread; i < groups * 4u; i += THREADS) {
-            let x = mat2x4(prepared(row, i * 8u, factor), prepared(row, i * 8u + 4u, factor));
-            packed[row * groups * 4u + i] = halves8(within_half(x[0]), within_half(x[1]));
-        }
-        if thread == 0u {
-            floats[FACTORS + row] = select(1.0 / factor, 1.0, INPUT_NORMED);
+        for (var g = thread; g < GROUPS; g += THREADS) {
+            pack_bytes(row, g, factor, (row * GROUPS + g) * 3u);
         }
     } else {
-        for (var i = thread; i < groups * 8u; i += THREADS) {
-            packed[row * groups * 8u + i] = bitcast<vec4<u32>>(prepared(row, i * 4u, factor));
+        for (var i = thread; i < GROUPS * 8u; i += THREADS) {
+            packed[row * GROUPS * 8u + i] = bitcast<vec4<u32>>(prepared(row, i * 4u, factor));
         }
     }
 }

@@ -85,28 +85,37 @@ fn norm_weights(col: u32) -> vec4<f32> {
     return vec4(1.0);
 }
 
-// What a result is multiplied by, and what is then added to it.
-fn terms_of(row: u32, index: u32) -> vec2<f32> {
-    var terms = vec2(1.0, 0.0);
+// What a result is multiplied by, what is then added to it, and a lone residual stream that takes the sum.
+struct Terms {
+    scale: f32,
+    bias: f32,
+    residual: f32,
+}
+
+fn terms_of(row: u32, index: u32) -> Terms {
+    var terms = Terms(OUTPUT_SCALE, 0.0, 0.0);
     var expert = 0u;
     if (HAS_SCALES || HAS_BIASES) && part.is_routed {
         expert = ints[CHOSEN + row];
     }
     if HAS_SCALES && part.scale != ABSENT {
-        terms.x = dense_float(part.scale, expert);
+        terms.scale *= dense_float(part.scale, expert);
     }
     if HAS_BIASES && part.bias != ABSENT {
-        terms.y = dense_float(part.bias, expert * part.rows + index);
+        terms.bias = dense_float(part.bias, expert * part.rows + index) * OUTPUT_SCALE;
     }
-    return terms * OUTPUT_SCALE;
+    if OUTPUT_ADDED && STREAMS == 1u {
+        terms.residual = floats[part.output + row * part.output_stride + index];
+    }
+    return terms;
 }
 
-fn store_with(terms: vec2<f32>, row: u32, index: u32, product: f32) {
-    let value = select(product * terms.x, product * terms.x + terms.y, HAS_BIASES);
-    if OUTPUT_ADDED {
+fn store_with(terms: Terms, row: u32, index: u32, product: f32) {
+    let value = select(product * terms.scale, product * terms.scale + terms.bias, HAS_BIASES);
+    if OUTPUT_ADDED && STREAMS > 1u {
         inject(row, part.output - RESIDUAL + index, value, 0.0);
     } else {
-        floats[part.output + row * part.output_stride + index] = value;
+        floats[part.output + row * part.output_stride + index] = select(value, terms.residual + value, OUTPUT_ADDED);
     }
 }
 

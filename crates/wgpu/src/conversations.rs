@@ -125,7 +125,20 @@ struct Move {
 impl Conversations {
     pub fn new(sizes: Sizes, budget: u64, bindings: Bindings, ints: wgpu::Buffer) -> Self {
         let (states, bound, places, free_places, buffers, moving) = Default::default();
-        Self { sizes, budget, bindings, ints, states, bound, places, free_places, capacity: 0, buffers, unfinished: None, moving }
+        Self {
+            sizes,
+            budget,
+            bindings,
+            ints,
+            states,
+            bound,
+            places,
+            free_places,
+            capacity: 0,
+            buffers,
+            unfinished: None,
+            moving,
+        }
     }
 
     pub fn state(&self, state: StateId) -> &State {

@@ -82,6 +82,8 @@ pub struct Matrices {
     pub side: usize,
     /// The most threads that a subgroup has: up to 64.
     pub subgroup: usize,
+    /// The fewest.
+    pub least_subgroup: usize,
     /// Whether one can be loaded from vectors, which are quicker to store. Metal wants single numbers.
     pub from_vectors: bool,
 }
@@ -94,10 +96,10 @@ impl Matrices {
     fn find(adapter: &Adapter, class: Class) -> Option<Self> {
         let (info, bytes) = (adapter.get_info(), adapter.limits().max_compute_workgroup_storage_size);
         // Metal tells no subgroup's size in advance. That of Apple's own GPUs is known.
-        let subgroup = match class {
-            Class::AppleSilicon => 32,
+        let [least_subgroup, subgroup] = match class {
+            Class::AppleSilicon => [32; 2],
             _ if info.backend == wgpu::Backend::Metal => return None,
-            _ => info.subgroup_max_size as usize,
+            _ => [info.subgroup_min_size, info.subgroup_max_size].map(|size| size as usize),
         };
         let offered = adapter.cooperative_matrix_properties();
         let has = |side| {
@@ -109,7 +111,13 @@ impl Matrices {
         let (side, _) =
             [(16, 48 << 10), (8, 32 << 10)].into_iter().find(|&(side, needed)| has(side) && needed <= bytes)?;
         let is_usable = adapter.features().contains(Self::FEATURES) && subgroup <= 64;
-        is_usable.then_some(Self { side: side as usize, subgroup, from_vectors: info.backend != wgpu::Backend::Metal })
+        let from_vectors = info.backend != wgpu::Backend::Metal;
+        is_usable.then_some(Self { side: side as usize, subgroup, least_subgroup, from_vectors })
+    }
+
+    /// What a workgroup has for each subgroup that it counts on.
+    pub(crate) fn threads(self) -> usize {
+        self.subgroup.max(32)
     }
 }
 

@@ -43,7 +43,8 @@ pub enum Kernel {
     Stream(&'static str),
     /// An entry point of `tower.wgsl`.
     Tower(&'static str, Workbench),
-    Flash(ShapeId),
+    /// With so many rows in a workgroup.
+    Flash(ShapeId, usize),
     Slide(ShapeId),
     Claim(ShapeId),
     Fetch,
@@ -58,14 +59,17 @@ impl fmt::Display for Kernel {
                 f.write_str(entry)
             }
             Self::Indexer(entry, _) | Self::NGrams(entry, _) | Self::Hyper(entry) => f.write_str(entry),
-            Self::Flash(_) => f.write_str("flash"),
+            Self::Flash(..) => f.write_str("flash"),
             Self::Slide(_) => f.write_str("slide"),
             Self::Claim(_) => f.write_str("claim"),
             Self::Collect(_) => f.write_str("collect"),
             Self::Tower(entry, _) => f.write_str(entry),
             Self::Fetch => f.write_str("fetch"),
             Self::Product(form, product) => {
-                write!(f, "{form:?}")?;
+                match form {
+                    Form::Gemv { several } => f.write_str(if *several { "Gemv of several" } else { "Gemv" })?,
+                    _ => write!(f, "{form:?}")?,
+                }
                 product.parts.iter().try_for_each(|part| write!(f, ", {} {}×{}", part.kind, part.rows, part.cols))
             }
         }
@@ -84,13 +88,18 @@ pub struct Recurrence {
 /// The kernels that work on a [`Product`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Form {
-    Gemv,
+    /// Whose workgroups take `several` tokens, or one.
+    Gemv {
+        several: bool,
+    },
     /// Only the prologue, for a GEMV.
     Activate,
     /// Only the prologue, for a GEMM.
     Pack(Numbers),
     /// Grouped by expert, if the matrices are routed.
-    Gemm(Numbers),
+    Gemm(Numbers, Tiles),
+    /// Only the decoding, for a GEMM.
+    Unpack,
     Embed,
 }
 
@@ -104,12 +113,18 @@ pub enum Numbers {
     Halves,
 }
 
-impl Numbers {
-    /// Tokens that share one decoding of a weight.
-    pub fn tile_tokens(self) -> usize {
-        if self == Self::Halves { 64 } else { 32 }
-    }
+/// How many tokens share one decoding of a weight. Only cooperative matrices have the choice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Tiles {
+    Narrow,
+    /// As many as a workgroup has rows.
+    Wide,
+    /// All, since the weights are decoded beforehand. The tiles are wide.
+    Unpacked,
 }
+
+/// The fewest tokens in a tile of any GEMM.
+pub const LEAST_TILE: usize = 32;
 
 /// Matrices that are multiplied in one dispatch.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -209,12 +224,6 @@ impl Epilogue {
     }
 }
 
-/// Query heads that one workgroup of attention takes, if it has room for `most`.
-fn heads_together(shape: &AttentionShape, most: usize) -> usize {
-    let group = shape.heads / shape.kv_heads;
-    (1..=most).rev().find(|&heads| group.is_multiple_of(heads)).unwrap_or(1)
-}
-
 /// The keys that a thread of `window.wgsl` has, if that kernel suits a block.
 pub fn sliding_rounds(Attention { shape, gate, query_norm, key_norm, .. }: &Attention) -> Option<usize> {
     let is_plain = gate.is_none() && query_norm.is_none() && key_norm.is_none() && shape.head_dim.is_power_of_two();
@@ -255,23 +264,26 @@ impl Variant {
         }
     }
 
-    /// The tokens that one workgroup of `flash` takes, if attention of this shape can use it.
-    pub fn flash_tokens(&self, shape: &AttentionShape) -> Option<usize> {
+    /// The rows of a workgroup of `flash`, each a query head of a token, if attention of this shape can use it. It
+    /// `is_brief` if few tokens share their keys.
+    pub fn flash_rows(&self, shape: &AttentionShape, is_brief: bool) -> Option<usize> {
         let matrices = self.matrices.filter(|_| shape.head_dim.is_multiple_of(64))?;
-        Some(2 * matrices.side / heads_together(shape, 8))
+        Some(matrices.side * if is_brief { 2 } else { 4 })
     }
 
-    /// The query heads and the tokens of one workgroup of attention. A token that `chooses` its keys shares them with
-    /// no other.
-    pub fn attention_tiling(&self, shape: &AttentionShape, chooses: bool) -> (usize, usize) {
-        match self.flash_tokens(shape).zip(self.matrices) {
-            Some((_, matrices)) if chooses => (heads_together(shape, 2 * matrices.side), 1),
-            flash => (heads_together(shape, 8), flash.map_or(1, |flash| flash.0)),
+    /// The query heads of one workgroup of attention. A token that `chooses` its keys shares them with no other, and so
+    /// may have all the rows.
+    pub fn heads_together(&self, shape: &AttentionShape, chooses: bool) -> usize {
+        let (group, most) =
+            (shape.heads / shape.kv_heads, self.flash_rows(shape, true).filter(|_| chooses).unwrap_or(8));
+        (1..=most).rev().find(|&heads| group.is_multiple_of(heads)).unwrap_or(1)
+    }
+
+    /// The rows and the tokens of a workgroup in a GEMM.
+    pub fn gemm_tile(&self, numbers: Numbers, tiles: Tiles) -> [usize; 2] {
+        match self.matrices.filter(|_| numbers == Numbers::Halves) {
+            None => [128, LEAST_TILE],
+            Some(Matrices { side, .. }) => [8 * side, if tiles == Tiles::Narrow { 64 } else { 8 * side }],
         }
-    }
-
-    /// Rows of a workgroup in a GEMM.
-    pub fn gemm_rows(&self, numbers: Numbers) -> usize {
-        self.matrices.filter(|_| numbers == Numbers::Halves).map_or(128, |matrices| 8 * matrices.side)
     }
 }

@@ -127,7 +127,8 @@ impl Bindings {
             let entries: Vec<_> = (0..).zip(read_only).map(entry).collect();
             device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries })
         };
-        let (layouts, many_states) = ([&scratch[..], &weights, &[false; 2]].map(layout), layout(&vec![false; 1 + most_states]));
+        let (layouts, many_states) =
+            ([&scratch[..], &weights, &[false; 2]].map(layout), layout(&vec![false; 1 + most_states]));
         Self { device: device.clone(), layouts, many_states, most_states }
     }
 
@@ -212,6 +213,10 @@ impl Pipelines {
 
     pub fn name(&self, dispatch: &Dispatch) -> String {
         self.kernels[dispatch.pipeline].to_string()
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        self.kernels.iter().map(Kernel::to_string)
     }
 
     /// The WGSL and entry point of every kernel that has been named.

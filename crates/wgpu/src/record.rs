@@ -3,6 +3,7 @@
 mod attention;
 mod blocks;
 mod delta_net;
+mod gemm;
 mod hyper;
 mod ngrams;
 
@@ -14,7 +15,7 @@ use redlite_model::Model;
 use wgpu::BindGroup;
 
 use crate::conversations::Conversations;
-use crate::kernel::{Epilogue, Form, Kernel, Numbers, Part, Product, Prologue, Terms, Variant};
+use crate::kernel::{Epilogue, Form, Kernel, Numbers, Part, Product, Prologue, Terms, Tiles, Variant};
 use crate::program::{Args, Dispatch, MOST_WORK, Pipelines, Program};
 use crate::scratch::{SHORT_STEP, Scratch};
 use crate::weights::{Placed, Weights};
@@ -36,12 +37,23 @@ pub struct Multiplication {
     pub epilogue: Epilogue,
     /// The number of the MoE block that routed operands belong to.
     pub moe: usize,
+    /// Those into which the tokens have been sorted for them.
+    pub tiles: Tiles,
 }
 
 impl Multiplication {
     /// Of inputs as they are.
     pub fn plain(operands: Vec<Operand>) -> Self {
-        Self { operands, prologue: Prologue::None, norm: 0, epilogue: Epilogue::STORE, moe: 0 }
+        Self { operands, prologue: Prologue::None, norm: 0, epilogue: Epilogue::STORE, moe: 0, tiles: Tiles::Narrow }
+    }
+
+    /// Of some of its operands.
+    fn product(&self, operands: &[Operand]) -> Product {
+        Product {
+            parts: operands.iter().map(|operand| operand.0).collect(),
+            prologue: self.prologue,
+            epilogue: self.epilogue,
+        }
     }
 }
 
@@ -113,7 +125,9 @@ impl Recorder<'_> {
         let routed = all.operands.iter().find_map(|operand| operand.0.routed);
         if self.tokens <= SHORT_STEP || routed.is_some_and(|routed| !self.groups_by_expert(routed.top_k)) {
             for some in all.operands.chunk_by(share_a_buffer) {
-                self.product(Form::Gemv, &all, some, 0..self.tokens, self.tokens);
+                let together = if self.tokens > 1 { self.pipelines.library.gemv_tokens(&all.product(some)) } else { 1 };
+                let batches = self.tokens.div_ceil(together);
+                self.product(Form::Gemv { several: together > 1 }, &all, some, |blocks| [blocks, batches, 1]);
             }
             return;
         }
@@ -136,29 +150,22 @@ impl Recorder<'_> {
         self.push(Kernel::Product(Form::Pack(numbers), product), placed.image, args, [rows_per_token, self.tokens, 1]);
     }
 
-    fn gemm(&mut self, numbers: Numbers, all: &Multiplication, operands: &[Operand]) {
-        let (form, tile, tokens) = (Form::Gemm(numbers), numbers.tile_tokens(), self.tokens);
-        if let Some(routed) = operands[0].0.routed {
-            let pairs = tokens * routed.top_k;
-            let tiles = pairs / tile + self.model.experts_per_moe().min(pairs);
-            return self.product(form, all, operands, 0..tokens, tiles);
-        }
-        let dispatches = work(operands, tokens).div_ceil(self.most_gemm_work) as usize;
-        let at_once = tokens.div_ceil(dispatches).next_multiple_of(tile);
-        for first in (0..tokens).step_by(at_once) {
-            let rows = first..tokens.min(first + at_once);
-            self.product(form, all, operands, rows.clone(), rows.len().div_ceil(tile));
-        }
-    }
-
-    fn product(&mut self, form: Form, all: &Multiplication, operands: &[Operand], rows: Range<usize>, height: usize) {
-        let mut args = Args { first: rows.start as u32, place: all.moe as u32, ..self.args(&[]) };
+    /// `grid` is given the workgroups that all the operands' rows take.
+    fn product(
+        &mut self,
+        form: Form,
+        all: &Multiplication,
+        operands: &[Operand],
+        grid: impl Fn(usize) -> [usize; 3],
+    ) -> &mut Dispatch {
+        let mut args = Args { place: all.moe as u32, ..self.args(&[]) };
         args.at.iter_mut().zip(operands).for_each(|(at, operand)| *at = operand.1.at);
         args.at[7] = all.norm;
-        let parts = operands.iter().map(|operand| operand.0).collect();
-        let product = Product { parts, prologue: all.prologue, epilogue: all.epilogue };
-        let grid = [self.pipelines.library.workgroups(form, &product).sum(), height, 1];
-        self.push(Kernel::Product(form, product), operands[0].1.image, args, grid).work = work(operands, rows.len());
+        let product = all.product(operands);
+        let (grid, work) = (grid(self.pipelines.library.workgroups(form, &product).sum()), work(operands, self.tokens));
+        let dispatch = self.push(Kernel::Product(form, product), operands[0].1.image, args, grid);
+        dispatch.work = work;
+        dispatch
     }
 
     /// Decodes the gathered rows of some tokens, from byte `at` on.

@@ -4,13 +4,11 @@ use redlite_backend::PAGE_TOKENS;
 use redlite_model::{Attention, DeltaNetShape, IndexerShape, Model, Op, Rope};
 
 use crate::books::BOOKS;
-use crate::kernel::Numbers;
+use crate::kernel::LEAST_TILE;
 
 /// A step of up to this many tokens takes GEMVs, and runs ahead of the expert cache.
 pub const SHORT_STEP: usize = 8;
-/// Attention splits the pages of few tokens until it has this many pieces of work for each KV head.
-pub const ATTENTION_PIECES: usize = 256;
-/// The most pieces for one token.
+/// The most pieces into which attention splits one token's pages.
 pub const MOST_SPLITS: usize = 128;
 /// The most slots, over all pools, into which kernels may fetch experts during a step.
 pub const MOST_SPARES: usize = 256;
@@ -142,6 +140,8 @@ pub struct Scratch {
     pub projected: usize,
     /// `[token][channels]` in DeltaNet; `[token][split][head][head_dim + 2]` in attention.
     pub between: usize,
+    /// The splits that attention's tokens may have together. A short step's never lack any, and so add up as one alone.
+    pub attention_pieces: usize,
     /// `[token]` of the input of a mixer's output matrix, or of a table's rows.
     pub mixed: usize,
     /// `[token]` of the sums of the squares of each 32 outputs of DeltaNet.
@@ -259,7 +259,8 @@ impl Scratch {
         let mixed_width = most(&attentions, |own| own.shape.query_width())
             .max(most(&nets, DeltaNetShape::value_width))
             .max(table_width);
-        let partials = n.max(ATTENTION_PIECES) * most(&attentions, |own| own.shape.heads * (own.shape.head_dim + 2));
+        let attention_pieces = SHORT_STEP * MOST_SPLITS.min(rounded_length(limits.context) / PAGE_TOKENS);
+        let partials = n.max(attention_pieces) * most(&attentions, |own| own.shape.heads * (own.shape.head_dim + 2));
         let stride = most(&attentions, |own| Self::attention_stride(own)).max(most(&nets, Self::delta_net_stride));
         // For one token at least.
         let within = |limit: usize, row: usize| (n * row).min(limit.max(row));
@@ -292,7 +293,7 @@ impl Scratch {
             SHORT_STEP * top_k,
             4 * experts.max(SHORT_STEP * top_k),
             1,
-            3 * (pairs / Numbers::Floats.tile_tokens() + experts),
+            3 * (pairs / LEAST_TILE + experts),
             limits.output_rows,
             3 * n + page_lists,
         ]
@@ -317,6 +318,7 @@ impl Scratch {
             rank,
             raised,
             head_squares,
+            attention_pieces,
             read_counts,
             group_scores,
             chosen_groups,

@@ -1,7 +1,9 @@
 //! Puts a kernel's WGSL together: constants, the shared files, and code for the formats that it meets.
 
 mod attention;
+mod gemv;
 mod shapes;
+mod tilings;
 
 use std::ops::Range;
 
@@ -9,7 +11,8 @@ use redlite_gguf::BlockType;
 use redlite_model::{Activation, Model};
 
 use crate::books::BOOKS;
-use crate::kernel::{Form, Kernel, Numbers, Part, Product, Prologue, Recurrence, ShapeId, Variant};
+use crate::hardware::Matrices;
+use crate::kernel::{Form, Kernel, Numbers, Part, Product, Prologue, Recurrence, ShapeId, Tiles, Variant};
 use crate::scratch::{SHORT_STEP, Scratch};
 use crate::wgsl::Constants;
 
@@ -18,16 +21,9 @@ macro_rules! wgsl {
     ($($name:literal),*) => { concat!($(include_str!(concat!("../shaders/", $name, ".wgsl"))),*) };
 }
 
-/// Threads in a workgroup of a GEMV.
-const GEMV_THREADS: usize = 256;
-/// Threads that may share a row of a GEMV. Fewer have less work besides multiplying.
-const GEMV_LANES: [usize; 4] = [8, 16, 32, 64];
-/// A GEMV takes the fewest lanes, and then the most rows for each, that give it so many workgroups.
-const ENOUGH_WORKGROUPS: usize = 256;
-/// Steps of a product with cooperative matrices whose weights are loaded together.
-const STEPS_AHEAD: usize = 2;
-/// Enough for four subgroups of 64.
-const FLASH_THREADS: usize = 256;
+/// Threads in a workgroup of `unpack`, which takes so many rows and columns.
+const UNPACK_THREADS: usize = 256;
+pub const UNPACKED_TOGETHER: [usize; 2] = [UNPACK_THREADS / 8, 256];
 /// Vectors of 16 bytes that a workgroup of `fetch` copies.
 pub const FETCH_VECTORS: usize = 1024;
 
@@ -64,26 +60,19 @@ impl Library {
         self.of_block[block][1]
     }
 
-    /// Threads that share a row, and rows for each thread, in a GEMV.
-    fn gemv_tiling(&self, product: &Product) -> (usize, usize) {
-        let rows: usize = product.parts.iter().map(|part| part.rows * part.uses()).sum();
-        let most_lanes = product.groups().next_power_of_two().clamp(8, 64);
-        if product.epilogue.mixes {
-            return (most_lanes, 4);
-        }
-        // Inputs that are floats take longer to load, so more rows share them.
-        let each = if self.variant.integer_dots { 2 } else { 4 };
-        let tilings = GEMV_LANES.map(|lanes| (lanes.min(most_lanes), each)).into_iter();
-        let fills = |&(lanes, each): &(usize, usize)| rows * lanes / (GEMV_THREADS * each) >= ENOUGH_WORKGROUPS;
-        tilings.chain([(most_lanes, 2)]).find(fills).unwrap_or((most_lanes, 1))
+    /// The tokens that one workgroup of a GEMV can take.
+    pub fn gemv_tokens(&self, product: &Product) -> usize {
+        gemv::Tiling::new(self.variant, product, true).tokens
     }
 
     /// Workgroups for each part of a product, along the grid's first axis.
     pub fn workgroups(&self, form: Form, product: &Product) -> impl Iterator<Item = usize> {
-        let (lanes, rows) = self.gemv_tiling(product);
         product.parts.iter().map(move |part| match form {
-            Form::Gemv => part.rows.div_ceil(GEMV_THREADS / lanes * rows) * part.uses(),
-            Form::Gemm(numbers) => part.rows.div_ceil(self.variant.gemm_rows(numbers)),
+            Form::Gemv { several } => {
+                part.rows.div_ceil(gemv::Tiling::new(self.variant, product, several).block_rows()) * part.uses()
+            }
+            Form::Gemm(numbers, tiles) => part.rows.div_ceil(self.variant.gemm_tile(numbers, tiles)[0]),
+            Form::Unpack => part.rows.div_ceil(self.variant.gemm_tile(Numbers::Halves, Tiles::Unpacked)[0]),
             Form::Activate | Form::Pack(_) | Form::Embed => 1,
         })
     }
@@ -92,7 +81,7 @@ impl Library {
     pub fn source(&self, kernel: &Kernel) -> (String, &'static str) {
         let mut constants = match *kernel {
             Kernel::Routing(_, id) | Kernel::DeltaNet(_, id, _) | Kernel::Attention(_, id) => self.shapes[id.0].clone(),
-            Kernel::Flash(id) | Kernel::Claim(id) | Kernel::Collect(id) => self.shapes[id.0].clone(),
+            Kernel::Flash(id, _) | Kernel::Claim(id) | Kernel::Collect(id) => self.shapes[id.0].clone(),
             Kernel::Indexer(_, id) | Kernel::NGrams(_, id) | Kernel::Slide(id) => self.shapes[id.0].clone(),
             Kernel::Stream(_) | Kernel::Hyper(_) | Kernel::Fetch | Kernel::Product(..) => self.constants.clone(),
             Kernel::Tower(..) => self.constants.clone(),
@@ -106,7 +95,10 @@ impl Library {
             Kernel::NGrams(entry, _) => (wgsl!("ngrams").to_owned(), entry),
             Kernel::Hyper(entry) => (wgsl!("hyper").to_owned(), entry),
             Kernel::Stream(entry) => (wgsl!("stream").to_owned(), entry),
-            Kernel::Flash(_) => (self.with_matrices(wgsl!("pages", "flash"), FLASH_THREADS, &mut constants), "flash"),
+            Kernel::Flash(_, rows) => {
+                let subgroups = tilings::flash(self.matrices(), rows, &mut constants);
+                (self.with_matrices(wgsl!("pages", "flash"), subgroups, &mut constants), "flash")
+            }
             Kernel::Claim(_) => (wgsl!("mail", "claim").to_owned(), "claim"),
             Kernel::Collect(_) => (wgsl!("mail", "collect").to_owned(), "collect"),
             Kernel::Tower(entry, bench) => {
@@ -119,17 +111,23 @@ impl Library {
             }
             Kernel::Product(form, ref product) => (self.product(form, product, &mut constants), "main"),
         };
-        let has_matrices = matches!(kernel, Kernel::Flash(_) | Kernel::Product(Form::Gemm(Numbers::Halves), _));
+        let has_matrices =
+            matches!(kernel, Kernel::Flash(..) | Kernel::Product(Form::Gemm(Numbers::Halves, _) | Form::Unpack, _));
         // naga takes every condition that is not a constant for one on which a subgroup's threads may differ.
         let directives = "enable f16, wgpu_cooperative_matrix;\ndiagnostic(off, derivative_uniformity);\n";
         let text = constants.source(&[wgsl!("common"), &body].concat(), self.variant.unrolled);
         (if has_matrices { directives.to_owned() + &text } else { text }, entry)
     }
 
+    fn matrices(&self) -> Matrices {
+        self.variant.matrices.expect("the GPU has them")
+    }
+
     /// Puts what `matrices.wgsl` describes around a kernel.
-    fn with_matrices(&self, kernel: &str, threads: usize, constants: &mut Constants) -> String {
-        let matrices = self.variant.matrices.expect("the GPU has them");
-        let subgroups = threads / matrices.subgroup.max(32);
+    fn with_matrices(&self, kernel: &str, subgroups: usize, constants: &mut Constants) -> String {
+        let matrices = self.matrices();
+        let threads = subgroups * matrices.threads();
+        constants.flags(&[("MORE_SUBGROUPS", matrices.least_subgroup < matrices.threads())]);
         let (cell, kind, put) = match matrices.from_vectors {
             false => (1, "f16", "@each 8 NAME[at + $] = bitcast<vec2<f16>>(eight[$ / 2u])[$ % 2u];"),
             true => (
@@ -152,7 +150,7 @@ impl Library {
     }
 
     fn product(&self, form: Form, product: &Product, constants: &mut Constants) -> String {
-        let numbers = if let Form::Pack(numbers) | Form::Gemm(numbers) = form { Some(numbers) } else { None };
+        let numbers = if let Form::Pack(numbers) | Form::Gemm(numbers, _) = form { Some(numbers) } else { None };
         let integer = numbers.map_or(self.variant.integer_dots, |numbers| numbers == Numbers::Bytes);
         let has_floats = product.parts.iter().any(|part| part.kind.is_float());
         // Its function in `product.wgsl`.
@@ -182,35 +180,39 @@ impl Library {
             ("HAS_FLOATS", has_floats),
         ]);
         let (threads, main) = match form {
-            Form::Gemv => {
-                let (lanes, rows) = self.gemv_tiling(product);
-                // Floats take twice the room, and Apple's GPUs give a workgroup only 32 KiB.
-                let chunk = product.groups().min(if integer && !has_floats { 128 } else { 96 });
-                constants.integers(&[("LANES", lanes), ("ROWS", rows), ("CHUNK", chunk)]);
-                (GEMV_THREADS, wgsl!("gemv"))
+            Form::Gemv { several } => {
+                let gemv::Tiling { lanes, rows, tokens, chunk, ahead, shuffles } =
+                    gemv::Tiling::new(self.variant, product, several);
+                constants.integers(&[("LANES", lanes), ("LANE_BITS", lanes.ilog2() as usize), ("ROWS", rows)]);
+                constants.integers(&[("TOKENS_TOGETHER", tokens), ("CHUNK", chunk), ("AHEAD", ahead)]);
+                (gemv::THREADS, if shuffles { wgsl!("gemv", "shuffles") } else { wgsl!("gemv", "lanes") })
             }
-            Form::Gemm(numbers) => {
-                let sizes = [
-                    ("TILE_TOKENS", numbers.tile_tokens()),
-                    ("ROWS", self.variant.gemm_rows(numbers)),
-                    ("AHEAD", STEPS_AHEAD),
-                ];
-                constants.integers(&sizes);
-                match numbers {
-                    Numbers::Halves => (2 * self.variant.gemm_rows(numbers), wgsl!("tile", "cooperative")),
-                    _ => (128, wgsl!("tile", "gemm")),
+            Form::Gemm(numbers, tiles) => {
+                let tile @ [rows, tokens] = self.variant.gemm_tile(numbers, tiles);
+                constants.integers(&[("ROWS", rows), ("TILE_TOKENS", tokens)]);
+                if numbers == Numbers::Halves {
+                    let subgroups = tilings::gemm(self.matrices(), tiles, tile, constants);
+                    (subgroups * self.matrices().threads(), wgsl!("tile", "halves", "cooperative"))
+                } else {
+                    (rows, wgsl!("tile", "gemm"))
                 }
             }
+            Form::Unpack => {
+                constants.integers(&[("ROWS", self.variant.gemm_tile(Numbers::Halves, Tiles::Unpacked)[0])]);
+                (UNPACK_THREADS, wgsl!("halves", "unpack"))
+            }
             Form::Activate => (64, wgsl!("activate")),
-            Form::Pack(_) => (64, wgsl!("pack")),
+            Form::Pack(_) => {
+                constants.integers(&[("GROUPS", product.groups())]);
+                ((2 * product.groups()).next_power_of_two().clamp(64, 256), wgsl!("pack"))
+            }
             Form::Embed => (64, wgsl!("embed")),
         };
-        let book_words = product.parts.iter().map(|part| BOOKS.of(part.kind).len()).fold(1, usize::max);
-        constants.integers(&[("BOOK_WORDS", book_words.next_multiple_of(threads))]);
+        constants.integers(&[("BOOK_WORDS", book_words(product).next_multiple_of(threads))]);
         let text =
             [wgsl!("hyper", "product", "formats"), &self.run_part(form, product), &decoders(product), main].concat();
-        if form == Form::Gemm(Numbers::Halves) {
-            return self.with_matrices(&text, threads, constants);
+        if matches!(form, Form::Gemm(Numbers::Halves, _)) {
+            return self.with_matrices(&text, threads / self.matrices().threads(), constants);
         }
         constants.integers(&[("THREADS", threads)]);
         text
@@ -249,6 +251,11 @@ impl Library {
         let calls = chain(cases.chunk_by(|a, b| a.0 == b.0).map(call).collect());
         format!("fn run_part(workgroup: u32, y: u32, thread: u32, subgroup: u32) {{\nvar first: u32;\n{calls}}}\n")
     }
+}
+
+/// Of the longest code book.
+fn book_words(product: &Product) -> usize {
+    product.parts.iter().map(|part| BOOKS.of(part.kind).len()).fold(1, usize::max)
 }
 
 /// `delta_net.wgsl`, with the states that it describes.

@@ -23,6 +23,11 @@ impl Wgpu {
         self.runner.pipelines.sources().collect()
     }
 
+    /// Their names, as a trace has them.
+    pub fn kernel_names(&self) -> Vec<String> {
+        self.runner.pipelines.names().collect()
+    }
+
     /// Makes the device fail as if its driver had reset.
     pub fn lose_device(&mut self) {
         self.runner.gpu.device.destroy();
@@ -43,7 +48,7 @@ impl Wgpu {
         self.runner.pipelines.checks.bounds_checks = true;
     }
 
-    /// Cuts every dense GEMM into single tiles of tokens, as if it were very large.
+    /// Cuts every dense GEMM into single tiles of tokens or blocks of rows, as if it were very large.
     pub fn cut_gemms(&mut self) {
         self.most_gemm_work = 1;
     }

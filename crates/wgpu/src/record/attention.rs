@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use redlite_backend::{PAGE_TOKENS, ring_pages};
+use redlite_backend::{PAGE_TOKENS, SpanLayout, ring_pages};
 use redlite_model::{Attention, AttentionShape, IndexerShape};
 
 use super::Recorder;
 use crate::kernel::{Kernel, Prologue, sliding_rounds};
 use crate::program::{Args, MOST_WORK};
-use crate::scratch::{ATTENTION_PIECES, MOST_SPLITS, Scratch, rounded_length};
+use crate::scratch::{MOST_SPLITS, SHORT_STEP, Scratch, rounded_length};
 
 /// Without cooperative matrices, attention's multiply-adds take several times as long as a product's.
 const ATTENTION_COST: u64 = 4;
@@ -20,7 +20,8 @@ impl Recorder<'_> {
         let inputs = &self.weights.blocks[block].inputs;
         self.project_in(inputs, self.scratch.projected, Scratch::attention_stride(attention));
         let only_decodes = self.step.spans.iter().all(|span| span.rows.len() == 1 && span.snapshots.is_empty());
-        if only_decodes && sliding_rounds(attention).is_some() {
+        // Drafts go token by token, and so have the bits of decoding.
+        if (only_decodes || self.tokens <= SHORT_STEP) && sliding_rounds(attention).is_some() {
             self.slide(block, &attention.shape);
         } else {
             self.store_and_attend(block, attention);
@@ -31,9 +32,14 @@ impl Recorder<'_> {
     fn slide(&mut self, block: usize, shape: &AttentionShape) {
         let ((image, id), at) = (self.locate(block), self.args(&self.weights.blocks[block].lists).at);
         for span in &self.step.spans {
-            let (args, ring) = (self.state_args(block, span.rows.clone()), self.conversations.state(span.state));
-            self.push(Kernel::Slide(id), image, Args { at, ..args }, [shape.heads, 1, 1]).memory =
-                Some(ring.as_memory.clone());
+            for (after, row) in (1..).zip(span.rows.clone()) {
+                let (args, ring) = (self.state_args(block, row..row + 1), self.conversations.state(span.state));
+                self.push(Kernel::Slide(id), image, Args { at, ..args }, [shape.heads, 1, 1]).memory =
+                    Some(ring.as_memory.clone());
+                if let Some(snapshot) = span.snapshots.iter().find(|snapshot| snapshot.after == after) {
+                    self.snapshot(block, span.state, snapshot.into);
+                }
+            }
         }
     }
 
@@ -50,7 +56,7 @@ impl Recorder<'_> {
             let grid = [indexer.heads + 1, self.tokens, 1];
             self.push(Kernel::Indexer("index", id), image, args, grid).memory = pages.cloned();
             if let Some(first) = self.step.positions().position(|position| position >= indexer.most_seen()) {
-                seeing_all = first - first % self.variant().flash_tokens(shape).unwrap_or(1);
+                seeing_all = first;
                 self.attend(block, attention, seeing_all..self.tokens, Some(indexer));
             }
         }
@@ -72,17 +78,17 @@ impl Recorder<'_> {
         }
     }
 
-    /// For some tokens, the first of which leads a run of `flash`. With an indexer they see only what it chooses.
+    /// For some tokens. With an indexer they see only what it chooses.
     fn attend(&mut self, block: usize, attention: &Attention, rows: Range<usize>, indexer: Option<IndexerShape>) {
         let (shape, variant, (image, id)) = (&attention.shape, self.variant(), self.locate(block));
         let id = if indexer.is_some() { self.pipelines.library.choosing_shape_of(block) } else { id };
         let longest = rounded_length(self.step.spans.iter().map(|span| span.end()).fold(0, usize::max));
         let most_seen = attention.indexer.as_ref().map_or(longest, |indexer| indexer.shape.most_seen().min(longest));
         let pages = shape.window.map_or(most_seen.div_ceil(PAGE_TOKENS), ring_pages);
-        let (together, run) = variant.attention_tiling(shape, indexer.is_some());
-        let (kernel, cost) = match variant.flash_tokens(shape) {
-            Some(_) => (Kernel::Flash(id), 1),
-            None => (Kernel::Attention("attend", id), ATTENTION_COST),
+        let together = variant.heads_together(shape, indexer.is_some());
+        let (kernel, run, cost) = match variant.flash_rows(shape, indexer.is_some() || self.tokens <= SHORT_STEP) {
+            Some(rows) => (Kernel::Flash(id, rows), if indexer.is_some() { 1 } else { rows / together }, 1),
+            None => (Kernel::Attention("attend", id), 1, ATTENTION_COST),
         };
         let work = cost * (2 * shape.query_width() * pages * PAGE_TOKENS) as u64;
         let most = indexer.map_or(usize::MAX, |indexer| Scratch::indexed_at_once(indexer, longest));
@@ -101,10 +107,13 @@ impl Recorder<'_> {
                 })),
             };
             for (own, span_start, memory) in pieces.into_iter().filter(|piece| !piece.0.is_empty()) {
-                let splits = (ATTENTION_PIECES / own.len()).clamp(1, MOST_SPLITS.min(pages));
-                let at = [splits as u32, self.weights.blocks[block].lists[2], 0, 0, span_start as u32, 0, 0, 0];
+                let splits = (self.scratch.attention_pieces / own.len()).clamp(1, MOST_SPLITS.min(pages));
+                let at =
+                    [splits as u32, self.weights.blocks[block].lists[2], own.end as u32, 0, span_start as u32, 0, 0, 0];
                 let args = Args { at, count: self.tokens as u32, ..self.state_args(block, own.clone()) };
-                let attend = self.push(kernel.clone(), image, args, [shape.heads / together, own.len(), splits]);
+                let breaks_a_run = |span: &&SpanLayout| run > 1 && (own.start + 1..own.end).contains(&span.rows.start);
+                let runs = own.len().div_ceil(run) + self.step.spans.iter().filter(breaks_a_run).count();
+                let attend = self.push(kernel.clone(), image, args, [shape.heads / together, runs, splits]);
                 (attend.memory, attend.work) = (Some(memory.clone()), work * own.len() as u64);
                 let join = self.push(Kernel::Attention("join", id), image, args, [shape.heads, own.len(), 1]);
                 join.memory = Some(memory.clone());

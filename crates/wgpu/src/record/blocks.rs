@@ -11,7 +11,7 @@ use wgpu::BindGroup;
 
 use super::{Multiplication, Operand, Recorder, one_row, side_by_side};
 use crate::experts::Landing;
-use crate::kernel::{Epilogue, Form, Kernel, Product, Prologue, Routed, ShapeId};
+use crate::kernel::{Epilogue, Form, Kernel, Product, Prologue, Routed, ShapeId, Tiles};
 use crate::pools;
 use crate::program::{Args, Dispatch, Early, Gate};
 use crate::scratch::SHORT_STEP;
@@ -118,9 +118,9 @@ impl Recorder<'_> {
         branch
     }
 
-    fn feed_forward(&mut self, branch: Branch, activation: Activation, moe: usize) {
+    fn feed_forward(&mut self, branch: Branch, activation: Activation, moe: usize, tiles: Tiles) {
         for (operands, prologue) in branch.into_iter().zip([self.input_prologue(), Prologue::Activate(activation)]) {
-            self.multiply(Multiplication { prologue, moe, ..Multiplication::plain(operands) });
+            self.multiply(Multiplication { prologue, moe, tiles, ..Multiplication::plain(operands) });
         }
     }
 
@@ -135,18 +135,19 @@ impl Recorder<'_> {
             if self.tokens <= SHORT_STEP && ffn.activation == moe.activation {
                 routed.iter_mut().zip(shared).for_each(|(routed, shared)| routed.extend(shared));
             } else {
-                self.feed_forward(shared, ffn.activation, number);
+                self.feed_forward(shared, ffn.activation, number, Tiles::Narrow);
             }
         }
+        let tiles = self.routed_tiles(&routed.concat());
         if self.groups_by_expert(top_k) {
-            let tile = self.variant().numbers(&routed[0][0].0).tile_tokens();
+            let [_, tile] = self.variant().gemm_tile(self.variant().numbers(&routed[0][0].0), tiles);
             self.push(Kernel::Routing("sort", id), image, self.args(&[tile as u32]), [1, 1, 1]);
         }
         let start = self.program.dispatches.len();
         let landing = landing.filter(|_| self.tokens <= SHORT_STEP);
         landing.iter().for_each(|landing| self.claim(block, moe, landing, next));
         let first = self.program.dispatches.len();
-        self.feed_forward(routed, moe.activation, number);
+        self.feed_forward(routed, moe.activation, number, tiles);
         if let Some(Landing { mailbox, polls, share: Some(_), .. }) = &landing {
             let args = self.moe_args(block, &[*polls]);
             self.push(Kernel::Collect(id), image, args, [1, 1, 1]).memory = Some(mailbox.clone());

@@ -77,7 +77,8 @@ impl Recorder<'_> {
             self.push(Kernel::DeltaNet("convolve", id, recurrence), image, args, grid).memory = Some(group.clone());
         }
         let work = (2 * tokens * self.conversations.layout().numbers(block).len()) as u64;
-        let recur = self.push(Kernel::DeltaNet("recur", id, recurrence), image, args, [net.value_width() / 32, runs, 1]);
+        let recur =
+            self.push(Kernel::DeltaNet("recur", id, recurrence), image, args, [net.value_width() / 32, runs, 1]);
         (recur.memory, recur.work) = (Some(group), work);
     }
 }

@@ -12,14 +12,13 @@ use crate::wgsl::Constants;
 pub fn add(attention: &Attention, scratch: &Scratch, variant: Variant, chooses: bool, constants: &mut Constants) {
     let (shape, indexer) = (attention.shape, attention.indexer.as_ref().map(|indexer| indexer.shape));
     let (page, chooses) = (PageFormat::new(attention, variant.kv), chooses && indexer.is_some());
-    let (starts, (together, run)) = (page.starts(), variant.attention_tiling(&shape, chooses));
+    let (starts, together) = (page.starts(), variant.heads_together(&shape, chooses));
     constants.integers(&[
         ("HEADS", shape.heads),
         ("KV_HEADS", shape.kv_heads),
         ("HEAD_DIM", shape.head_dim),
         ("STRIDE", Scratch::attention_stride(attention)),
         ("TOGETHER", together),
-        ("RUN", run),
         ("ROPE_DIMS", shape.rope.dims),
         ("TURNS", scratch.turns_of(Turns { rope: shape.rope, group: 1 })),
         ("UNIT_WORDS", page.unit_words()),

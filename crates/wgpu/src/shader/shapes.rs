@@ -95,7 +95,7 @@ pub fn of_block(
                 ("VALUE_HEADS", net.shape.value_heads),
                 ("DIM", net.shape.dim),
                 ("STRIDE", Scratch::delta_net_stride(&net.shape)),
-("READ_COUNTS", scratch.read_counts),
+                ("READ_COUNTS", scratch.read_counts),
             ]);
             constants.flags(&[("HEADS_TILED", net.shape.order == HeadOrder::Tiled)]);
             let gate = match net.shape.output_gate {

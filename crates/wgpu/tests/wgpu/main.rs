@@ -11,6 +11,7 @@ mod formats;
 mod metal;
 mod models;
 mod plans;
+mod prompts;
 mod sampling;
 mod streaming;
 

@@ -64,7 +64,7 @@ fn every_kernel_translates() {
     let small = |size| Size { experts: 10, expert_width: 64, vocab: 512, ngram_rows: 200, index_budget: 32, ..size };
     let oss = published(small(Size::GPT_OSS_120B), Spec::gpt_oss());
     let flash_next = published(small(Size::FLASH_NEXT), Spec::qwen4exp());
-    let apple = Some(Matrices { side: 8, subgroup: 32, from_vectors: false });
+    let apple = Some(Matrices { side: 8, subgroup: 32, least_subgroup: 32, from_vectors: false });
     for (spec, exact, matrices) in [
         (&layers, true, apple),
         (&layers, false, apple),
@@ -79,11 +79,12 @@ fn every_kernel_translates() {
         model.blocks.push(Block { layer: model.layers() - 1, norm: None, hyper: None, op, scale: 1.0 });
         let mac = |found| Hardware { class: Class::AppleSilicon, integer_dots: false, matrices, ..found };
         let mut backend = load_as(mac, &model, &Options { kv8: matrices.is_none(), ..options(exact) });
-        let conversation = Conversation::new(&mut backend, 40).unwrap();
+        let conversation = Conversation::new(&mut backend, 512).unwrap();
         let snapshots = &[Snapshot { after: 1, into: backend.new_state().unwrap() }];
         record(&mut backend, &model, &[1]);
-        for tokens in [&[1][..], &[1; 40]] {
-            record_span(&mut backend, &model, Span { snapshots, outputs: 1, ..conversation.span(tokens) });
+        // The long steps of one model are enough.
+        for &len in &[3, 40, 200, 512][..if std::ptr::eq(spec, &wide) { 4 } else { 2 }] {
+            record_span(&mut backend, &model, Span { snapshots, outputs: 1, ..conversation.span(&vec![1; len]) });
         }
         shaders.extend(backend.shaders());
     }
