@@ -89,6 +89,12 @@ fn largest(bits: vec4<u32>) -> f32 {
     return bitcast<f32>(max(max(bits.x, bits.y), max(bits.z, bits.w)));
 }
 
+// An integer in the order of the numbers, in which even those that are none have a place.
+fn sortable(x: f32) -> u32 {
+    let bits = bitcast<u32>(x);
+    return select(bits | 0x80000000u, 0u - bits, bits > 0x80000000u);
+}
+
 fn within_half(v: vec4<f32>) -> vec4<f32> {
     return select(clamp(v, vec4(-MOST_HALF), vec4(MOST_HALF)), v, magnitudes(v) > vec4(INFINITY_BITS));
 }
@@ -101,9 +107,9 @@ fn sum4(v: vec4<f32>) -> f32 {
     return (v.x + v.y) + (v.z + v.w);
 }
 
-// Metal's arithmetic assumes that there are no infinities.
+// Metal's arithmetic assumes that there are no infinities. What is not a number stays so.
 fn sigmoid(x: f32) -> f32 {
-    return 1.0 / (1.0 + exp(min(-x, 80.0)));
+    return 1.0 / (1.0 + exp(select(-x, 80.0, x < -80.0)));
 }
 
 fn sigmoid4(x: vec4<f32>) -> vec4<f32> {

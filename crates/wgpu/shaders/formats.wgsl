@@ -76,6 +76,20 @@ fn quad_at(at: u32) -> vec4<u32> {
     return (first >> vec4(shift)) | ((vec4(first.yzw, word(i + 4u)) << vec4(1u)) << vec4(31u - shift));
 }
 
+// The four words from the one that has byte `at` on, out of the aligned quad that has it and the next. Threads whose
+// blocks are far apart load whole quads several times faster than their words.
+fn words_from(at: u32, own: vec4<u32>, next: vec4<u32>) -> vec4<u32> {
+    let is_late = (at & 8u) != 0u;
+    let even = select(own, vec4(own.zw, next.xy), is_late);
+    return select(even, vec4(even.yzw, select(next.x, next.z, is_late)), (at & 4u) != 0u);
+}
+
+// The 16 bytes after the two at `at`, which lie in the first of these five words.
+fn after_two(at: u32, words: vec4<u32>, fifth: u32) -> vec4<u32> {
+    let later = vec4(words.yzw, fifth);
+    return select((words >> vec4(16u)) | (later << vec4(16u)), later, (at & 2u) != 0u);
+}
+
 // Four fields of `width` bits, `step` bits apart.
 fn fields(value: u32, step: u32, width: u32) -> vec4<u32> {
     return (vec4(value) >> (vec4(0u, 1u, 2u, 3u) * step)) & vec4((1u << width) - 1u);
@@ -109,12 +123,14 @@ fn singles(b: u32) -> mat4x4<f32> {
     return floats16(aligned_quad(b), aligned_quad(b + 16u), aligned_quad(b + 32u), aligned_quad(b + 48u));
 }
 
+fn half_four(words: vec2<u32>) -> vec4<f32> {
+    return vec4(unpack2x16float(words.x), unpack2x16float(words.y));
+}
+
 fn halves(b: u32) -> mat4x4<f32> {
     let p = aligned_quad(b);
     let q = aligned_quad(b + 16u);
-    return mat4x4(
-        vec4(unpack2x16float(p.x), unpack2x16float(p.y)), vec4(unpack2x16float(p.z), unpack2x16float(p.w)),
-        vec4(unpack2x16float(q.x), unpack2x16float(q.y)), vec4(unpack2x16float(q.z), unpack2x16float(q.w)));
+    return mat4x4(half_four(p.xy), half_four(p.zw), half_four(q.xy), half_four(q.zw));
 }
 
 fn brain_four(words: vec2<u32>) -> vec4<f32> {
@@ -138,6 +154,19 @@ fn e4m3_four(bytes: u32) -> vec4<f32> {
 fn e4m3s(b: u32) -> mat4x4<f32> {
     let p = aligned_quad(b);
     return mat4x4(e4m3_four(p.x), e4m3_four(p.y), e4m3_four(p.z), e4m3_four(p.w));
+}
+
+// Eight weights of a row of F32, F16 or BF16 numbers.
+fn eight_at(row: u32, number: u32) -> mat2x4<f32> {
+    if part.kind == F32_KIND {
+        let at = row + 32u * number;
+        return mat2x4(bitcast<vec4<f32>>(aligned_quad(at)), bitcast<vec4<f32>>(aligned_quad(at + 16u)));
+    }
+    let p = aligned_quad(row + 16u * number);
+    if part.kind == F16_KIND {
+        return mat2x4(half_four(p.xy), half_four(p.zw));
+    }
+    return mat2x4(brain_four(p.xy), brain_four(p.zw));
 }
 
 fn F32(b: u32, g: u32) -> Group {
@@ -187,7 +216,11 @@ fn Q5_1(b: u32, g: u32) -> Codes {
 }
 
 fn Q8_0(b: u32, g: u32) -> Codes {
-    return scaled(quad_at(b + 2u), quad_at(b + 18u), vec2(f16_at(b)));
+    let quads = array(aligned_quad(b), aligned_quad(b + 16u), aligned_quad(b + 32u));
+    let low = words_from(b, quads[0], quads[1]);
+    let high = words_from(b, quads[1], quads[2]);
+    let scale = unpack2x16float(low.x >> (b % 4u * 8u)).x;
+    return scaled(after_two(b, low, high.x), after_two(b, high, words_from(b, quads[2], quads[2]).x), vec2(scale));
 }
 
 fn look_up(index: vec4<u32>) -> vec4<u32> {
@@ -207,8 +240,8 @@ fn IQ4_NL(b: u32, g: u32) -> Codes {
     return levels(quad_at(b + 2u), f16_at(b));
 }
 
-// Twice the E2M1 numbers in 16 bytes: 0, 1, 2, 3, 4, 6, 8 and 12, and their negatives. Eight nibbles are worked on at
-// once, which is quicker than a book, whose words threads would wait for.
+// Twice the E2M1 numbers in 16 bytes: 0, 1, 2, 3, 4, 6, 8 and 12, and their negatives. A word's eight nibbles are worked
+// on at once.
 fn doubled_e2m1(q: vec4<u32>, scale: f32) -> Codes {
     let large = (q >> vec4(2u)) & vec4(0x11111111u);
     let sizes = (q & vec4(0x77777777u)) + (q & (large * 3u)) + (q & (q >> vec4(1u)) & large) * 2u;
@@ -224,8 +257,13 @@ fn with_signs(sizes: vec4<u32>, minus: vec4<u32>) -> vec4<u32> {
 
 // The scale is 2^(e − 128), as the levels are doubled.
 fn MXFP4(b: u32, g: u32) -> Codes {
-    let e = u8_at(b);
-    return doubled_e2m1(quad_at(b + 1u), bitcast<f32>(select((e - 1u) << 23u, 0x00200000u << (e & 1u), e < 2u)));
+    let next = aligned_quad(b + 16u);
+    let words = words_from(b, aligned_quad(b), next);
+    let shift = b % 4u * 8u;
+    let e = (words.x >> shift) & 0xffu;
+    let later = vec4(words.yzw, words_from(b, next, next).x);
+    let q = ((words >> vec4(8u)) >> vec4(shift)) + later * (0x1000000u >> shift);
+    return doubled_e2m1(q, bitcast<f32>(select((e - 1u) << 23u, 0x00200000u << (e & 1u), e < 2u)));
 }
 
 // Blocks of 64.
@@ -237,8 +275,9 @@ fn spread_pairs(bits: u32) -> vec4<u32> {
 }
 
 fn Q2_0(b: u32, g: u32) -> Codes {
-    let at = b + 2u + 8u * g;
-    return centred(spread_pairs(u32_at(at)), spread_pairs(u32_at(at + 4u)), 1.0, vec2(f16_at(b)));
+    let at = b + 8u * g;
+    let q = after_two(at, vec4(word(at / 4u), word(at / 4u + 1u), word(at / 4u + 2u), 0u), 0u);
+    return centred(spread_pairs(q.x), spread_pairs(q.y), 1.0, vec2(f16_at(b)));
 }
 
 // Each half has the nibbles of two words, the low ones first. A scale has no sign, and its NaN is 0.

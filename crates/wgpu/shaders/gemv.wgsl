@@ -4,6 +4,8 @@
 // ROWS rows through its groups. Only LANES bears on the order of a sum, so a token's result is the same beside others.
 // For integer dot products, 16 inputs become 16-bit multiples of a scale, held as their high and their low bytes.
 //
+// With DIRECT, for small matrices of plain floats, nothing is staged: a thread loads its own inputs beside its weights.
+//
 // With SLICES, each stream of the input is multiplied alone by its columns. With OUTPUT_MIXED, a thread's rows are those
 // of one column of four streams. Both are for `hyper.wgsl`.
 
@@ -104,6 +106,23 @@ fn multiply(rows: vec4<u32>, g: u32, place: u32, tokens: u32) {
     }
 }
 
+// Adds a lane's share of the rows at these addresses, eight columns at a time.
+fn multiply_directly(rows: vec4<u32>, row: u32, slice: u32, lane: u32) {
+    let eights = part.cols / 8u;
+    for (var first = lane; first < eights; first += LANES * AHEAD) {
+        @each AHEAD as n {
+            let eight = min(first + n * LANES, eights - 1u);
+            var x = mat2x4(input4(row, 8u * eight), input4(row, 8u * eight + 4u)) * f32(first + n * LANES < eights);
+            sums[0].squares += sum4(fma(x[0], x[0], x[1] * x[1]));
+            @each 2 x[$] *= norm_weights(slice * part.cols + 8u * eight + 4u * $);
+            @each ROWS as r {
+                let w = eight_at(rows[r], slice * eights + eight);
+                sums[0].rows[r] += sum4(fma(w[0], x[0], w[1] * x[1]));
+            }
+        }
+    }
+}
+
 // Written out, so that a driver has no choice of what to fuse.
 fn plus_dots(sum: f32, a: vec2<f32>, b: vec2<f32>, c: vec2<f32>, d: vec2<f32>) -> f32 {
     return sum + fma(a.x, b.x, fma(a.y, b.y, fma(c.x, d.x, c.y * d.y)));
@@ -162,10 +181,16 @@ fn work(workgroup: u32, batch: u32, thread: u32, subgroup: u32) {
     @each TOKENS_TOGETHER terms[$] = terms_of(output_row + min($, tokens - 1u), min(row + lane, part.rows - 1u));
     var streams = vec4(0.0);
     if OUTPUT_MIXED && lane == 0u {
-        @each 4 streams[$] = normed4(part.output, token, own[$] / 4u * 4u)[col % 4u];
+        @each 4 as s {
+            let weight = dense_float(args.more.w, own[s]) * floats[STREAM_FACTORS + token * STREAMS + s];
+            streams[s] = floats[part.output + token * WIDTH + own[s]] * weight;
+        }
     }
     let groups = part.cols / 32u;
-    for (var first = 0u; first < groups; first += CHUNK) {
+    if DIRECT {
+        multiply_directly(rows, output_row, slice, lane);
+    }
+    for (var first = 0u; first < groups && !DIRECT; first += CHUNK) {
         let count = min(CHUNK, groups - first);
         @each 2*CHUNK*TOKENS_TOGETHER/THREADS as round {
             let i = thread + round * THREADS;

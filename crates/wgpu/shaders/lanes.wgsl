@@ -12,9 +12,17 @@ fn over_lanes(own: Sums, thread: u32) -> Sums {
     partial[thread] = all.rows;
     addends[thread] = all.squares;
     workgroupBarrier();
+    if LANES > 64u {
+        if lane < 64u {
+            @each LANES/64 if $ > 0u { all = plus_share(all, thread + 64u * $); }
+            partial[thread] = all.rows;
+            addends[thread] = all.squares;
+        }
+        workgroupBarrier();
+    }
     if LANES > 8u {
         if lane < 8u {
-            @each LANES/8 if $ > 0u { all = plus_share(all, thread + 8u * $); }
+            @each 8 if $ > 0u && 8u * $ < LANES { all = plus_share(all, thread + 8u * $); }
             partial[thread] = all.rows;
             addends[thread] = all.squares;
         }

@@ -31,9 +31,8 @@ fn recall(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index)
     sums = vec4(0.0);
     @each 64 sums += partial[$];
     let d = sums.w * rms_factor(sums.x, HIDDEN) * rms_factor(sums.y, HIDDEN) * inverseSqrt(f32(HIDDEN));
-    let gate = sigmoid(sign(d) * sqrt(max(abs(d), LEAST_MATCH)));
-    // `sigmoid` would hide what is not a number.
-    let strength = select(gate, d, magnitudes(vec4(d)).x >= INFINITY_BITS);
+    let root = sqrt(select(abs(d), LEAST_MATCH, abs(d) < LEAST_MATCH));
+    let strength = sigmoid(sign(d) * root);
     let factor = rms_factor(strength * strength * sums.z, HIDDEN);
     for (var col = 4u * thread; col < HIDDEN; col += 256u) {
         let gated = floats4(value + col) * strength;

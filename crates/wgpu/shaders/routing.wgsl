@@ -7,12 +7,6 @@ var<workgroup> candidate_count: atomic<u32>;
 var<workgroup> candidates: array<u32, EXPERTS>;
 var<workgroup> best: array<u32, 64>;
 
-// An integer in the order of the scores. Even scores that are not numbers then give distinct, valid experts.
-fn sortable(score: f32) -> u32 {
-    let bits = bitcast<u32>(score);
-    return select(bits | 0x80000000u, 0u - bits, bits > 0x80000000u);
-}
-
 // A weighting takes the offset of a token's scores, and the rank of one of its best experts.
 fn softmax(scores: u32, rank: u32) -> f32 {
     let top = floats[scores + best[0]];

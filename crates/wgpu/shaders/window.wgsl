@@ -9,6 +9,8 @@ const ACROSS = 256u / QUADS;
 var<workgroup> newest: array<vec4<f32>, 3u * QUADS>;
 var<workgroup> products: array<f32, ROUNDS * ACROSS * (QUADS + 1u)>;
 var<workgroup> scores: array<f32, ROUNDS * ACROSS>;
+// The highest score, as `sortable` gives it.
+var<workgroup> highest: atomic<u32>;
 var<workgroup> sums: array<vec4<f32>, 256>;
 var<workgroup> totals: array<f32, ACROSS>;
 
@@ -40,6 +42,9 @@ fn slide(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) 
         values[i] = bitcast<vec4<f32>>(memory_quads[(ring_side(position + RING - age, VALUES) + head) / 4u + quad]);
     }
     let sink = sink_of(args.at.z, id.x);
+    if thread == 0u {
+        atomicStore(&highest, sortable(sink));
+    }
     if thread < 2u * QUADS {
         let at = select(projected_side(token, KEYS) + head, PROJECTED + token * STRIDE + id.x * HEAD_DIM, thread < QUADS);
         newest[thread] = turned4(at, TURNS + token * ROPE_DIMS, quad);
@@ -58,15 +63,16 @@ fn slide(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) 
     let query = newest[quad] * SCORE_SCALE;
     @each ROUNDS products[($ * ACROSS + thread / QUADS) * (QUADS + 1u) + quad] = dot(query, keys[$]);
     workgroupBarrier();
-    if thread < ROUNDS * ACROSS {
+    if thread < seen {
         var score = 0.0;
         @each HEAD_DIM/4 score += products[thread * (QUADS + 1u) + $];
-        scores[thread] = select(LOWEST, score, thread < seen);
+        scores[thread] = score;
+        atomicMax(&highest, sortable(score));
     }
     workgroupBarrier();
 
-    var top = sink;
-    @each ROUNDS*1024/HEAD_DIM top = max(top, scores[$]);
+    let key = atomicLoad(&highest);
+    let top = bitcast<f32>(select(0u - key, key & 0x7fffffffu, key >= 0x80000000u));
     var sum = vec4(0.0);
     var total = 0.0;
     @each ROUNDS as i {

@@ -163,6 +163,7 @@ impl Library {
         constants.integers(&[("TOP_K", product.parts.iter().map(Part::uses).fold(1, usize::max))]);
         let normed_head = if let Prologue::Heads(dim) = product.prologue { dim } else { 0 };
         constants.integers(&[("SLICES", product.parts[0].slices), ("NORMED_HEAD", normed_head)]);
+        constants.integers(&[("F32_KIND", BlockType::F32 as usize), ("F16_KIND", BlockType::F16 as usize)]);
         let scale = product.epilogue.scale();
         constants.floats(&[("OUTPUT_SCALE", scale), ("LIMIT", Activation::LIMIT), ("SLOPE", Activation::SLOPE)]);
         constants.flags(&[
@@ -181,10 +182,11 @@ impl Library {
         ]);
         let (threads, main) = match form {
             Form::Gemv { several } => {
-                let gemv::Tiling { lanes, rows, tokens, chunk, ahead, shuffles } =
+                let gemv::Tiling { lanes, rows, tokens, chunk, ahead, shuffles, is_direct } =
                     gemv::Tiling::new(self.variant, product, several);
                 constants.integers(&[("LANES", lanes), ("LANE_BITS", lanes.ilog2() as usize), ("ROWS", rows)]);
                 constants.integers(&[("TOKENS_TOGETHER", tokens), ("CHUNK", chunk), ("AHEAD", ahead)]);
+                constants.flags(&[("DIRECT", is_direct)]);
                 (gemv::THREADS, if shuffles { wgsl!("gemv", "shuffles") } else { wgsl!("gemv", "lanes") })
             }
             Form::Gemm(numbers, tiles) => {

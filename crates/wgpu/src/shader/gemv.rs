@@ -1,7 +1,9 @@
 //! How a GEMV shares out its work, as `gemv.wgsl` describes it.
 
+use redlite_gguf::BlockType;
+
 use super::book_words;
-use crate::kernel::{Product, Variant};
+use crate::kernel::{Part, Product, Variant};
 
 /// In a workgroup.
 pub const THREADS: usize = 256;
@@ -9,6 +11,8 @@ pub const THREADS: usize = 256;
 const LANES: [usize; 4] = [8, 16, 32, 64];
 /// A GEMV takes the fewest lanes, and then the most rows for each, that give it so many workgroups.
 const ENOUGH_WORKGROUPS: usize = 256;
+/// With more weights than this, reading the inputs for every few rows takes longer than staging them.
+const MOST_DIRECT_WEIGHTS: usize = 4 << 20;
 /// The least memory that a GPU gives a workgroup.
 const WORKGROUP_BYTES: usize = 32 << 10;
 
@@ -23,11 +27,27 @@ pub struct Tiling {
     pub ahead: usize,
     /// Whether a row's lanes are sure to be in one subgroup.
     pub shuffles: bool,
+    pub is_direct: bool,
 }
 
 impl Tiling {
     /// For a step of one token, or of `several`.
     pub fn new(variant: Variant, product: &Product, several: bool) -> Self {
+        Self::direct(product).unwrap_or_else(|| Self::staged(variant, product, several))
+    }
+
+    /// For routers and hyper-connections, whose time is mostly that of waiting for each load in turn.
+    fn direct(product: &Product) -> Option<Self> {
+        let is_plain = |part: &Part| part.routed.is_none() && matches!(part.kind, BlockType::F32 | BlockType::F16 | BlockType::BF16);
+        let (all_rows, eights) = (product.parts.iter().map(|part| part.rows * part.uses()).sum::<usize>(), 4 * product.groups());
+        let lanes = eights.next_power_of_two().clamp(8, THREADS);
+        let fills = |rows: &usize| product.epilogue.mixes || 2 * all_rows * lanes / (THREADS * rows) >= ENOUGH_WORKGROUPS;
+        let (rows, ahead) = ([4, 2].into_iter().find(fills).unwrap_or(1), eights.div_ceil(lanes).min(2));
+        (product.parts.iter().all(is_plain) && 8 * eights * all_rows <= MOST_DIRECT_WEIGHTS)
+            .then_some(Self { lanes, rows, tokens: 1, chunk: 1, ahead, shuffles: false, is_direct: true })
+    }
+
+    fn staged(variant: Variant, product: &Product, several: bool) -> Self {
         let (all_rows, groups) =
             (product.parts.iter().map(|part| part.rows * part.uses()).sum::<usize>(), product.groups());
         let most_lanes = groups.next_power_of_two().clamp(8, 64);
@@ -55,7 +75,7 @@ impl Tiling {
         let is_plain = book_words(product) == 1 && product.parts.iter().all(|part| part.routed.is_none());
         let most_ahead = if tokens > 1 || takes_floats || !is_plain { 1 } else { 4 };
         let ahead = [4, 2].into_iter().filter(|&ahead| ahead <= most_ahead).find(divides).unwrap_or(1);
-        Self { lanes, rows, tokens, chunk, ahead, shuffles }
+        Self { lanes, rows, tokens, chunk, ahead, shuffles, is_direct: false }
     }
 
     /// Of a workgroup.

@@ -10,13 +10,15 @@ use crate::*;
 
 const TOKENS: usize = 200;
 
-/// With a scale tensor for every matrix.
+/// With a scale tensor for every matrix in F32 or Q8_0.
 fn scaled(spec: &Spec) -> Model {
     let (mut draft, plain) = (spec.draft(), open(spec));
-    let experts = plain.moes().flat_map(|moe| moe.routed.tensors().map(|tensor| &tensor.name));
+    let experts = plain.moes().flat_map(|moe| moe.routed.tensors().map(|tensor| (&tensor.name, tensor.kind)));
     let matrices = plain.dense_matrices().chain(plain.ngrams().map(|ngrams| &ngrams.table));
-    let names: BTreeSet<_> = matrices.map(|matrix| &matrix.name).chain(experts).collect();
-    names.into_iter().for_each(|name| draft.add_scales(name));
+    let names: BTreeSet<_> = matrices.map(|matrix| (&matrix.name, matrix.kind)).chain(experts).collect();
+    for (name, _) in names.into_iter().filter(|(_, kind)| matches!(kind, BlockType::F32 | BlockType::Q8_0)) {
+        draft.add_scales(name);
+    }
     harness::open(&draft).unwrap()
 }
 
@@ -51,7 +53,9 @@ fn follows_the_oracle(spec: Spec, size: Size, exact: bool) {
 #[ignore = "compiles many kernels"]
 fn gpt_oss_goes_round_its_ring() {
     if !skipped() {
-        follows_the_oracle(Spec::gpt_oss(), Size::MICRO, true);
+        // A row of the router is more than a workgroup takes at once.
+        let types = vec![("up_exps", BlockType::MXFP4), ("ffn_gate_inp", BlockType::F16)];
+        follows_the_oracle(Spec { types, ..Spec::gpt_oss() }, Size { hidden: 2080, ..Size::MICRO }, true);
         if has_matrices() {
             follows_the_oracle(Spec::gpt_oss(), Size::MICRO, false);
         }
@@ -62,6 +66,7 @@ fn gpt_oss_goes_round_its_ring() {
 #[ignore = "compiles many kernels"]
 fn flash_next_sees_what_its_indexer_chooses() {
     if !skipped() {
-        follows_the_oracle(Spec::qwen4exp(), Size::MICRO, true);
+        let types = vec![("hc_attn_down", BlockType::BF16), ("hc_attn", BlockType::F32), ("up_exps", BlockType::Q2_0)];
+        follows_the_oracle(Spec { types, ..Spec::qwen4exp() }, Size::MICRO, true);
     }
 }
