@@ -51,6 +51,11 @@ pub trait Backend: Memory + Send {
     /// How it uses memory, and how much work a step may hold.
     fn plan(&self) -> &Plan;
 
+    /// A step of at most so many tokens gives each the bits that it would get in a step of its own.
+    fn alike_tokens(&self) -> usize {
+        1
+    }
+
     /// Starts a step, which was checked against this backend's plan, and sets the residual stream to its inputs.
     fn begin(&mut self, step: &Step) -> Result<()>;
 

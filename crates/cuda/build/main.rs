@@ -15,7 +15,7 @@ use std::sync::Mutex;
 use std::{env, fs, thread};
 
 /// The slowest to compile first.
-const UNITS: [&str; 15] = [
+const UNITS: [&str; 16] = [
     "gemv_batch",
     "gemv",
     "grouped_gemm",
@@ -26,23 +26,29 @@ const UNITS: [&str; 15] = [
     "tower",
     "window",
     "delta",
+    "delta_chunks",
     "rows",
     "cache",
     "ngrams",
     "routing",
     "sample",
 ];
+/// These are compiled for compute capability 9.0 alone.
+const HOPPER_UNITS: [&str; 2] = ["warpgroup_gemm", "warpgroup_flash"];
 
 fn main() -> Result<(), String> {
     println!("cargo::rerun-if-changed=build");
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    let mut images = String::new();
+    let mut units = Vec::new();
     if env::var_os("CARGO_FEATURE_CUDA").is_some() {
         println!("cargo::rerun-if-changed=kernels");
-        compile_all(&out)?;
-        images.extend(UNITS.map(|unit| format!("&Aligned(*include_bytes!(\"{unit}.fatbin\")),")));
+        units = compile_all(&out)?;
     }
-    fs::write(out.join("images.rs"), format!("&[{images}]")).map_err(|error| error.to_string())
+    [("images.rs", false), ("hopper_images.rs", true)].into_iter().try_for_each(|(name, hopper)| {
+        let listed = units.iter().filter(|unit| HOPPER_UNITS.contains(unit) == hopper);
+        let images: String = listed.map(|unit| format!("&Aligned(*include_bytes!(\"{unit}.fatbin\")),")).collect();
+        fs::write(out.join(name), format!("&[{images}]")).map_err(|error| error.to_string())
+    })
 }
 
 fn setting(name: &str) -> Option<String> {
@@ -61,7 +67,8 @@ fn run(command: &mut Command) -> Result<String, String> {
     if output.status.success() { Ok(text) } else { Err(format!("{command:?} failed. {text}")) }
 }
 
-fn compile_all(out: &Path) -> Result<(), String> {
+/// Gives the units that the build has.
+fn compile_all(out: &Path) -> Result<Vec<&'static str>, String> {
     let installed = Some("/usr/local/cuda/bin/nvcc".to_owned()).filter(|path| Path::new(path).exists());
     let nvcc = setting("NVCC").or(installed).unwrap_or_else(|| "nvcc".into());
     let version = run(Command::new(&nvcc).arg("--version"))?;
@@ -72,9 +79,12 @@ fn compile_all(out: &Path) -> Result<(), String> {
 
     // On Windows nvcc runs Microsoft's compiler, which is on the PATH only in a developer's prompt.
     let msvc = find_msvc_tools::find_tool(env::consts::ARCH, "cl.exe");
+    let hopper = targets::for_hopper(&targets);
+    let units: Vec<_> = HOPPER_UNITS.into_iter().filter(|_| !hopper.is_empty()).chain(UNITS).collect();
     let compile = |unit: &str| {
+        let targets = if HOPPER_UNITS.contains(&unit) { &hopper } else { &targets };
         let mut hasher = DefaultHasher::new();
-        (&version, &targets).hash(&mut hasher);
+        (&version, targets).hash(&mut hasher);
         hash_source(&format!("{unit}.cu"), out, &mut hasher)?;
         let (image, stamp) = (out.join(format!("{unit}.fatbin")), out.join(format!("{unit}.hash")));
         let hash = hasher.finish().to_string();
@@ -86,18 +96,19 @@ fn compile_all(out: &Path) -> Result<(), String> {
             // Its traditional preprocessor passes a macro's variable arguments on as one.
             command.envs(msvc.env().into_iter().cloned()).arg("-Xcompiler=/Zc:preprocessor,/utf-8");
         }
-        command.args(["--fatbin", "-std=c++17", "-Xfatbin=-compress-all"]).args(&targets).arg("-I").arg(out);
+        command.args(["--fatbin", "-std=c++17", "-Xfatbin=-compress-all"]).args(targets).arg("-I").arg(out);
         run(command.arg("-o").arg(image).arg(format!("kernels/{unit}.cu")))?;
         fs::write(stamp, hash).map_err(|error| error.to_string())
     };
-    let queue = Mutex::new(UNITS.into_iter());
+    let queue = Mutex::new(units.iter().copied());
     let next = || queue.lock().expect("no panic while it is held").next();
     let jobs = env::var("NUM_JOBS").ok().and_then(|jobs| jobs.parse().ok()).unwrap_or(1);
     thread::scope(|scope| {
         let workers: Vec<_> =
             (0..jobs).map(|_| scope.spawn(|| std::iter::from_fn(next).try_for_each(compile))).collect();
         workers.into_iter().try_for_each(|worker| worker.join().expect("a compiling thread panicked"))
-    })
+    })?;
+    Ok(units)
 }
 
 /// Hashes a file and all that it includes, so that a file of kernels is compiled again only when it has changed.

@@ -35,6 +35,12 @@ pub fn options(version: &str, known: &str, asked: Option<&str>) -> Result<Vec<St
     Ok([80, 90].into_iter().filter_map(generation).collect())
 }
 
+/// The options for kernels that only compute capability 9.0 can run. There are none unless the others are for it too.
+pub fn for_hopper(options: &[String]) -> Vec<String> {
+    let wanted = options.iter().filter(|option| option.contains("sm_90,"));
+    wanted.map(|_| "-gencode=arch=compute_90a,code=sm_90a".to_owned()).collect()
+}
+
 /// From a line such as `Cuda compilation tools, release 12.9, V12.9.86`.
 fn release(version: &str) -> Option<(u32, u32)> {
     let (major, minor) = version.split_once("release ")?.1.split(',').next()?.split_once('.')?;

@@ -79,6 +79,11 @@ DEVICE float4 operator*(float4 a, float4 b) { return make_float4(a.x * b.x, a.y 
 DEVICE float4 operator*(float4 a, float b) { return make_float4(a.x * b, a.y * b, a.z * b, a.w * b); }
 DEVICE float4 operator+(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
 DEVICE float dot(float4 a, float4 b) { return a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w; }
+// These two leave the compiler no choice of roundings, so that kernels which must agree do.
+DEVICE float squares_in(float4 a) { return fmaf(a.x, a.x, fmaf(a.y, a.y, fmaf(a.z, a.z, a.w * a.w))); }
+DEVICE float4 multiply_add(float4 a, float b, float4 c) {
+    return {fmaf(a.x, b, c.x), fmaf(a.y, b, c.y), fmaf(a.z, b, c.z), fmaf(a.w, b, c.w)};
+}
 DEVICE float4 zero4() { return make_float4(0, 0, 0, 0); }
 
 DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-LOG2_E * x)); }

@@ -2,36 +2,13 @@
 //
 //   S ← decay × S;  S ← S + k ⊗ β (v − k · S);  o = q · S
 //
-// `delta_step` does it all for spans of one token. Longer spans take `delta_prepare`, `delta_scan`, which keeps
+// `delta_step` does it all for spans of one token, and `delta_steps` with the same bits for a few. Longer
+// spans take `delta_prepare`, `delta_scan`, which keeps
 // the state in registers from the first token to the last, and `delta_gate`. All of it is in single precision.
 //
 // Decoding is bound by the traffic of states. So most steps only note their decay, k and change beside the matrix,
 // and whoever reads the matrix applies the notes.
-#include "common.cuh"
-
-DEVICE int channel_count(const Delta& p) { return (2 * p.key_heads + p.value_heads) * p.dim; }
-DEVICE int prepared_stride(const Delta& p) { return channel_count(p) + 4 * p.value_heads; }
-
-static_assert(sizeof(Pending) == 4 * PENDING_LEN);
-
-// A value head's history, which its matrix follows.
-DEVICE float* history_of(const Delta& p, int state, int head) {
-    int number = p.first_head + head;
-    return (float*)p.batch.chunks[state + number / p.chunk_heads] + number % p.chunk_heads * p.head_stride;
-}
-
-DEVICE float* matrix_after(const Delta& p, float* history) { return history + 3 * HISTORY * p.dim; }
-DEVICE Pending* pending_after(const Delta& p, float* history) {
-    return (Pending*)(matrix_after(p, history) + p.dim * p.dim);
-}
-
-// The first channel of a value head's query (part 0), key (1) or value (2).
-DEVICE int channel_of(const Delta& p, int head, int part) {
-    return (part * p.key_heads + (part == 2 ? head
-                                  : p.tiled ? head % p.key_heads
-                                            : head / (p.value_heads / p.key_heads))) *
-           p.dim;
-}
+#include "delta.cuh"
 
 DEVICE float output_gate(const Delta& p, float x) { return (p.sigmoid_gate ? 1 : x) * sigmoid(x); }
 
@@ -41,7 +18,7 @@ DEVICE float decay_of(float alpha, float bias, float rate) {
 }
 
 // Grid: value heads, spans; 4 × dim threads. The state is read early, so the kernel before must not be early.
-template <class A, int DIM> DEVICE void step(const Delta& p, const Chain& chain) {
+template <class A, int DIM, bool SEVERAL> DEVICE void step(const Delta& p, const Chain& chain) {
     constexpr int SLICES = 16, ROWS = DIM / SLICES;
     __shared__ __align__(16) float qkv[3][DIM], sums[2][SLICES][DIM], change[DIM];
     __shared__ float squares[DIM / 32], products[3], shared_decay;
@@ -50,25 +27,28 @@ template <class A, int DIM> DEVICE void step(const Delta& p, const Chain& chain)
         float tokens[MOST_PENDING][2][DIM];
     } notes;
     start(chain);
-    int head = blockIdx.x, token = blockIdx.y;
-    float* history = history_of(p, p.batch.sequences[token].state, head);
+    int head = blockIdx.x;
+    Sequence sequence = p.batch.sequences[blockIdx.y];
+    int first = SEVERAL ? sequence.first : blockIdx.y, tokens = SEVERAL ? sequence.tokens : 1;
+    float* history = history_of(p, sequence.state, head);
 
     // Each thread holds four columns of every sixteenth row. Like weights, they only pass through the L2 cache.
     int slice = threadIdx.x / (DIM / 4), quad = threadIdx.x % (DIM / 4) * 4;
-    float* matrix = matrix_after(p, history) + slice * DIM + quad;
+    auto cells = [&](float* history, int i) { return history + (3 * HISTORY + i * SLICES + slice) * DIM + quad; };
     float4 state[ROWS];
-    UNROLL for (int i = 0; i < ROWS; i++) state[i] = __ldcs((const float4*)(matrix + i * SLICES * DIM));
+    UNROLL for (int i = 0; i < ROWS; i++) state[i] = __ldcs((const float4*)cells(history, i));
     Notes* noted = (Notes*)pending_after(p, history);
     if (threadIdx.x < sizeof notes / 16) ((float4*)&notes)[threadIdx.x] = ((float4*)noted)[threadIdx.x];
     auto advance = [&](float decay, const float* key, const float* change) {
         UNROLL for (int i = 0; i < ROWS; i++) state[i] =
-            state[i] * decay + as<float4>(change + quad) * key[i * SLICES + slice];
+            multiply_add(as<float4>(change + quad), key[i * SLICES + slice], state[i] * decay);
     };
 
     // Three quarters of the threads convolve a channel each, and the last quarter finish a column each.
     int part = threadIdx.x / DIM, col = threadIdx.x % DIM;
     int source = part < 3 ? channel_of(p, head, part) + col : p.gate_at + head * DIM + col;
-    float4 taps, inputs;
+    float4 taps;
+    float3 inputs;
     if (part < 3) {
         taps = as<float4>(p.conv + 4 * source);
         inputs.x = history[threadIdx.x], inputs.y = history[3 * DIM + threadIdx.x],
@@ -79,70 +59,107 @@ template <class A, int DIM> DEVICE void step(const Delta& p, const Chain& chain)
     __syncthreads();
     int count = notes.pending.counts[0];
     ROLLED for (int i = 0; i < count; i++) advance(notes.pending.decays[i], notes.tokens[i][0], notes.tokens[i][1]);
+    // The next snapshot, or else the span's own state.
+    int snapshot = 0;
+    auto next_copy = [&] { return SEVERAL ? checkpoint_of(p.batch, sequence, snapshot) : Checkpoint{}; };
+    Checkpoint copy = next_copy();
+    float* copied = SEVERAL ? history_of(p, copy.state, head) : nullptr;
+    auto save_inputs = [&](float* to) {
+        if (part == 3) return;
+        to[threadIdx.x] = inputs.x, to[3 * DIM + threadIdx.x] = inputs.y, to[6 * DIM + threadIdx.x] = inputs.z;
+    };
+    auto save_count = [&](float* to, int count) {
+        if (threadIdx.x < DIM / SCAN_COLS) pending_after(p, to)->counts[threadIdx.x] = count;
+    };
+    auto save_matrix = [&](float* to) {
+        save_count(to, 0);
+        UNROLL for (int i = 0; i < ROWS; i++) store(cells(to, i), state[i]);
+    };
+    bool is_noted = count + tokens <= MOST_PENDING;
     await_inputs(chain);
-    const float* projected = p.projected + (u64)token * p.stride;
-    inputs.w = projected[source];
-    float decay, beta;
-    if (part < 3) {
-        qkv[part][col] = silu(dot(taps, inputs));
-        history[threadIdx.x] = inputs.y, history[3 * DIM + threadIdx.x] = inputs.z,
-        history[6 * DIM + threadIdx.x] = inputs.w;
-    } else {
-        beta = sigmoid(projected[p.beta_at + head]);
-        decay = decay_of(projected[p.alpha_at + head], taps.x, taps.y);
-        if (col == 0) shared_decay = decay;
-    }
-    __syncthreads();
+    // A thread's channel or gate, and for the last quarter β and α.
+    float ahead[3];
+    auto read_ahead = [&](int token) {
+        const float* projected = p.projected + (u64)token * p.stride;
+        ahead[0] = projected[source];
+        if (part == 3) ahead[1] = projected[p.beta_at + head], ahead[2] = projected[p.alpha_at + head];
+    };
+    read_ahead(first);
+    ROLLED for (int done = 0; done < tokens; done++) {
+        bool is_last = done + 1 == tokens;
+        float input = ahead[0], decay, beta;
+        if (part < 3) {
+            float sum = fmaf(taps.w, input, fmaf(taps.z, inputs.z, fmaf(taps.y, inputs.y, taps.x * inputs.x)));
+            qkv[part][col] = silu(sum);
+            inputs = {inputs.y, inputs.z, input};
+            if (is_last) save_inputs(history);
+        } else {
+            beta = sigmoid(ahead[1]), decay = decay_of(ahead[2], taps.x, taps.y);
+            if (col == 0) shared_decay = decay;
+        }
+        if (!is_last) read_ahead(first + done + 1);
+        __syncthreads();
 
-    // q and k meet the old state as they are; their lengths, and the decay, are applied to the sums.
-    float4 by_query = zero4(), by_key = zero4();
-    UNROLL for (int i = 0; i < ROWS; i++) {
-        by_query = by_query + state[i] * qkv[0][i * SLICES + slice],
-        by_key = by_key + state[i] * qkv[1][i * SLICES + slice];
-    }
-    store(&sums[0][slice][quad], by_query), store(&sums[1][slice][quad], by_key);
-    if (warp_id() < 3) {
-        float product = 0;  // q · q, q · k, k · k
-        for (int i = lane_id(); i < DIM; i += 32) product += qkv[warp_id() / 2][i] * qkv[(warp_id() + 1) / 2][i];
-        product = warp_sum(product);
-        if (lane_id() == 0) products[warp_id()] = product;
-    }
-    __syncthreads();
+        // q and k meet the old state as they are; their lengths, and the decay, are applied to the sums.
+        float4 by_query = zero4(), by_key = zero4();
+        UNROLL for (int i = 0; i < ROWS; i++) {
+            by_query = multiply_add(state[i], qkv[0][i * SLICES + slice], by_query);
+            by_key = multiply_add(state[i], qkv[1][i * SLICES + slice], by_key);
+        }
+        store(&sums[0][slice][quad], by_query), store(&sums[1][slice][quad], by_key);
+        if (warp_id() < 3) {
+            float product = 0;  // q · q, q · k, k · k
+            for (int i = lane_id(); i < DIM; i += 32) product += qkv[warp_id() / 2][i] * qkv[(warp_id() + 1) / 2][i];
+            product = warp_sum(product);
+            if (lane_id() == 0) products[warp_id()] = product;
+        }
+        __syncthreads();
 
-    float output;
-    if (part == 3) {
-        float read = 0, recalled = 0;
-        UNROLL for (int i = 0; i < SLICES; i++) read += sums[0][i][col], recalled += sums[1][i][col];
-        float key_factor = rsqrtf(products[2] + p.epsilon), query_factor = rsqrtf((products[0] + p.epsilon) * DIM);
-        float step = change[col] = key_factor * beta * (qkv[2][col] - decay * key_factor * recalled);
-        output = query_factor * (decay * read + products[1] * step);
-        float sum = warp_sum(output * output);
-        if (lane_id() == 0) squares[col / 32] = sum;
-    }
-    __syncthreads();
+        float output;
+        if (part == 3) {
+            float read = 0, recalled = 0;
+            UNROLL for (int i = 0; i < SLICES; i++) read += sums[0][i][col], recalled += sums[1][i][col];
+            float key_factor = rsqrtf(products[2] + p.epsilon), query_factor = rsqrtf((products[0] + p.epsilon) * DIM);
+            float step = change[col] = key_factor * beta * (qkv[2][col] - decay * key_factor * recalled);
+            output = query_factor * fmaf(decay, read, products[1] * step);
+            float sum = warp_sum(__fmul_rn(output, output));
+            if (lane_id() == 0) squares[col / 32] = sum;
+        }
+        __syncthreads();
 
-    if (part == 3) {
-        float sum = 0;
-        for (int i = 0; i < DIM / 32; i++) sum += squares[i];
-        store((A*)p.output + ((u64)token * p.value_heads + head) * DIM + col,
-              output * rms_factor(sum, DIM, p.epsilon) * taps.z * output_gate(p, inputs.w));
+        if (part == 3) {
+            float sum = 0;
+            for (int i = 0; i < DIM / 32; i++) sum += squares[i];
+            store((A*)p.output + ((u64)(first + done) * p.value_heads + head) * DIM + col,
+                  output * rms_factor(sum, DIM, p.epsilon) * taps.z * output_gate(p, input));
+        }
+        if (is_noted) {
+            if (part < 2) noted->tokens[count + done][part][col] = part ? change[col] : qkv[1][col];
+            if (threadIdx.x == 0) noted->pending.decays[count + done] = shared_decay;
+            if (is_last) save_count(history, count + tokens);
+            if (!SEVERAL) return;
+        }
+        advance(shared_decay, qkv[1], change);
+        ROLLED while (SEVERAL && snapshot < sequence.snapshots && copy.after == done + 1) {
+            save_inputs(copied), save_matrix(copied);
+            snapshot++, copy = next_copy(), copied = history_of(p, copy.state, head);
+        }
+        if (!is_last) __syncthreads();
     }
-    if (threadIdx.x < DIM / SCAN_COLS) noted->pending.counts[threadIdx.x] = count < MOST_PENDING ? count + 1 : 0;
-    if (count < MOST_PENDING) {
-        if (part < 2) noted->tokens[count][part][col] = part ? change[col] : qkv[1][col];
-        if (threadIdx.x == 0) noted->pending.decays[count] = shared_decay;
-        return;
-    }
-    advance(shared_decay, qkv[1], change);
-    UNROLL for (int i = 0; i < ROWS; i++) store(matrix + i * SLICES * DIM, state[i]);
+    if (!is_noted) save_matrix(history);
 }
 
-template <class A> DEVICE void delta_step_body(const Delta& p, const Chain& chain) {
-    if (p.dim == 64) step<A, 64>(p, chain);
-    else step<A, 128>(p, chain);
+template <class A, bool SEVERAL = false> DEVICE void delta_step_body(const Delta& p, const Chain& chain) {
+    if (p.dim == 64) step<A, 64, SEVERAL>(p, chain);
+    else step<A, 128, SEVERAL>(p, chain);
+}
+
+template <class A> DEVICE void delta_steps_body(const Delta& p, const Chain& chain) {
+    delta_step_body<A, true>(p, chain);
 }
 
 KERNEL_PAIR(delta_step, Delta, 4 * 128, 2)
+KERNEL_PAIR(delta_steps, Delta, 4 * 128, 2)
 
 DEVICE float4 silu(float4 v) { return make_float4(silu(v.x), silu(v.y), silu(v.z), silu(v.w)); }
 
@@ -261,8 +278,7 @@ template <int RUNS> DEVICE void scan(const Delta& p) {
 
     int done = 0;
     for (int stop = 0; stop <= sequence.snapshots; stop++) {
-        Checkpoint until = stop < sequence.snapshots ? p.batch.checkpoints[sequence.first_snapshot + stop]
-                                                     : Checkpoint{sequence.tokens, sequence.state};
+        Checkpoint until = checkpoint_of(p.batch, sequence, stop);
         stage(done, until.after, 0);
         for (int buffer = 0; done < until.after; buffer ^= 1) {
             await_copies<0>();
@@ -285,15 +301,7 @@ template <int RUNS> DEVICE void scan(const Delta& p) {
             as<float2>(cell(saved, run, 2)) = make_float2(a.z, b.z),
                                         as<float2>(cell(saved, run, 3)) = make_float2(a.w, b.w);
         }
-        // The span's own state is saved last, so its old history serves every snapshot.
-        int part = warp_id(), within = first_col + lane_id();
-        for (int i = 0; part < 3 && i < HISTORY; i++) {
-            int kept = done + i;
-            saved[(3 * i + part) * DIM + within] = kept < HISTORY
-                                                       ? history[(3 * kept + part) * DIM + within]
-                                                       : p.projected[(u64)(sequence.first + kept - HISTORY) * p.stride +
-                                                                     channel_of(p, head, part) + within];
-        }
+        if (warp_id() < 3) save_history(p, sequence, head, done, warp_id(), first_col + lane_id(), saved);
     }
 }
 

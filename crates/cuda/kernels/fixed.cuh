@@ -6,6 +6,9 @@
 #pragma once
 #include "tile.cuh"
 
+#ifndef AT_ONCE_ALSO
+#define AT_ONCE_ALSO false
+#endif
 constexpr int FIXED_ROW_BYTES = FIXED_SPAN_BYTES / 8, TAIL_AT = 64;
 // The last word of the last tail.
 constexpr int FIXED_SCALE_AT = FIXED_SPAN_BYTES - 4;
@@ -117,63 +120,84 @@ DEVICE void multiply_words(int (&sum)[4], const u32* first, const u32* second, c
 // Whatever overflows on the way, the result does not.
 DEVICE float join_planes(int high, int low) { return (int)(256u * high + low); }
 
-// Adds one token's span at `at` times a tile's columns from `done` on, in a panel of `cols`. A quad's lanes are left
-// with parts of its two rows' sums. `t` is the lane in the quad. `x` must start as zeros, and be kept from span to
-// span.
-template <int KIND, bool SPREAD> DEVICE void multiply_span(const Tile& tile, int done, int cols, u32 t, u32 at,
-                                                           u32 (&x)[Ternary::WORDS], float (&sum)[2]) {
-    float scale = in_arena<float>(at + FIXED_SCALE_AT);
+// Adds some tokens' spans, at `at` and `apart` bytes from each other, times a tile's columns from `done` on, in a panel
+// of `cols`. A quad's lanes are left with parts of its two rows' sums. `t` is the lane in the quad. `x` must start as
+// zeros, and be kept from span to span.
+template <int KIND, bool SPREAD, int TOKENS>
+DEVICE void multiply_span(const Tile& tile, int done, int cols, u32 t, u32 at, u32 apart, u32 (&x)[Ternary::WORDS],
+                          float (&sum)[TOKENS][2]) {
+    float scales[TOKENS];
+    UNROLL for (int n = 0; n < TOKENS; n++) scales[n] = in_arena<float>(at + n * apart + FIXED_SCALE_AT);
     if constexpr (is_ternary(KIND)) {
         // The planes are the first two of the tensor cores' eight columns.
-        if (quad_id() < 2) Ternary::read_inputs(at + fixed_row(quad_id(), t), x);
+        auto read_inputs = [&](int n) {
+            if (quad_id() < 2) Ternary::read_inputs(at + n * apart + fixed_row(quad_id(), t), x);
+        };
+        read_inputs(0);
         u32 block = (u32)done / SPAN_COLS * Block<KIND>::BYTES;
         Ternary w[2] = {Ternary::decode<KIND>(tile.row[0] + block, t), Ternary::decode<KIND>(tile.row[1] + block, t)};
-        int whole[4] = {};
-        UNROLL for (int i = 0; i < Ternary::WORDS; i += 2) multiply_words(whole, w[0].q, w[1].q, x, i);
-        UNROLL for (int h = 0; h < 2; h++) sum[h] += w[h].d * scale * join_planes(whole[2 * h], whole[2 * h + 1]);
+        UNROLL for (int n = 0; n < TOKENS; n++) {
+            int whole[4] = {};
+            if (n > 0) read_inputs(n);
+            UNROLL for (int i = 0; i < Ternary::WORDS; i += 2) multiply_words(whole, w[0].q, w[1].q, x, i);
+            UNROLL for (int h = 0; h < 2; h++) sum[n][h] =
+                fmaf(w[h].d * scales[n], join_planes(whole[2 * h], whole[2 * h + 1]), sum[n][h]);
+        }
     } else {
         // Two groups of Q4_K or Q5_K share their bytes, and go to one lane. Elsewhere the lanes read side by side, and
         // so share fewer banks. Taking both groups at once pays only in two formats: others run out of registers.
-        constexpr bool PAIRED = KIND == Q4_K || KIND == Q5_K, AT_ONCE = KIND == Q4_K || SPREAD;
+        constexpr bool PAIRED = KIND == Q4_K || KIND == Q5_K, AT_ONCE = TOKENS == 1 && (KIND == Q4_K || SPREAD || AT_ONCE_ALSO);
         auto group_of = [&](int g) { return PAIRED ? 2 * t + g : 4 * g + t; };
         // Each lane of a quad has scales of its own. So its planes get the two columns whose sums come back to it, and
         // are zeros in the others.
-        auto read_inputs = [&](u32 group, u32* into) {
-            read_words<16>(at + fixed_row(quad_id() % 2, group / 2) + group % 2 * 32, *(u32(*)[8])into);
+        auto read_inputs = [&](int n, u32 group, u32* into) {
+            constexpr int RUN = interleaved_run(KIND) / 4;  // in words
+            u32 words[8];
+            read_words<16>(at + n * apart + fixed_row(quad_id() % 2, group / 2) + group % 2 * 32, words);
+            UNROLL for (int i = 0; i < 8; i++) {
+                int first = i / 2 + (RUN == 2 ? i / 4 * 2 : 0);
+                into[i] = RUN ? pick_bytes(words[first], words[first + RUN], i % 2 ? 0x7362 : 0x5140) : words[i];
+            }
         };
         bool own_column = quad_id() / 2 == t;
-        if (AT_ONCE && own_column) read_inputs(group_of(0), x), read_inputs(group_of(1), x + 8);
-        float parts[2] = {0, 0};
+        if (AT_ONCE && own_column) read_inputs(0, group_of(0), x), read_inputs(0, group_of(1), x + 8);
+        float parts[TOKENS][2] = {};
         UNROLL_BY(AT_ONCE ? 2 : 1) for (int g = 0; g < 2; g++) {
-            u32 group = group_of(g), totals[2];
-            if (!AT_ONCE && own_column) read_inputs(group, x);
-            read_words<8>(at + fixed_row(0, group / 2) + TAIL_AT + group % 2 * 8, totals);
+            u32 group = group_of(g);
             Group w[2];
-            UNROLL for (int h = 0; h < 2; h++) {
-                u32 block = (u32)done / SPAN_COLS * Block<KIND>::BYTES;
-                if constexpr (Block<KIND>::LEN == SPAN_COLS) w[h] = decode<KIND, SPREAD>(tile.row[h] + block, group);
-                else w[h] = decode_in_row<KIND>(tile.row[h], min((u32)done / 32 + group, (u32)cols / 32 - 1));
-            }
-            constexpr int RUNS = has_two_scales(KIND) ? 2 : 1;
-            UNROLL for (int run = 0; run < RUNS; run++) {
-                int total = RUNS == 2 ? totals[run] : totals[0] + totals[1];
-                int whole[4] = {0, -w[0].zero * total, 0, -w[0].zero * total};
-                UNROLL for (int i = 0; i < 8 / RUNS; i += 2)
-                    multiply_words(whole, w[0].q, w[1].q, x + AT_ONCE * 8 * g, 4 * run + i);
-                UNROLL for (int h = 0; h < 2; h++) {
-                    parts[h] += w[h].scale[run] * join_planes(whole[2 * h], whole[2 * h + 1]);
-                    if (has_offsets(KIND)) parts[h] += w[h].offset[run] * total;
+            UNROLL for (int n = 0; n < TOKENS; n++) {
+                u32 *own = x + 8 * (AT_ONCE ? g : n % 2), totals[2];
+                if (!AT_ONCE && own_column) read_inputs(n, group, own);
+                read_words<8>(at + n * apart + fixed_row(0, group / 2) + TAIL_AT + group % 2 * 8, totals);
+                UNROLL for (int h = 0; h < 2 && n == 0; h++) {
+                    u32 block = tile.row[h] + (u32)done / SPAN_COLS * Block<KIND>::BYTES;
+                    if constexpr (Block<KIND>::LEN == SPAN_COLS) w[h] = decode<KIND, SPREAD>(block, group);
+                    else w[h] = decode_in_row<KIND>(tile.row[h], min((u32)done / 32 + group, (u32)cols / 32 - 1));
+                }
+                constexpr int RUNS = has_two_scales(KIND) ? 2 : 1;
+                UNROLL for (int run = 0; run < RUNS; run++) {
+                    int total = RUNS == 2 ? totals[run] : totals[0] + totals[1];
+                    int whole[4] = {0, -w[0].zero * total, 0, -w[0].zero * total};
+                    UNROLL for (int i = 0; i < 8 / RUNS; i += 2)
+                        multiply_words(whole, w[0].q, w[1].q, own, 4 * run + i);
+                    UNROLL for (int h = 0; h < 2; h++) {
+                        float& part = parts[n][h];
+                        part = fmaf(w[h].scale[run], join_planes(whole[2 * h], whole[2 * h + 1]), part);
+                        if (has_offsets(KIND)) part = fmaf(w[h].offset[run], total, part);
+                    }
                 }
             }
         }
-        UNROLL for (int h = 0; h < 2; h++) sum[h] += scale * parts[h];
+        UNROLL for (int i = 0; i < 2 * TOKENS; i++) sum[i / 2][i % 2] =
+            fmaf(scales[i / 2], parts[i / 2][i % 2], sum[i / 2][i % 2]);
     }
 }
 
-// Adds a panel of `cols` columns, whose inputs start at `at`.
-template <int KIND, bool SPREAD> DEVICE void multiply_spans(const Tile& tile, u32 at, int cols, float (&sum)[2]) {
+// Adds a panel of `cols` columns, whose first token's inputs start at `at`.
+template <int KIND, bool SPREAD, int TOKENS>
+DEVICE void multiply_spans(const Tile& tile, u32 at, u32 apart, int cols, float (&sum)[TOKENS][2]) {
     u32 x[Ternary::WORDS] = {}, t = from_here(quad_lane());
     ROLLED for (int done = 0; done < cols; done += SPAN_COLS, at += FIXED_SPAN_BYTES) {
-        multiply_span<KIND, SPREAD>(tile, done, cols, t, at, x, sum);
+        multiply_span<KIND, SPREAD>(tile, done, cols, t, at, apart, x, sum);
     }
 }

@@ -19,7 +19,8 @@ DEVICE float* partial_of(const Attend& p, u64 token, int head, int split) {
 // Brings FLASH_KEYS keys and values at a time to shared memory, as rows of halves that are padded by 16 bytes.
 // There are two stages of them; or, for pages of bytes, one, and then two stages of bytes and scales as stored.
 template <int DIM, class Number> struct Stages {
-    static constexpr bool BYTES = sizeof(Number) == 1;
+    static constexpr int COUNT = FLASH_KEYS;
+    static constexpr bool BYTES = sizeof(Number) == 1, NEEDS_EVERY_WARP = false;
     static constexpr int ROW_BYTES = 2 * DIM + 16, VALUES_AT = FLASH_KEYS * ROW_BYTES, HALVES = 2 * VALUES_AT;
     static constexpr int PIECES = DIM * sizeof(Number) / 16;  // in a row
     static constexpr int SCALES_AT = FLASH_KEYS * DIM, STORED = SCALES_AT + 2 * SCALES_AT / KV_BLOCK;
@@ -67,6 +68,8 @@ template <int DIM, class Number> struct Stages {
         }
     }
 
+    static DEVICE void await() { await_copies<0>(); }
+
     // Gives the place of the halves. The whole block calls it, once the keys have arrived.
     static DEVICE u32 open(int from, int keys) {
         if (BYTES) widen(from, keys);
@@ -85,24 +88,62 @@ template <int DIM, class Number> struct Stages {
         }
         __syncthreads();
     }
+
+    static DEVICE void score(float (&scores)[COUNT / 8][4], const u32 (&q)[DIM / 16][4], u32 at) {
+        int lane = lane_id();
+        UNROLL for (int i = 0; i < COUNT / 2; i++) scores[i / 4][i % 4] = 0;
+        UNROLL for (int i = 0; i < DIM / 16; i++) {
+            UNROLL for (int n = 0; n < FLASH_KEYS / 8; n += 2) {
+                uint4 k =
+                    load_matrices(at + (8 * n + lane % 8 + lane / 16 * 8) * ROW_BYTES + 32 * i + lane / 8 % 2 * 16);
+                mma(scores[n], q[i][0], q[i][1], q[i][2], q[i][3], k.x, k.y);
+                mma(scores[n + 1], q[i][0], q[i][1], q[i][2], q[i][3], k.z, k.w);
+            }
+        }
+    }
+
+    static DEVICE void add_values(float (&sum)[DIM / 8][4], const u32 (&weights)[COUNT / 8][2], u32 at) {
+        int lane = lane_id();
+        UNROLL for (int n = 0; n < FLASH_KEYS / 8; n += 2) {
+            UNROLL for (int i = 0; i < DIM / 8; i += 2) {
+                uint4 v = load_matrices_transposed(at + VALUES_AT + (8 * n + lane % 16) * ROW_BYTES + 16 * i +
+                                                   lane / 16 * 16);
+                mma(sum[i], weights[n][0], weights[n][1], weights[n + 1][0], weights[n + 1][1], v.x, v.y);
+                mma(sum[i + 1], weights[n][0], weights[n][1], weights[n + 1][0], weights[n + 1][1], v.z, v.w);
+            }
+        }
+    }
 };
+
+// Asks for a block's first keys and values, which may be long in coming once the next kernel copies its weights.
+template <int DIM, class Number>
+DEVICE void request_keys(const Attend& p, const Sequence& sequence, int begin, int end, bool in_window) {
+    constexpr int LINE = 128 / sizeof(Number), LINES = (DIM + LINE - 1) / LINE;
+    ROLLED for (int i = threadIdx.x; i < min(end - begin, p.early_keys) * LINES; i += blockDim.x) {
+        int position = begin + i / LINES;
+        u64 page = page_of(p, sequence, position, in_window);
+        UNROLL for (int part = 0; part < 2; part++)
+            prefetch(Held<Number>(p, page, part, position, blockIdx.y).numbers + i % LINES * LINE);
+    }
+}
 
 // Flash attention on the tensor cores. A warp takes 16 rows of queries; the heads that share a KV head are rows of
 // one tile, so keys are read once for all of them. Grid: query tiles, KV heads, splits of the keys.
 //
 // Where an indexer chooses, a tile is one token, taken for the end of a conversation of the keys that it sees.
-template <int DIM, class Number, Sight SIGHT = SEES_ALL> DEVICE void flash(const Attend& p, const Chain& chain) {
-    using Keys = Stages<DIM, Number>;
-    constexpr int ROW_BYTES = Keys::ROW_BYTES;
+template <int DIM, class Number, Sight SIGHT = SEES_ALL, class Keys = Stages<DIM, Number>>
+DEVICE void flash(const Attend& p, const Chain& chain) {
+    constexpr int KEYS = Keys::COUNT;
     start(chain);
     constexpr bool WINDOW = SIGHT == SEES_WINDOW, CHOSEN = SIGHT == SEES_CHOSEN;
-    QueryTile tile = CHOSEN ? QueryTile{p.batch.tokens[blockIdx.x].sequence, 0} : p.batch.query_tiles[blockIdx.x];
+    QueryTile tile = CHOSEN ? QueryTile{p.batch.tokens[blockIdx.x].sequence, 0, p.heads / p.kv_heads}
+                            : p.batch.query_tiles[blockIdx.x];
     Sequence sequence = p.batch.sequences[tile.sequence];
     if (CHOSEN) sequence = {(int)blockIdx.x, 1, count_chosen(p, sequence.position + blockIdx.x - sequence.first) - 1};
-    int kv_head = blockIdx.y, group = p.heads / p.kv_heads, rows = sequence.tokens * group, lane = lane_id();
-    int keys = sequence.position + (min(tile.first_row + 16 * warp_count(), rows) - 1) / group + 1;
-    int oldest = WINDOW ? max(sequence.position + tile.first_row / group + 1 - p.window.tokens, 0) & -FLASH_KEYS : 0;
-    int share = round_up((keys - oldest + p.splits - 1) / p.splits, FLASH_KEYS), begin = oldest + blockIdx.z * share,
+    int kv_head = blockIdx.y, group = p.heads / p.kv_heads, rows = tile.end_row, lane = lane_id();
+    int keys = sequence.position + (rows - 1) / group + 1;
+    int oldest = WINDOW ? max(sequence.position + tile.first_row / group + 1 - p.window.tokens, 0) & -KEYS : 0;
+    int share = round_up((keys - oldest + p.splits - 1) / p.splits, KEYS), begin = oldest + blockIdx.z * share,
         end = min(begin + share, keys);
     auto locate = [&](int from) {
         return CHOSEN ? chosen_key(p, blockIdx.x, min(from + lane, keys - 1))
@@ -113,14 +154,16 @@ template <int DIM, class Number, Sight SIGHT = SEES_ALL> DEVICE void flash(const
     auto stage = [&](int from) {
         if constexpr (CHOSEN) Keys::gather(p, source, from, kv_head);
         else Keys::request(p, source, from, keys, kv_head);
-        source = locate(from + FLASH_KEYS);
+        source = locate(from + KEYS);
     };
+    if (!CHOSEN) request_keys<DIM, Number>(p, sequence, begin, end, WINDOW);
     await_inputs(chain);
     if (CHOSEN) source = locate(begin);
     if (begin < end) stage(begin);
 
     int first_row = tile.first_row + 16 * warp_id(), token[2], head[2];
-    bool busy = first_row < rows;
+    bool busy = Keys::NEEDS_EVERY_WARP || first_row < rows;
+    int seen_by_all = sequence.position + first_row / group + 1;  // of the warp's rows
     u32 q[DIM / 16][4];
     UNROLL for (int h = 0; h < 2; h++) {
         int row = min(first_row + lane / 4 + 8 * h, rows - 1);
@@ -136,50 +179,37 @@ template <int DIM, class Number, Sight SIGHT = SEES_ALL> DEVICE void flash(const
     // A sink is a score with no value. One lane of the first split counts it.
     if (p.sinks && blockIdx.z == 0)
         UNROLL for (int h = 0; h < 2; h++) top[h] = p.sinks[head[h]] * LOG2_E, total[h] = lane % 4 == 0;
-    ROLLED for (int from = begin; from < end; from += FLASH_KEYS) {
-        await_copies<0>();
+    ROLLED for (int from = begin; from < end; from += KEYS) {
+        Keys::await();
         __syncthreads();
-        if (from + FLASH_KEYS < end) stage(from + FLASH_KEYS);
+        if (from + KEYS < end) stage(from + KEYS);
         u32 at = Keys::open(from, keys);
         if (!busy) continue;
-        float scores[FLASH_KEYS / 8][4] = {};
-        UNROLL for (int i = 0; i < DIM / 16; i++) {
-            UNROLL for (int n = 0; n < FLASH_KEYS / 8; n += 2) {
-                uint4 k =
-                    load_matrices(at + (8 * n + lane % 8 + lane / 16 * 8) * ROW_BYTES + 32 * i + lane / 8 % 2 * 16);
-                mma(scores[n], q[i][0], q[i][1], q[i][2], q[i][3], k.x, k.y);
-                mma(scores[n + 1], q[i][0], q[i][1], q[i][2], q[i][3], k.z, k.w);
+        float scores[KEYS / 8][4];
+        Keys::score(scores, q, at);
+        u32 weights[KEYS / 8][2];
+        float fade[2];
+        if (WINDOW || from + KEYS > seen_by_all) {
+            UNROLL for (int i = 0; i < KEYS / 2; i++) {
+                int key = i / 4 * 8 + i % 2, visible = sequence.position + token[i / 2 % 2] - from - lane % 4 * 2;
+                if (key > visible || (WINDOW && key <= visible - p.window.tokens)) scores[i / 4][i % 4] = MINUS_INFINITY;
             }
         }
-        u32 weights[FLASH_KEYS / 8][2];
-        float fade[2];
         UNROLL for (int h = 0; h < 2; h++) {
-            int visible = sequence.position + token[h] - from - lane % 4 * 2;
-            float new_top = top[h];
-            UNROLL for (int i = 0; i < FLASH_KEYS / 4; i++) {
-                float& score = scores[i / 2][2 * h + i % 2];
-                int key = i / 2 * 8 + i % 2;
-                score = key <= visible && (!WINDOW || key > visible - p.window.tokens) ? score * scale : MINUS_INFINITY;
-                new_top = fmaxf(new_top, score);
-            }
-            new_top = warp_max<4>(new_top);
+            float best = scores[0][2 * h];
+            UNROLL for (int i = 1; i < KEYS / 4; i++) best = fmaxf(best, scores[i / 2][2 * h + i % 2]);
+            float new_top = fmaxf(top[h], warp_max<4>(best) * scale);
+            auto weight = [&](float score) { return fast_exp2(fmaf(score, scale, -new_top)); };
             fade[h] = fast_exp2(top[h] - new_top), top[h] = new_top, total[h] *= fade[h];
-            UNROLL for (int n = 0; n < FLASH_KEYS / 8; n++) {
-                float a = fast_exp2(scores[n][2 * h] - new_top), b = fast_exp2(scores[n][2 * h + 1] - new_top);
+            UNROLL for (int n = 0; n < KEYS / 8; n++) {
+                float a = weight(scores[n][2 * h]), b = weight(scores[n][2 * h + 1]);
                 weights[n][h] = round_halves(a, b), total[h] += a + b;
             }
         }
         if (__ballot_sync(ALL_LANES, fade[0] != 1 || fade[1] != 1)) {
             UNROLL for (int i = 0; i < DIM / 2; i++) sum[i / 4][i % 4] *= fade[i % 4 / 2];
         }
-        UNROLL for (int n = 0; n < FLASH_KEYS / 8; n += 2) {
-            UNROLL for (int i = 0; i < DIM / 8; i += 2) {
-                uint4 v = load_matrices_transposed(at + Keys::VALUES_AT + (8 * n + lane % 16) * ROW_BYTES + 16 * i +
-                                                   lane / 16 * 16);
-                mma(sum[i], weights[n][0], weights[n][1], weights[n + 1][0], weights[n + 1][1], v.x, v.y);
-                mma(sum[i + 1], weights[n][0], weights[n][1], weights[n + 1][0], weights[n + 1][1], v.z, v.w);
-            }
-        }
+        Keys::add_values(sum, weights, at);
     }
 
     UNROLL for (int h = 0; h < 2; h++) {

@@ -60,6 +60,18 @@ DEVICE constexpr bool has_offsets(int kind) {
     return kind == Q4_1 || kind == Q5_1 || kind == Q2_K || kind == Q4_K || kind == Q5_K;
 }
 
+// Formats whose nibbles are indexes keep those in their stored order: a run of so many weights takes turns with the
+// next. It is 0 for the others.
+DEVICE constexpr int interleaved_run(int kind) {
+    return kind == NVFP4 ? 8 : kind == MXFP4 || kind == IQ4_NL || kind == IQ4_XS ? 16 : 0;
+}
+
+// The byte of a decoded group that has weight i.
+DEVICE constexpr int place_of(int kind, int i) {
+    int run = interleaved_run(kind);
+    return run ? i - i % (2 * run) + i % run * 2 + i / run % 2 : i;
+}
+
 // These formats become halves that are GAIN times too small, so that a level's bits can serve as a subnormal half.
 // That adds an error of 5e-6 to each, which is far below that of their few bits. It keeps weights up to 16 in range;
 // a factor beyond that is infinite, and makes every weight that has it a NaN.
@@ -69,7 +81,7 @@ DEVICE constexpr bool is_shrunk(int kind) {
 constexpr float GAIN = 256;
 DEVICE float gain_of(int kind) { return is_shrunk(kind) ? GAIN : 1; }
 
-// Weight i is scale[i / 16] × (byte i of q − zero) + offset[i / 16].
+// Weight i is scale[i / 16] × (its byte of q − zero) + offset[i / 16].
 //
 // IQ1 has a form of its own, which becomes halves sooner. Pair j of weights 8i onwards has its levels, with 1 added,
 // in the two bits from IQ1_FIRST_BIT + 2j of each half of q[i]. The sign of half i / 2 of q[4 + i % 2] is that of the
@@ -168,16 +180,31 @@ DEVICE u32 in_register(u32 three_bytes) { return (three_bytes & 0xffffff) | thre
 
 DEVICE u32 pick_levels(u64 levels, u32 choice) { return pick_bytes((u32)levels, (u32)(levels >> 32), choice); }
 
-// The same nibbles, as indexes into sixteen levels.
-template <int ALIGN> DEVICE void take_levels(Group& out, u32 at, u64 low, u64 high) {
+// Sixteen bytes whose nibbles are indexes into sixteen levels. A permutation picks among eight bytes, and takes an
+// index's top bit to ask for the byte's sign. So of two tables of bytes below 128, one gives each nibble 0, and
+// `join(first, second)` makes the level of what they give.
+template <int ALIGN, class Join> DEVICE void take_levels(Group& out, u32 at, u64 first, u64 second, Join join) {
     u32 w[4];
     read_words<ALIGN>(at, w);
-    UNROLL for (int i = 0; i < 4; i++) {
-        u32 index = w[i] & 0x77777777, side = 0x32103210 | (w[i] >> 1 & 0x44444444);
-        u32 first = pick_bytes(pick_levels(low, index), pick_levels(high, index), side);
-        u32 second = pick_bytes(pick_levels(low, index >> 16), pick_levels(high, index >> 16), side >> 16);
-        out.q[i] = pick_bytes(first, second, 0x6420), out.q[4 + i] = pick_bytes(first, second, 0x7531);
+    UNROLL for (int i = 0; i < 8; i++) {
+        auto four = [&](u32 indexes) { return i % 2 ? short_times(indexes, 1, 1) : indexes; };
+        out.q[i] = join(pick_levels(first, four(w[i / 2])), pick_levels(second, four(w[i / 2] ^ 0x88888888)));
     }
+}
+
+constexpr u64 EVERY_BYTE = 0x0101010101010101ull;
+
+// The first eight levels are negative, and the others positive. Their zero level is 128.
+template <int ALIGN> DEVICE void take_iq4(Group& out, u32 at) {
+    take_levels<ALIGN>(out, at, 128 * EVERY_BYTE - IQ4_LOW, IQ4_HIGH - 128 * EVERY_BYTE,
+                       [](u32 below, u32 above) { return 0x80808080 - below + above; });
+}
+
+constexpr int FP4_ZERO = 16;
+
+template <int ALIGN> DEVICE void take_fp4(Group& out, u32 at) {
+    constexpr u64 LOWERED = (128 - FP4_ZERO) * EVERY_BYTE;
+    take_levels<ALIGN>(out, at, MXFP4_LOW - LOWERED, MXFP4_HIGH - LOWERED, [](u32 a, u32 b) { return a + b; });
 }
 
 // Two E4M3 numbers, from the bytes of a word that `choice` puts at the top of each half. Their bits are the high ones
@@ -252,24 +279,19 @@ template <int KIND, bool SPREAD = false> DEVICE Group decode(u32 b, int g) {
         UNROLL for (int i = 0; i < 8; i++) out.q[i] ^= 0x80808080;
         out.scale_by(128, read_half(b));
     } else if constexpr (KIND == IQ4_NL) {
-        take_levels<2>(out, b + 2, IQ4_LOW, IQ4_HIGH);
+        take_iq4<2>(out, b + 2);
         out.scale_by(128, read_half(b));
     } else if constexpr (KIND == MXFP4) {
-        take_levels<1>(out, b + 1, MXFP4_LOW, MXFP4_HIGH);
+        take_fp4<1>(out, b + 1);
         u32 exponent = read_byte(b);  // the scale is 2 to the power of this less 128
-        out.scale_by(128, __uint_as_float(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23));
+        out.scale_by(FP4_ZERO, __uint_as_float(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23));
     } else if constexpr (KIND == NVFP4) {
-        // Each half has the nibbles of two words, the low ones first.
-        take_levels<4>(out, b + 4 + 16 * g, MXFP4_LOW, MXFP4_HIGH);
-        UNROLL for (int i = 2; i < 4; i++) {
-            u32 later = out.q[i];
-            out.q[i] = out.q[i + 2], out.q[i + 2] = later;
-        }
+        take_fp4<4>(out, b + 4 + 16 * g);
         // A scale has no sign, and `fmaxf` makes 0 of its NaN.
         u32 scales = e4m3_halves(read_short(b + 2 * g) & 0x7f7f, 0x1404);
-        out.scale_by(128, 0.5f * fmaxf(half_value(scales), 0), 0.5f * fmaxf(half_value(scales >> 16), 0));
+        out.scale_by(FP4_ZERO, 0.5f * fmaxf(half_value(scales), 0), 0.5f * fmaxf(half_value(scales >> 16), 0));
     } else if constexpr (KIND == IQ4_XS) {
-        take_levels<8>(out, b + 8 + 16 * g, IQ4_LOW, IQ4_HIGH);
+        take_iq4<8>(out, b + 8 + 16 * g);
         uint2 head = in_arena<uint2>(b);
         int scale = (head.y >> 4 * g & 15) | (head.x >> (16 + 2 * g) & 3) << 4;
         out.scale_by(128, half_value(head.x) * (scale - 32));
@@ -384,7 +406,7 @@ template <int KIND> DEVICE void decode_floats(u32 row, u32 group, float (&values
         UNROLL for (int i = 0; i < 32; i++) {
             float level = is_ternary(KIND) ? (in.q[i / 8] >> (IQ1_FIRST_BIT + i % 8 / 2 * 2 + i % 2 * 16) & 3) - 1.0f +
                                                  (in.q[4 + i / 8 % 2] >> (15 + i / 16 * 16) & 1 ? -0.125f : 0.125f)
-                                           : (int)byte_of(in.q[i / 4], i % 4) - in.zero;
+                                           : (int)byte_of(in.q[place_of(KIND, i) / 4], place_of(KIND, i) % 4) - in.zero;
             values[i] = in.scale[i / 16] * level + in.offset[i / 16];
         }
     }
@@ -412,7 +434,8 @@ template <int KIND> DEVICE void decode_halves(u32 row, u32 group, u32 (&pairs)[1
     } else {
         Group in = decode_in_row<KIND>(row, group);
         UNROLL for (int i = 0; i < 16; i++) {
-            u32 bytes = i % 2 ? 0x4342 : 0x4140;
+            u32 word = in.q[place_of(KIND, 2 * i) / 4];
+            u32 bytes = 0x4040 + place_of(KIND, 2 * i) % 4 + place_of(KIND, 2 * i + 1) % 4 * 0x100;
             if constexpr (is_ternary(KIND)) {
                 // Each pair of a word lies two bits above the last.
                 u32 factors = i % 4 ? multiply_halves(in.factors, both_halves(1.0f / (1 << 2 * (i % 4)))) : in.factors;
@@ -422,12 +445,12 @@ template <int KIND> DEVICE void decode_halves(u32 row, u32 group, u32 (&pairs)[1
             } else if constexpr (is_shrunk(KIND)) {
                 // A byte alone is the half byte × 2⁻²⁴, and 0x8080 is minus the zero level, 128, in that unit.
                 u32 offsets = multiply_halves(in.factors, 0x80808080);
-                pairs[i] = multiply_add_halves(pick_bytes(in.q[i / 2], 0, bytes), twice(in.factors, i / 8),
+                pairs[i] = multiply_add_halves(pick_bytes(word, 0, bytes), twice(in.factors, i / 8),
                                                twice(offsets, i / 8));
             } else {
                 // A byte under 0x64 is the half 1024 + byte, from which the zero level can be taken exactly.
                 u32 levels =
-                    subtract_halves(pick_bytes(in.q[i / 2], in_register(0x64), bytes), (0x6400 + in.zero) * 0x10001u);
+                    subtract_halves(pick_bytes(word, in_register(0x64), bytes), (0x6400 + in.zero) * 0x10001u);
                 pairs[i] = multiply_add_halves(levels, both_halves(in.scale[i / 8]), both_halves(in.offset[i / 8]));
             }
         }

@@ -1,7 +1,7 @@
 // GEMM, for many tokens: dense products, and those of experts on pairs that are sorted by expert.
 //
 // A warp decodes two tiles into registers and multiplies them by up to 64 tokens, which the block's warps share.
-#include "tile.cuh"
+#include "gemm.cuh"
 
 constexpr int THREADS = 32 * GEMM_WARPS;
 constexpr int OCTETS = GEMM_TOKENS / 8;
@@ -53,42 +53,24 @@ DEVICE bool is_last_to_add(const Product& p, float (&sum)[2][OCTETS][4], int oct
 KERNEL(THREADS, 3) gemm(ARGUMENTS(Product)) {
     start(chain);
     bool dense = p.mode == PRODUCT_DENSE;
-    int first = blockIdx.y * GEMM_TOKENS;
-    Bundle bundle = {-1, first, min(GEMM_TOKENS, p.tokens - first)};
-    if (!dense) {
-        await_inputs(chain);
-        int bundles = *p.bundles.count;
-        bundle = p.bundles.list[blockIdx.y];
-        if (blockIdx.y >= bundles) return;
-    }
+    Bundle bundle = bundle_of(p, chain, GEMM_TOKENS);
+    if (bundle.count == 0) return;
     const Weights& layout = p.matrices[0];
     stage_book(layout.book_start, layout.book_end);
     u32 inputs = layout.book_end, output_rows = inputs + 2 * STAGE_BYTES, input_rows = output_rows + 4 * GEMM_TOKENS;
-    if (threadIdx.x < GEMM_TOKENS) {
-        int row = bundle.first + min((int)threadIdx.x, bundle.count - 1);
-        if (!dense) row = p.bundles.pairs[row];
-        in_arena<int>(output_rows + 4 * threadIdx.x) = row;
-        // In the order in which one thread copies them.
-        int place = threadIdx.x % 8 * OCTETS + threadIdx.x / 8;
-        in_arena<u32>(input_rows + 4 * place) =
-            (p.mode == PRODUCT_UP ? row / (p.routes.top_k + 1) : row) * (p.input_stride / 8);
-    }
+    list_rows<GEMM_TOKENS>(p, bundle, output_rows);
 
     // A warp's tiles are neighbours, or the same rows of gate and up.
     int warp = blockIdx.x * GEMM_WARPS + warp_id(), matrix[2];
     bool shared = bundle.expert < 0;
     u64 base = shared ? 0 : expert_address(p.experts, bundle.expert);
     Tile tiles[2];
-    auto matrix_of = [&](int tile) {
-        return (tile >= p.matrices[1].first_tile) + (tile >= p.matrices[2].first_tile) +
-               (tile >= p.matrices[3].first_tile);
-    };
+    auto number_of = [&](int t) { return p.mode == PRODUCT_UP ? warp : 2 * warp + t; };
     int begin = blockIdx.z * p.matrices[0].share, staged[2] = {begin, begin};  // the first column in shared memory
     UNROLL for (int t = 0; t < 2; t++) {
-        int tile = p.mode == PRODUCT_UP ? warp : 2 * warp + t;
-        matrix[t] = uniform(dense ? matrix_of(tile) : p.mode == PRODUCT_UP ? 2 * shared + t : shared);
+        matrix[t] = matrix_of(p, number_of(t), shared, t);
         const Weights& m = p.matrices[matrix[t]];
-        tiles[t].open(m, tile - m.first_tile, layout.weights_at + (2 * warp_id() + t) * layout.tile_bytes);
+        tiles[t].open(m, number_of(t) - m.first_tile, layout.weights_at + (2 * warp_id() + t) * layout.tile_bytes);
         tiles[t].move_to(base);
         tiles[t].stage(m, begin, min(begin + min(m.panel, m.share), m.cols));
     }
@@ -115,14 +97,6 @@ KERNEL(THREADS, 3) gemm(ARGUMENTS(Product)) {
 
     float sum[2][OCTETS][4] = {};
     int kinds[2] = {p.matrices[matrix[0]].kind, p.matrices[matrix[1]].kind};
-    if (p.experts.biases[0] && !shared) {
-        UNROLL for (int t = 0; t < 2; t++) {
-            int tile = p.mode == PRODUCT_UP ? warp : 2 * warp + t;
-            float2 bias = bias_of(p.experts, matrix[t], bundle.expert, layout.rows, tile);
-            float shrink = 1 / gain_of(kinds[t]);
-            UNROLL for (int i = 0; i < 4 * OCTETS; i++) sum[t][i / 4][i % 4] = (i % 4 < 2 ? bias.x : bias.y) * shrink;
-        }
-    }
     ROLLED for (u32 from = begin; from < end; from += STEP_COLS) {
         commit_copies();
         await_copies<0>();
@@ -153,27 +127,23 @@ KERNEL(THREADS, 3) gemm(ARGUMENTS(Product)) {
 
     if (gridDim.z > 1 && !is_last_to_add(p, sum, octets)) return;
     int rows = dense ? p.tiles * TILE_ROWS : p.matrices[matrix[0]].rows;
+    Affine affines[2] = {{p, matrix[0], bundle.expert, number_of(0)}, {p, matrix[1], bundle.expert, number_of(1)}};
     UNROLL for (int n = 0; n < OCTETS; n++) {
         if (n >= octets) break;
-        UNROLL for (int i = 0; i < 8; i++) sum[i / 4][n][i % 4] *= gain_of(kinds[i / 4]);
+        float4 fours[2] = {affines[0](sum[0][n]), affines[1](sum[1][n])};
         UNROLL for (int i = 0; i < 2; i++) {
             int token = 8 * n + 2 * quad_lane() + i;
             if (token >= bundle.count) continue;
             u64 start = (u64)in_arena<int>(output_rows + 4 * token) * p.output_stride;
-            if (p.mode == PRODUCT_UP) {
-                int row = warp * TILE_ROWS + 2 * quad_id();
-                u32 pair = pack_halves(activated(p.activation, sum[0][n][i], sum[1][n][i]),
-                                       activated(p.activation, sum[0][n][2 + i], sum[1][n][2 + i]));
-                if (row < rows) as<u32>((Half*)p.output + start + row) = pair;
-                continue;
-            }
+            float2 twos[2];
             UNROLL for (int t = 0; t < 2; t++) {
-                int row = (2 * warp + t) * TILE_ROWS + 2 * quad_id();
-                float a = sum[t][n][i], b = sum[t][n][2 + i], *to = (float*)p.output + start + row;
+                int row = number_of(t) * TILE_ROWS + 2 * quad_id();
+                twos[t] = i ? make_float2(fours[t].y, fours[t].w) : make_float2(fours[t].x, fours[t].z);
                 if (row >= rows) continue;
-                if (!dense) as<u32>((Half*)p.output + start + row) = pack_halves(a / PAIR_HEADROOM, b / PAIR_HEADROOM);
-                else if (p.add) atomicAdd(to, p.scale * a), atomicAdd(to + 1, p.scale * b);
-                else as<float2>(to) = make_float2(p.scale * a, p.scale * b);
+                if (p.mode != PRODUCT_UP) write_two(p, start + row, twos[t].x, twos[t].y);
+                else if (t == 1)
+                    as<u32>((Half*)p.output + start + row) = pack_halves(activated(p.activation, twos[0].x, twos[1].x),
+                                                                         activated(p.activation, twos[0].y, twos[1].y));
             }
         }
     }

@@ -34,25 +34,42 @@ struct Job {
     DEVICE Job(const Product& p, Share share, int warp) : m(p.matrices[share.matrix]) {
         begin = share.split * m.share, end = share.busy ? min(begin + m.share, m.cols) : 0;
         tile.open(m, share.tile, room_of(m, warp));
-        first_panel = tile.plan(m, begin, min(begin + m.panel, end));
+        first_panel = tile.plan(m, begin, min(begin + m.panel, end), tile.buffer);
+        tile.turn_to(m, begin, tile.buffer);
     }
 
-    // Starts to copy the first panel, as one group of copies. `expert` is a routed expert's address, or 0.
+    // Where the panel after the one at `at` goes.
+    DEVICE u32 after(u32 at) const {
+        return at == tile.buffer && m.buffers == 2 ? at + TILE_ROWS * m.row_stride : tile.buffer;
+    }
+
+    // Starts to copy a panel, if there is one from that column on, as a group of copies.
+    DEVICE void copy(int from, u32 at) const {
+        if (from < end) tile.plan(m, from, min(from + m.panel, end), at).begin(tile.source);
+        commit_copies();
+    }
+
+    // Starts to fill the buffers, as two groups of copies. `expert` is a routed expert's address, or 0.
     DEVICE void start_copying(const Product& p, u64 expert) {
         tile.move_to(expert);
         if (begin < end) first_panel.begin(tile.source);
         commit_copies();
-        if (begin + m.panel < end && !p.exceeds_cache) tile.request(m, begin + m.panel, end);
+        copy(m.buffers == 2 ? begin + m.panel : end, after(tile.buffer));
+        if (p.prefetches && begin + m.buffers * m.panel < end) tile.request(m, begin + m.buffers * m.panel, end);
     }
 
     // Calls `body(first column, columns)` once each panel has arrived.
     template <class Body> DEVICE void for_panels(Body body) {
+        u32 at = tile.buffer;
         ROLLED for (int from = begin; from < end; from += m.panel) {
-            int cols = min(m.panel, end - from);
-            if (from > begin) tile.stage(m, from, from + cols), commit_copies();
-            await_copies<0>();
+            if (from > begin) {
+                copy(from + (m.buffers - 1) * m.panel, at);
+                tile.turn_to(m, from, at = after(at));
+            }
+            if (m.buffers == 2) await_copies<1>();
+            else await_copies<0>();
             __syncwarp();
-            body(from, cols);
+            body(from, min(m.panel, end - from));
             __syncwarp();
         }
     }

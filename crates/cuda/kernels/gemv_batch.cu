@@ -47,11 +47,12 @@ template <int OCTETS> DEVICE void gemv_batch(const Product& p, const Chain& chai
             }
         });
     });
+    float factor = gain_of(m.kind) * scale_of(m.scales, -1);
     UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
         float first = 0, second = 0;
         UNROLL for (int c = 0; c < CHAINS; c++) first += sums[i / 2][c][i % 2], second += sums[i / 2][c][2 + i % 2];
         int token = i / 2 * 8 + 2 * quad_lane() + i % 2;
-        if (token < tokens) publish(m, warp, token, first * gain_of(m.kind), second * gain_of(m.kind));
+        if (token < tokens) publish(m, warp, token, first * factor, second * factor);
     }
     __syncthreads();
     // A tile's warps add up its sums, each two tokens at a time.

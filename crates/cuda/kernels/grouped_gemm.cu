@@ -186,8 +186,10 @@ DEVICE void finish(const Grouped& p, const GroupedPart& m, int stage, int tile, 
     bool up = p.mode == PRODUCT_UP;
     row += (up ? stage : 2 * stage + run) * 8 * m.tiles;
     // The pair's expert is looked up again, which spares the products a register.
-    if (p.experts.biases[0] && m.bundles == 0 && token >= 0 && row < m.rows)
-        sum = sum + as<float4>(p.experts.biases[up && run] + __ldcg(p.chosen + token) * m.rows + row);
+    auto expert = [&] { return m.bundles == 0 && token >= 0 ? __ldcg(p.chosen + token) : -1; };
+    if (const float* scales = m.scales[up && run]) sum = sum * scale_of(scales, expert());
+    if (p.experts.biases[0] && row < m.rows && expert() >= 0)
+        sum = sum + as<float4>(p.experts.biases[up && run] + expert() * m.rows + row);
     sum = sum * p.scale;
     if (up) {
         auto with_up = [&](float gate) { return activated(p.activation, gate, __shfl_xor_sync(ALL_LANES, gate, 2)); };

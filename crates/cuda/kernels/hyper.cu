@@ -7,11 +7,6 @@
 #include "gemv.cuh"
 #include "norm.cuh"
 
-// One rounding wherever it is done, so that a step that is set aside keeps its bits.
-DEVICE float4 injected(float4 x, float4 branch, float gate) {
-    return {fmaf(branch.x, gate, x.x), fmaf(branch.y, gate, x.y), fmaf(branch.z, gate, x.z), fmaf(branch.w, gate, x.w)};
-}
-
 DEVICE float* stream_of(const Hyper& p, int token, int stream) {
     return p.residual + ((u64)(p.rows ? p.rows[token] : token) * p.streams + stream) * p.hidden;
 }
@@ -30,7 +25,7 @@ template <class A> DEVICE void hyper_norm_body(const Hyper& p, const Chain& chai
     Norm norm = {nullptr, nullptr, p.norm ? p.norm + blockIdx.y * p.hidden : nullptr, nullptr, p.hidden, p.epsilon};
     norm_row(norm, chain, stream_of(p, token, blockIdx.y), (A*)p.normed + row * p.hidden, [&](float* x, int col) {
         float4 four = as<float4>(x + col);
-        if (p.owed) store(x + col, four = injected(four, as<float4>(p.branch + token * p.hidden + col), p.owed[row]));
+        if (p.owed) store(x + col, four = multiply_add(load4(p.branch + token * p.hidden + col), p.owed[row], four));
         return four;
     });
 }
@@ -102,7 +97,7 @@ struct Span {
         UNROLL for (int i = 0; i < 2; i++) {
             int token = 2 * quad_lane() + i;
             if (token >= tokens) continue;
-            float scale = gain_of(m.kind) * factor(token);
+            float scale = gain_of(m.kind) * scale_of(m.scales, -1) * factor(token);
             publish(m, warp_id(), token, (sums[0][i] + sums[1][i]) * scale, (sums[0][2 + i] + sums[1][2 + i]) * scale);
         }
     }
@@ -135,7 +130,7 @@ KERNEL(32 * HYPER_WARPS, 2) hyper_down(ARGUMENTS(Hyper)) {
         read_span(x, stream_of(p, token, stream), warp, p.hidden);
         if (p.owed) {
             read_span(branch, p.branch + token * p.hidden, warp, p.hidden);
-            UNROLL for (int i = 0; i < 2; i++) x[i] = injected(x[i], branch[i], p.owed[row]);
+            UNROLL for (int i = 0; i < 2; i++) x[i] = multiply_add(branch[i], p.owed[row], x[i]);
         }
         // The span is normed alone, to suit halves, and its sums make up for that.
         float sum = warp_sum(dot(x[0], x[0]) + dot(x[1], x[1])), factor = rms_factor(sum, SPAN_COLS, p.epsilon);

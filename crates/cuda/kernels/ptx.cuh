@@ -162,6 +162,15 @@ DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"
 // Waits for all but the newest PENDING groups of this thread's copies.
 template <int PENDING> DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
 
+// Adds to two neighbouring floats without waiting for them.
+DEVICE void add_two(float* to, float first, float second) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(first), "f"(second) : "memory");
+#else
+    atomicAdd(to, first), atomicAdd(to + 1, second);
+#endif
+}
+
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // A bulk copy to `shared::cta` takes nvcc 12.8. On sm_120, which also runs this PTX, the older form calls into the

@@ -52,3 +52,17 @@ KERNEL(THREADS) sort_pairs(ARGUMENTS(Sort)) {
         if (p.wanted) atomicAdd(p.wanted, (u64)wanted);
     }
 }
+
+// Counts the distinct experts of a few tokens, whose pairs have not been sorted. Grid: mixtures.
+KERNEL(FEW_TOKENS * MOST_TOP_K) count_wanted(ARGUMENTS(Count)) {
+    __shared__ int experts[FEW_TOKENS * MOST_TOP_K];
+    start_and_await(chain);
+    Routes routes = p.routes;
+    routes.experts += blockIdx.x * p.stride;
+    for_routed_pairs(routes, [&](int pair, int token, int expert) { experts[pair - token] = expert; });
+    __syncthreads();
+    bool is_new = threadIdx.x < routes.tokens * routes.top_k;
+    for (int i = 0; is_new && i < threadIdx.x; i++) is_new = experts[i] != experts[threadIdx.x];
+    int count = __syncthreads_count(is_new);
+    if (threadIdx.x == 0) atomicAdd(p.wanted, (u64)count);
+}

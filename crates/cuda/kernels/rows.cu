@@ -14,13 +14,14 @@ template <class A> DEVICE void decode_row(const Embed& p, int id) {
     stage_book(0, BOOK_BYTES);
     await_copies<0>();
     __syncthreads();
+    float scale = p.scale * (m.scales ? *m.scales : 1);
     for (int group = threadIdx.x; group < m.cols / 32; group += THREADS) {
         float w[32];
         A* to = (A*)p.output + (u64)blockIdx.x * p.copies * m.cols + 32 * group;
         decode_floats(m.kind, BOOK_BYTES + skew, group, w);
         ROLLED for (int copy = 0; copy < p.copies; copy++, to += m.cols) {
             UNROLL for (int i = 0; i < 32; i += 4)
-                store(to + i, make_float4(w[i], w[i + 1], w[i + 2], w[i + 3]) * p.scale);
+                store(to + i, make_float4(w[i], w[i + 1], w[i + 2], w[i + 3]) * scale);
         }
     }
 }

@@ -40,27 +40,38 @@ struct Tile {
 
     DEVICE void move_to(u64 expert) { source += expert; }
 
+    // Moves on by some tiles, in a matrix that has so many more whole ones.
+    DEVICE void skip(const Weights& m, int tiles) {
+        source += tiles * TILE_ROWS * m.row_bytes, last -= tiles * TILE_ROWS;
+    }
+
     DEVICE u32 offset_of(const Weights& m, u32 number, int col) const {
         return min(number, last) * m.row_bytes + bytes_for(m, col);
     }
 
-    // Makes the columns from `begin` to `end` the staged ones, and gives the copy that brings them.
-    DEVICE Copy plan(const Weights& m, int begin, int end) {
+    // The copy that brings the columns from `begin` to `end` into shared memory at `at`.
+    DEVICE Copy plan(const Weights& m, int begin, int end, u32 at) const {
         u32 own = lane_id() / 8;
         Copy copy;
-        copy.to = buffer + (own / 2 + own % 2 * 8) * m.row_stride, copy.stride = 2 * m.row_stride;
+        copy.to = at + (own / 2 + own % 2 * 8) * m.row_stride, copy.stride = 2 * m.row_stride;
         copy.bytes = bytes_for(m, end - begin);
         UNROLL for (int i = 0; i < 4; i++) {
             u32 offset = offset_of(m, 4 * i + own, begin);
             copy.from[i] = offset & ~15u, copy.ends[i] = offset % 16 + copy.bytes;
         }
-        UNROLL for (int h = 0; h < 2; h++) {
-            row[h] = buffer + (8 * h + quad_id()) * m.row_stride + offset_of(m, 2 * quad_id() + h, begin) % 16;
-        }
         return copy;
     }
 
-    DEVICE void stage(const Weights& m, int begin, int end) { plan(m, begin, end).begin(source); }
+    // Makes those the staged columns.
+    DEVICE void turn_to(const Weights& m, int begin, u32 at) {
+        UNROLL for (int h = 0; h < 2; h++)
+            row[h] = at + (8 * h + quad_id()) * m.row_stride + offset_of(m, 2 * quad_id() + h, begin) % 16;
+    }
+
+    DEVICE void stage(const Weights& m, int begin, int end) {
+        plan(m, begin, end, buffer).begin(source);
+        turn_to(m, begin, buffer);
+    }
 
     // Asks for columns that will be staged later.
     DEVICE void request(const Weights& m, int begin, int end) {
@@ -90,6 +101,9 @@ DEVICE void multiply_piece(float (&sum)[4], const u32 (&w)[2][16], int part, uin
 DEVICE u64 expert_address(const Experts& experts, int expert) {
     return experts.addresses ? experts.addresses[expert] : experts.first + expert * experts.stride;
 }
+
+// What a matrix's products are multiplied by. `expert` is negative unless it is a routed expert's.
+DEVICE float scale_of(const float* scales, int expert) { return scales ? scales[max(expert, 0)] : 1; }
 
 // Those of the quad's two rows, in a tile of a routed expert's matrix of `rows` rows.
 DEVICE float2 bias_of(const Experts& experts, int matrix, int expert, int rows, int tile) {

@@ -73,6 +73,10 @@ shared_with_kernels! {
     const FIXED_SPAN_BYTES = 640;
     /// Tokens that the tensor cores take at a time.
     const MMA_TOKENS = 8;
+    /// A step of at most so many tokens gives each the bits that it would get in a step of its own.
+    const FEW_TOKENS = 4;
+    /// Between a GEMV block's inputs and its weights: each token's sums of squares.
+    const SQUARES_BYTES = 64 * FEW_TOKENS;
     /// With this many, two blocks fit a multiprocessor and no decoder is short of registers.
     const GEMV_WARPS = 12;
     /// Most tokens in a block of the GEMM.
@@ -81,6 +85,11 @@ shared_with_kernels! {
     const GEMM_WARPS = 4;
     /// Shared memory of the GEMM's inputs: two steps of halves, and two words for each token.
     const GEMM_INPUT_BYTES = GEMM_TOKENS * (2 * 2 * STEP_COLS + 8);
+    /// Most tokens in a block of the warpgroups' GEMM, and its warps, which each have one tile.
+    const WARPGROUP_TOKENS = 128;
+    const WARPGROUP_GEMM_WARPS = 8;
+    /// As for the GEMM, with room to start the steps at a multiple of 1,024 bytes.
+    const WARPGROUP_INPUT_BYTES = WARPGROUP_TOKENS * (2 * 2 * STEP_COLS + 8) + 1024;
     /// What the GEMM or the grouped GEMM computes.
     const PRODUCT_DENSE = 0;
     const PRODUCT_UP = 1;
@@ -160,6 +169,10 @@ shared_with_kernels! {
     const SCAN_COLS = 32;
     /// Tokens that the scan brings into shared memory at a time.
     const SCAN_TOKENS = 16;
+    /// The width of head that the scan in chunks takes, the columns of its state in a block, and its shared memory.
+    const CHUNKS_DIM = 128;
+    const CHUNKS_COLS = 64;
+    const CHUNKS_BYTES = 93 << 10;
     /// Most tokens that the sampler hands to the host, and the threads of its block.
     const CANDIDATES = 1024;
     /// Blocks that search a row of logits for its best token.
@@ -214,6 +227,7 @@ shared_with_kernels! {
     struct QueryTile {
         sequence: i32,
         first_row: i32,
+        end_row: i32,
     }
 
     /// The description of a step.
@@ -234,6 +248,8 @@ shared_with_kernels! {
     struct Weights {
         /// For a routed expert, the offset within the expert.
         address: u64,
+        /// What multiplies it, or each routed expert's; or null.
+        scales: Ptr<f32>,
         kind: i32,
         rows: i32,
         cols: i32,
@@ -250,6 +266,8 @@ shared_with_kernels! {
         share: i32,
         /// Bytes from one row to the next in shared memory.
         row_stride: i32,
+        /// 2 if a warp of the GEMV copies one panel while it multiplies another; otherwise 1.
+        buffers: i32,
         /// A block's shared memory has the part of the code books that it reads, then inputs, then tiles of weights.
         /// The books end at [`SPREAD_BOOK_BYTES`] if they are spread.
         book_start: i32,
@@ -359,14 +377,26 @@ shared_with_kernels! {
         /// Of one row of a GEMV block's inputs.
         input_bytes: i32,
         activation: Activation,
-        /// Whether weights that were asked for early would leave the L2 cache before their turn.
-        exceeds_cache: i32,
+        /// Whether a GEMV asks for all its weights at once. If they are many, they leave the L2 cache before their turn.
+        prefetches: i32,
+        /// Runs of tiles that a block of the warpgroups' GEMM takes.
+        rounds: i32,
+    }
+
+    /// Copies activations into the order in which the warpgroups' GEMM takes them.
+    struct Arrange {
+        input: Ptr<u8>,
+        output: Ptr<u8>,
+        input_stride: i32,
+        cols: i32,
     }
 
     /// A matrix of a grouped GEMM, or a gate with its up. Each stage has a run of rows from each of two addresses.
     struct GroupedPart {
         /// For a routed expert, offsets within the expert.
         addresses: Array<u64, 2>,
+        /// As in [`Weights`]: the matrix's, or those of gate and up.
+        scales: Array<Ptr<f32>, 2>,
         /// From each address to the matrix's end.
         bytes: Array<i32, 2>,
         kind: i32,
@@ -549,6 +579,13 @@ shared_with_kernels! {
         experts: i32,
         /// The most pairs in a bundle.
         bundle_pairs: i32,
+    }
+
+    struct Count {
+        /// Those of the first mixture. The next one's experts lie `stride` further on.
+        routes: Routes,
+        wanted: Ptr<u64>,
+        stride: i32,
     }
 
     /// One slot of the expert cache.
@@ -846,6 +883,8 @@ shared_with_kernels! {
         rope_adjacent: i32,
         rope_magnitude: f32,
         splits: i32,
+        /// Keys that a block asks for before it has its queries.
+        early_keys: i32,
         score_scale: f32,
         epsilon: f32,
     }

@@ -18,7 +18,7 @@ use redlite_experts::Counters;
 use redlite_model::Model;
 
 use self::lending::Scratches;
-use crate::abi::Batch;
+use crate::abi::{Batch, FEW_TOKENS};
 use crate::batch::{self, Heads, Message, Outline};
 use crate::conversations::Conversations;
 use crate::driver::{DeviceMemory, Gpu, Graph, Pace, Pinned, go_on_call};
@@ -242,6 +242,10 @@ impl Cuda {
 impl Backend for Cuda {
     fn plan(&self) -> &Plan {
         &self.plan
+    }
+
+    fn alike_tokens(&self) -> usize {
+        FEW_TOKENS
     }
 
     fn begin(&mut self, step: &Step) -> Result<()> {

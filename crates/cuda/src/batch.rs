@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use redlite_backend::{PAGE_TOKENS, Result, SpanLayout, Step, StepLayout};
 use redlite_model::{AttentionShape, IndexerShape, Model, Op};
 
-use crate::abi::{Batch, Checkpoint, FLASH_KEYS, Ptr, QueryTile, Sequence, TILE_ROWS, Token};
+use crate::abi::{Batch, Checkpoint, FEW_TOKENS, FLASH_KEYS, Ptr, QueryTile, Sequence, TILE_ROWS, Token};
 use crate::conversations::Conversations;
 use crate::driver::{Gpu, Pinned};
 use crate::scratch::PARTIAL_ROWS;
@@ -51,6 +51,7 @@ impl Message {
 pub struct Heads {
     all: usize,
     kv: usize,
+    dim: usize,
     window: Option<usize>,
     /// The most tokens that an indexer lets one see.
     most_seen: Option<usize>,
@@ -59,7 +60,7 @@ pub struct Heads {
 impl Heads {
     pub fn of(shape: &AttentionShape, indexer: Option<IndexerShape>) -> Self {
         let most_seen = indexer.map(|indexer| indexer.most_seen());
-        Self { all: shape.heads, kv: shape.kv_heads, window: shape.window, most_seen }
+        Self { all: shape.heads, kv: shape.kv_heads, dim: shape.head_dim, window: shape.window, most_seen }
     }
 
     /// Those of a model's blocks, each once.
@@ -96,20 +97,33 @@ impl Tiling {
         // Keys are split until two small blocks run on every multiprocessor. Many tokens' splits take longer to merge
         // than they save.
         let is_whole = tokens > MOST_SPLIT_TOKENS || heads.window.is_some_and(|window| window <= MOST_UNSPLIT_WINDOW);
+        // Few tokens' keys are split as those of one would be.
+        let (is_few, group) = (tokens <= FEW_TOKENS, heads.all / heads.kv);
         let filling = |tiles: usize| {
-            if is_whole { 1 } else { (2 * multiprocessors / (tiles * heads.kv)).min(PARTIAL_ROWS / tokens).max(1) }
+            let (tiles, tokens) = if is_few { (1, FEW_TOKENS) } else { (tiles, tokens) };
+            // Narrow heads need more blocks to keep the memory busy.
+            let blocks = if heads.dim <= 64 { 4 } else { 2 } * multiprocessors;
+            if is_whole { 1 } else { (blocks / (tiles * heads.kv)).min(PARTIAL_ROWS / tokens).max(1) }
         };
         if let Some(seen) = heads.most_seen.filter(|&seen| keys > seen) {
             // Warps without queries only copy. With fewer of them, more blocks fit a multiprocessor.
             let key_splits = filling(tokens).min(seen.div_ceil(FLASH_KEYS));
-            let warps = (heads.all / heads.kv).div_ceil(TILE_ROWS).max(if key_splits > 1 { small } else { small / 2 });
+            let warps = group.div_ceil(TILE_ROWS).max(if key_splits > 1 { small } else { small / 2 });
             return Self { heads, first_tile, tiles: tokens, warps, key_splits, depth: Some(keys.next_power_of_two()) };
         }
         let warps = if tokens * heads.all >= TILE_ROWS * large * multiprocessors { large } else { small };
         for (span, sequence) in step.spans.iter().zip(0..) {
+            // A tile's keys are cut at multiples of a share, which must then be the same for all its tokens.
+            let share = |keys: usize| keys.div_ceil(filling(1) * FLASH_KEYS);
+            let is_even = is_whole || (heads.window.is_none() && share(span.position + 1) == share(span.end()));
+            let run = if is_few && !is_even { group } else { span.rows.len() * group };
+            let runs = (0..span.rows.len() * group).step_by(run);
+            let tiles = runs.flat_map(|start| {
+                let ends = move |first: usize| [first, (first + TILE_ROWS * warps).min(start + run)].map(|n| n as i32);
+                (start..start + run).step_by(TILE_ROWS * warps).map(ends)
+            });
             // The last queries see the most keys, so they start first.
-            let firsts = (0..span.rows.len() * heads.all / heads.kv).step_by(TILE_ROWS * warps).rev();
-            list.extend(firsts.map(|first_row| QueryTile { sequence, first_row: first_row as i32 }));
+            list.extend(tiles.rev().map(|[first_row, end_row]| QueryTile { sequence, first_row, end_row }));
         }
         // Splits are seldom finer than the keys allow.
         let (tiles, keys) = (list.len() - first_tile, keys.min(heads.window.unwrap_or(keys)));
@@ -147,7 +161,7 @@ impl Outline {
 
 /// The most bytes that describe a step, when all conversations together have `chunks` chunks.
 pub fn most_bytes(model: &Model, tokens: usize, spans: usize, span_chunks: usize, chunks: usize) -> usize {
-    let tiles_for = |heads: Heads| spans + tokens * heads.all / (TILE_ROWS * FLASH_WARPS[0]);
+    let tiles_for = |heads: Heads| spans + FEW_TOKENS + tokens * heads.all / (TILE_ROWS * FLASH_WARPS[0]);
     let query_tiles: usize = Heads::of_model(model).into_iter().map(tiles_for).sum();
     // Every snapshot has a state of its own, of a chunk or more.
     let lists =

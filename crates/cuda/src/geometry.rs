@@ -1,8 +1,9 @@
 //! Cuts matrix products into blocks and warps.
 
 use crate::abi::{
-    FIXED_SPAN_BYTES, GEMM_INPUT_BYTES, GEMM_TOKENS, GEMM_WARPS, GEMV_WARPS, MMA_TOKENS, PRODUCT_DENSE, PRODUCT_DOWN,
-    PRODUCT_UP, Product, SPAN_COLS, STEP_COLS, TILE_ROWS, Weights,
+    FEW_TOKENS, FIXED_SPAN_BYTES, GEMM_INPUT_BYTES, GEMM_TOKENS, GEMM_WARPS, GEMV_WARPS, MMA_TOKENS, PRODUCT_DENSE,
+    PRODUCT_DOWN, PRODUCT_UP, Product, SPAN_COLS, SPREAD_BOOK_BYTES, SQUARES_BYTES, STEP_COLS, TILE_ROWS,
+    WARPGROUP_GEMM_WARPS, WARPGROUP_INPUT_BYTES, WARPGROUP_TOKENS, Weights,
 };
 use crate::driver::{Info, LaunchConfig, SHARED_LIMIT};
 use crate::shared_memory::{SLACK, SharedMemory, choice_bytes, in_panels, share};
@@ -12,10 +13,10 @@ use crate::stored::Stored;
 const ALONE_SHARED: usize = 124 << 10;
 /// With this much, three GEMM blocks share a multiprocessor of the larger GPUs.
 const GEMM_SHARED: usize = 75 << 10;
+/// With this much, two blocks share a multiprocessor of the larger GPUs.
+pub const PAIRED_SHARED: usize = 113 << 10;
 /// Most GEMM blocks that share their columns with others: three on each multiprocessor of the larger GPUs.
 pub const MOST_SPLIT_BLOCKS: usize = 400;
-/// Between a GEMV block's inputs and its weights, for sums over the block.
-const SUMS_BYTES: usize = 128;
 
 /// With more columns than this a token's inputs leave a GEMV block too little room, so it takes slices of a matrix.
 pub const MOST_WHOLE_COLS: usize = 8192;
@@ -50,12 +51,18 @@ impl Cut {
         self
     }
 
+    /// The cut of one token, with blocks of its own for each of some.
+    fn for_each(mut self, tokens: usize) -> Self {
+        (self.config.grid[1], self.product.one_wave) = (tokens, 0);
+        self
+    }
+
     /// The most columns that any GEMV block can norm.
     pub const MOST_NORMED: usize = 8 * 32 * GEMV_WARPS;
 
-    /// Whether a GEMV block has a thread for every eight columns of its one token, and so can norm it.
+    /// Whether a GEMV block has a thread for every eight columns of few tokens, and so can norm them.
     pub fn can_norm(&self) -> bool {
-        self.product.tokens == 1 && 8 * self.config.threads >= self.product.matrices[0].cols as usize
+        self.product.tokens as usize <= FEW_TOKENS && 8 * self.config.threads >= self.product.matrices[0].cols as usize
     }
 }
 
@@ -64,6 +71,8 @@ impl Cut {
 pub struct Geometry {
     pub multiprocessors: usize,
     pub exact: bool,
+    /// Whether the warpgroups' GEMM may be used.
+    pub has_warpgroups: bool,
     /// Whether a block may have [`ALONE_SHARED`].
     roomy: bool,
     pub block_shared: usize,
@@ -77,7 +86,8 @@ fn all_tiles(matrices: &[Stored]) -> usize {
 impl Geometry {
     pub fn new(info: &Info, exact: bool) -> Self {
         let Info { multiprocessors, block_shared, cache_bytes, .. } = *info;
-        Self { multiprocessors, exact, roomy: block_shared >= SHARED_LIMIT + ALONE_SHARED, block_shared, cache_bytes }
+        let (has_warpgroups, roomy) = (info.has_warpgroups && !exact, block_shared >= SHARED_LIMIT + ALONE_SHARED);
+        Self { multiprocessors, exact, has_warpgroups, roomy, block_shared, cache_bytes }
     }
 
     /// The shared memory for a launch of `blocks`. A kernel that starts beside another is put wherever there is
@@ -99,6 +109,7 @@ impl Geometry {
             // The others take the rest of a multiprocessor, so that only one fits beside a block that is alone.
             cut.config.shared = cut.config.shared.max(SHARED_LIMIT);
         }
+        cut.product.prefetches = (self.requested_bytes(&cut) <= self.cache_bytes / 4).into();
         (cut.config.shared <= shared).then_some(cut)
     }
 
@@ -129,9 +140,10 @@ impl Geometry {
 
     /// The weights beyond their first panels that the running blocks of a GEMV launch ask for at once.
     fn requested_bytes(&self, Cut { product, config }: &Cut) -> usize {
-        let Weights { share, panel, span, .. } = product.matrices[0];
-        let blocks = config.grid[0].min(self.multiprocessors * (self.block_shared / config.shared));
-        blocks * config.threads / 32 * TILE_ROWS * ((share - panel).max(0) * span) as usize / SPAN_COLS
+        let Weights { share, panel, buffers, span, .. } = product.matrices[0];
+        let running = self.multiprocessors * (self.block_shared / config.shared);
+        let blocks = config.grid.iter().product::<usize>().min(running);
+        blocks * config.threads / 32 * TILE_ROWS * ((share - buffers * panel).max(0) * span) as usize / SPAN_COLS
     }
 
     /// Dense matrices with one input, `block_tokens` at a time. `shared` gives the memory for a number of blocks.
@@ -148,7 +160,7 @@ impl Geometry {
             let (warps, target) = (count * splits, shared(tiles.div_ceil(count) * runs));
             let room = SharedMemory {
                 spread: false,
-                input_bytes: block_tokens * input_bytes + SUMS_BYTES,
+                input_bytes: block_tokens * input_bytes + SQUARES_BYTES,
                 tiles: warps,
                 splits,
                 target,
@@ -167,20 +179,47 @@ impl Geometry {
                     bytes = bytes.max(needed + warps * (tile_bytes - weights.tile_bytes) as usize);
                     blocks += matrix.tiles().div_ceil(warps / weights.splits as usize);
                 }
+                // Warps that are too few for another tile can still let the block norm its inputs.
+                let spans = cols.div_ceil(SPAN_COLS);
+                let are_spare = |weights: &Weights| spans / weights.splits as usize == warps / weights.splits as usize;
+                let norms = block_tokens == 1 && spans <= GEMV_WARPS && laid.iter().all(are_spare);
+                let warps = if norms { warps.max(spans) } else { warps };
                 self.settle(Cut::new(PRODUCT_DENSE, (laid, bytes), [blocks, runs, 1], warps), input_bytes, target)
             });
             // The first of those that need no second wave.
             finer.into_iter().chain(even).min_by_key(|cut| cut.product.one_wave == 0)
         })?;
         cut.product.block_tokens = block_tokens as i32;
-        cut.product.exceeds_cache = (self.requested_bytes(&cut) > self.cache_bytes / 2).into();
         Some(cut.side_by_side(matrices, tokens))
     }
 
     /// Dense matrices for the GEMV.
     pub fn gemv(&self, matrices: &[Stored], tokens: usize, alone: bool) -> Option<Cut> {
+        if (2..=FEW_TOKENS).contains(&tokens) {
+            let mut one = self.gemv(matrices, 1, alone)?;
+            one.product.tokens = tokens as i32;
+            return Some(self.gemv_few(one, matrices, alone).unwrap_or(one.for_each(tokens)));
+        }
         let mut sizes = (1..=if self.exact { 1 } else { tokens.min(MMA_TOKENS) }).rev();
         sizes.find_map(|size| self.gemv_by(matrices, tokens, size, |blocks| self.shared_for(blocks, alone)))
+    }
+
+    /// The cut of one token with room in each block for all of a few, if there is that room.
+    fn gemv_few(&self, mut cut: Cut, matrices: &[Stored], alone: bool) -> Option<Cut> {
+        let (product, target) = (&mut cut.product, self.shared_for(cut.config.grid[0], alone));
+        product.block_tokens = (product.tokens as usize).next_power_of_two() as i32;
+        let input_bytes = (product.block_tokens * product.input_bytes) as usize + SQUARES_BYTES;
+        for (&matrix, weights) in matrices.iter().zip(&mut product.matrices) {
+            let splits = weights.splits as usize;
+            let tiles = cut.config.threads / 32 / splits * splits;
+            let room = |spread| SharedMemory { spread, input_bytes, tiles, splits, target }.lay_out_gemv(&[matrix]);
+            let spread = (weights.book_end as usize == SPREAD_BOOK_BYTES).then(|| room(true));
+            let is_whole = |(laid, bytes): &(Vec<Weights>, usize)| laid[0].panel >= laid[0].share && *bytes <= target;
+            let (laid, bytes) = spread.filter(is_whole).unwrap_or_else(|| room(false));
+            *weights = Weights { first_tile: weights.first_tile, first_block: weights.first_block, ..laid[0] };
+            cut.config.shared = cut.config.shared.max(bytes);
+        }
+        (!self.exact && cut.config.shared <= target).then_some(cut)
     }
 
     /// The same for more tokens, if one wave of blocks that take all of a multiprocessor's memory can do it. That is
@@ -204,7 +243,12 @@ impl Geometry {
     pub fn gemv_up(&self, matrices: &[Stored], experts: usize, places: usize, tokens: usize) -> Option<Cut> {
         let (matrices, tiles, cols) = (&matrices[..2], matrices[0].tiles(), matrices[0].cols);
         let input_bytes = self.input_bytes(cols, 1);
-        self.choices(tiles * places * tokens, 2, cols).find_map(|(count, splits)| {
+        // Few tokens' sums are added up as those of one are.
+        let is_few = (2..=FEW_TOKENS).contains(&tokens);
+        let one = is_few.then(|| self.gemv_up(matrices, experts, places, 1)).flatten();
+        let same = one.map(|one| (one.config.threads / 64, one.product.matrices[0].splits as usize));
+        let same = same.map(|(pairs, splits)| (pairs / splits, splits));
+        same.into_iter().chain(self.choices(tiles * places * tokens, 2, cols)).find_map(|(count, splits)| {
             let (warps, target) = (2 * count * splits, self.shared_for(tiles.div_ceil(count) * places * tokens, true));
             let room = SharedMemory {
                 spread: false,
@@ -214,7 +258,7 @@ impl Geometry {
                 target,
             };
             let grid = [tiles.div_ceil(count), tokens, places];
-            self.settle(Cut::new(PRODUCT_UP, room.lay_out(matrices), grid, warps), input_bytes, target)
+            self.settle(Cut::new(PRODUCT_UP, room.lay_out_gemv(matrices), grid, warps), input_bytes, target)
         })
     }
 
@@ -251,7 +295,7 @@ impl Geometry {
         let (input_bytes, tiles) = (self.input_bytes(matrix.cols, 1), places * splits);
         let room =
             SharedMemory { spread: false, input_bytes: places * input_bytes, tiles, splits, target: SHARED_LIMIT };
-        let cut = Cut::new(PRODUCT_DOWN, room.lay_out(matrices), [matrix.tiles(), tokens, 1], tiles);
+        let cut = Cut::new(PRODUCT_DOWN, room.lay_out_gemv(matrices), [matrix.tiles(), tokens, 1], tiles);
         self.settle(cut, input_bytes, SHARED_LIMIT)
     }
 
@@ -274,7 +318,10 @@ impl Geometry {
         let (tiles, steps) = (all_tiles(matrices), matrices[0].cols.div_ceil(STEP_COLS));
         let gemv_steps = tiles * steps * tokens.div_ceil(MMA_TOKENS);
         let is_crowded = tokens * matrices[0].cols > CROWDED.0 && gemv_steps > CROWDED.1;
-        if (tokens <= MMA_TOKENS && !is_crowded) || gemv_steps <= GEMV_STEPS * self.multiprocessors {
+        if tokens <= FEW_TOKENS
+            || (tokens <= MMA_TOKENS && !is_crowded)
+            || gemv_steps <= GEMV_STEPS * self.multiprocessors
+        {
             return None;
         }
         let (across, runs) = (tiles.div_ceil(2 * GEMM_WARPS), tokens.div_ceil(GEMM_TOKENS));
@@ -288,6 +335,43 @@ impl Geometry {
         let up_tiles = 2 * up.iter().map(Stored::tiles).max()?;
         Some([self.gemm(PRODUCT_UP, up, grid(up_tiles))?, self.gemm(PRODUCT_DOWN, down, grid(down[0].tiles()))?])
     }
+
+    /// The warpgroups' GEMM for `tiles` tiles and `runs` runs of tokens, or bundles.
+    fn warpgroup_gemm(&self, mode: usize, matrices: &[Stored], tiles: usize, runs: usize) -> Option<Cut> {
+        /// A block takes further tiles until it has this many steps, which makes up for the time that it takes to start.
+        const STEPS: usize = 16;
+        /// But not if that leaves a multiprocessor fewer blocks than this.
+        const BLOCKS: usize = 8;
+        let (warps, input_bytes) = (WARPGROUP_GEMM_WARPS, WARPGROUP_INPUT_BYTES);
+        let (across, steps) = (tiles.div_ceil(warps), matrices[0].cols.div_ceil(STEP_COLS));
+        let is_even = (mode == PRODUCT_DOWN || matrices.len() == 1) && matrices[0].rows == across * warps * TILE_ROWS;
+        let most = if is_even { (STEPS / steps).min(across * runs / (BLOCKS * self.multiprocessors)) } else { 1 };
+        let rounds = (2..=most).rfind(|&rounds| across.is_multiple_of(rounds)).unwrap_or(1);
+        let room = SharedMemory { spread: false, input_bytes, tiles: warps, splits: 1, target: PAIRED_SHARED };
+        let mut cut = Cut::new(mode, room.lay_out(matrices), [across / rounds, runs, 1], warps);
+        (cut.product.rounds, cut.product.block_tokens) = (rounds as i32, WARPGROUP_TOKENS as i32);
+        (self.has_warpgroups && cut.config.shared <= self.block_shared).then_some(cut)
+    }
+
+    /// Dense matrices for the warpgroups' GEMM, if they give it enough blocks. If need be, a block takes fewer tokens.
+    pub fn warpgroup_dense(&self, matrices: &[Stored], tokens: usize) -> Option<Cut> {
+        let tiles = all_tiles(matrices);
+        let blocks = |size: usize| tiles.div_ceil(WARPGROUP_GEMM_WARPS) * tokens.div_ceil(size);
+        let size = if blocks(WARPGROUP_TOKENS) > self.multiprocessors { WARPGROUP_TOKENS } else { GEMM_TOKENS };
+        if tokens <= GEMM_TOKENS || 2 * blocks(size) < self.multiprocessors {
+            return None;
+        }
+        let mut cut = self.warpgroup_gemm(PRODUCT_DENSE, matrices, tiles, tokens.div_ceil(size))?;
+        cut.product.block_tokens = size as i32;
+        Some(cut.side_by_side(matrices, tokens))
+    }
+
+    /// As [`Geometry::gemm_experts`]. Up writes whole steps of down.
+    pub fn warpgroup_experts(&self, up: &[Stored], down: &[Stored], bundles: usize) -> Option<[Cut; 2]> {
+        let up_tiles = 2 * up.iter().map(|matrix| matrix.rows).max()?.next_multiple_of(STEP_COLS) / TILE_ROWS;
+        let up = self.warpgroup_gemm(PRODUCT_UP, up, up_tiles, bundles)?;
+        Some([up, self.warpgroup_gemm(PRODUCT_DOWN, down, down[0].tiles(), bundles)?])
+    }
 }
 
 #[cfg(test)]
@@ -295,7 +379,6 @@ mod tests {
     use redlite_gguf::BlockType;
 
     use super::*;
-    use crate::abi::SPREAD_BOOK_BYTES;
 
     fn geometry(multiprocessors: usize, block_shared: usize, exact: bool) -> Geometry {
         Geometry::new(&Info { multiprocessors, block_shared, cache_bytes: 50 << 20, ..Info::default() }, exact)
@@ -312,7 +395,7 @@ mod tests {
             assert!(panel.is_multiple_of(STEP_COLS) && panel.is_multiple_of(matrix.kind.block_len()));
             let skew = (0..16).map(|row| (row * row_bytes + matrix.kind.bytes_for(panel)) % 16).max().unwrap();
             assert!(skew + matrix.kind.bytes_for(panel) <= weights.row_stride as usize, "{matrix:?}");
-            assert!(last + TILE_ROWS * (weights.row_stride as usize) < config.shared);
+            assert!(last + TILE_ROWS * ((weights.buffers * weights.row_stride) as usize) < config.shared);
         }
     }
 

@@ -3,17 +3,15 @@
 use redlite_gguf::BlockType;
 
 use crate::abi::{
-    FIXED_SPAN_BYTES, GROUPED_AHEAD, GROUPED_COLS, GROUPED_GATES_BYTES, GROUPED_SUMS_BYTES, GROUPED_WARPS, Grouped,
-    GroupedPart, MMA_TOKENS, PRODUCT_DENSE, PRODUCT_DOWN, PRODUCT_UP, SPAN_COLS, TILE_ROWS,
+    FEW_TOKENS, FIXED_SPAN_BYTES, GROUPED_AHEAD, GROUPED_COLS, GROUPED_GATES_BYTES, GROUPED_SUMS_BYTES, GROUPED_WARPS,
+    Grouped, GroupedPart, MMA_TOKENS, PRODUCT_DENSE, PRODUCT_DOWN, PRODUCT_UP, Ptr, SPAN_COLS, TILE_ROWS,
 };
 use crate::driver::{LaunchConfig, SHARED_LIMIT};
-use crate::geometry::Geometry;
+use crate::geometry::{Geometry, PAIRED_SHARED};
 use crate::image::ALIGN;
 use crate::shared_memory::{SLACK, books};
 use crate::stored::{Stored, columns};
 
-/// With this much, two blocks share a multiprocessor of the larger GPUs.
-const PAIRED_SHARED: usize = 113 << 10;
 /// Rows of a run in a tile.
 const RUN_ROWS: usize = TILE_ROWS / 2;
 
@@ -31,7 +29,7 @@ fn is_ternary(kind: BlockType) -> bool {
 
 /// One matrix, or a gate with its up, in stages that fit a ring of `ring` bytes.
 fn part(matrices: &[Stored], bundles: usize, ring: usize) -> Option<GroupedPart> {
-    let Stored { address, kind, rows, cols, stride } = matrices[0];
+    let Stored { address, kind, rows, cols, stride, scales } = matrices[0];
     let (splits, row_bytes) = (cols.div_ceil(GROUPED_COLS), kind.bytes_for(cols));
     let (tiles, bytes) = (GROUPED_WARPS / splits, rows * row_bytes);
     // Rows whose length is an even multiple of 16 bytes come round to the same banks, and so are set apart there.
@@ -56,6 +54,7 @@ fn part(matrices: &[Stored], bundles: usize, ring: usize) -> Option<GroupedPart>
     let cost = if is_ternary(kind) { 3 } else { 4 } + kind.bytes_for(SPAN_COLS) / 64 + if ahead == 0 { 3 } else { 0 };
     Some(GroupedPart {
         addresses: [address, second],
+        scales: [scales, matrices.get(1).map_or(Ptr::NULL, |up| up.scales)],
         bytes: [bytes as i32, second_bytes as i32],
         kind: kind as i32,
         rows: rows as i32,
@@ -152,8 +151,8 @@ impl Geometry {
         let stages = cut.grouped.parts.iter().map(|part| part.stages as usize).sum::<usize>() * bundles;
         // Stages on each multiprocessor, as measured on an H100.
         let fastest = match tokens {
-            ..=2 => 18..usize::MAX,
-            3..=MMA_TOKENS => 4..usize::MAX,
+            ..=FEW_TOKENS => 18..usize::MAX,
+            _ if tokens <= MMA_TOKENS => 4..usize::MAX,
             _ => 1..18,
         };
         fastest.contains(&(stages / self.multiprocessors)).then(|| cut.in_whole_units(self.grouped_blocks()))

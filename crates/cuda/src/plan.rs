@@ -66,9 +66,6 @@ impl Borrowed {
 
 impl Design {
     pub fn new(model: &Model, options: &Options, info: &Info) -> Result<Self> {
-        if model.has_scales() {
-            return Err(unavailable("it has no kernels for matrices with scale tensors".to_owned()));
-        }
         let geometry = Geometry::new(info, options.exact);
         let mut placer = Placer::new(0, options.exact);
         let dense = placer.model(model);
@@ -153,6 +150,7 @@ impl CudaCosts<'_> {
             output_rows,
             context,
             activation_bytes: self.geometry.activation_bytes(),
+            arranges: self.geometry.has_warpgroups,
             message_bytes,
             picture_bytes: 0,
         }

@@ -4,7 +4,7 @@ use redlite_model::{IndexerShape, Model, Shape};
 
 use crate::abi::{
     Bundles, CpuShare, ENTRY_WORDS, GEMM_TOKENS, GEMM_WARPS, LOGGED_TOKENS, MMA_TOKENS, Ptr, ROUND_WORDS,
-    SCORED_GROUPS, Slot, TILE_ROWS, Traffic, Transfer,
+    SCORED_GROUPS, STEP_COLS, Slot, TILE_ROWS, Traffic, Transfer,
 };
 use crate::experts::ExpertSizes;
 use crate::geometry::MOST_SPLIT_BLOCKS;
@@ -44,6 +44,8 @@ pub struct Limits {
     /// The longest conversation.
     pub context: usize,
     pub activation_bytes: usize,
+    /// Whether products may want their inputs arranged.
+    pub arranges: bool,
     /// Bytes of a step's description, or of requests to the sampler.
     pub message_bytes: usize,
     /// What the vision tower borrows of the longest step's scratch, from its residual stream on.
@@ -124,7 +126,7 @@ impl Needs {
             },
             OpWeights::Moe(moe) => Self {
                 projected: outputs(&moe.router).max((moe.top_k + 1) * hidden / 2),
-                inner_bytes: (moe.top_k + 1) * moe.width() * activation_bytes,
+                inner_bytes: (moe.top_k + 1) * moe.width().next_multiple_of(STEP_COLS) * activation_bytes,
                 pairs: moe.top_k + 1,
                 ..none
             },
@@ -159,6 +161,8 @@ pub struct Scratch {
     pub inner_scales: Ptr<f32>,
     /// Activations: what a mixer's output matrix reads.
     pub mixed: Ptr<u8>,
+    /// A product's input, as the warpgroups' GEMM takes it.
+    pub arranged: Ptr<u8>,
     /// Sums over some keys, or over some columns, that are still to be added up.
     pub partial: Ptr<f32>,
     /// Zeros, between launches of the GEMM.
@@ -222,6 +226,10 @@ impl Scratch {
         let needs: Vec<_> = blocks.chain(dense.mtp.iter().map(joining)).chain(hypers).collect();
         let most = |part: fn(&Needs) -> usize| needs.iter().map(part).max().unwrap_or(0);
         let (most_pairs, logits) = (limits.tokens * most(|needs| needs.pairs), output_rows * columns(&[dense.head])[1]);
+        // An MTP head joins each stream.
+        let widths = model.dense_matrices().map(|matrix| matrix.cols);
+        let joined = dense.mtp.iter().map(|mtp| streams * mtp.join.cols.next_multiple_of(STEP_COLS));
+        let widest = widths.chain(joined).max().unwrap_or(0);
         let split_sums = MOST_SPLIT_BLOCKS * 2 * GEMM_WARPS * TILE_ROWS * GEMM_TOKENS;
         let (residual, most_scores) =
             (passing.take(tokens * streams * hidden), limits.tokens.min(SCORED_TOKENS) * most(|needs| needs.scores));
@@ -238,6 +246,7 @@ impl Scratch {
             inner: passing.take(tokens * most(|needs| needs.inner_bytes)),
             inner_scales: passing.take(tokens),
             mixed: passing.take(tokens * most(|needs| needs.mixed) * activation_bytes),
+            arranged: passing.take(usize::from(limits.arranges) * tokens * widest.next_multiple_of(STEP_COLS) * 2),
             partial: memory.take(split_sums.max(PARTIAL_ROWS * most(|needs| needs.partial))),
             arrivals: memory.take(MOST_SPLIT_BLOCKS * GEMM_WARPS),
             chosen: memory.take(moes * most_pairs),

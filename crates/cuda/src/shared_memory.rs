@@ -22,11 +22,23 @@ fn row_stride(matrix: &Stored, cols: usize) -> usize {
 }
 
 pub fn describe(matrix: &Stored) -> Weights {
-    let Stored { address, kind, rows, cols, .. } = *matrix;
+    let Stored { address, scales, kind, rows, cols, .. } = *matrix;
     let (book_start, book_end) = books(&[*matrix]);
     let [rows, cols, span, row_bytes, book_start, book_end] =
         [rows, cols, kind.bytes_for(SPAN_COLS), matrix.row_bytes(), book_start, book_end].map(|n| n as i32);
-    Weights { address, kind: kind as i32, rows, cols, span, row_bytes, book_start, book_end, ..Weights::default() }
+    Weights {
+        address,
+        scales,
+        kind: kind as i32,
+        rows,
+        cols,
+        span,
+        row_bytes,
+        buffers: 1,
+        book_start,
+        book_end,
+        ..Weights::default()
+    }
 }
 
 /// Bytes of shared memory that the router's choice takes.
@@ -74,7 +86,7 @@ impl SharedMemory {
     /// among more warps for that. With `is_single` the products are those of one token, in whole numbers.
     pub fn lay_out_dense(self, matrix: Stored, finer: bool, is_single: bool) -> (Weights, usize) {
         let lay_out = |room: SharedMemory| {
-            let (weights, bytes) = room.lay_out(&[matrix]);
+            let (weights, bytes) = room.lay_out_gemv(&[matrix]);
             (weights[0], bytes)
         };
         let is_whole = |&(weights, bytes): &(Weights, usize)| weights.panel >= weights.share && bytes <= self.target;
@@ -86,13 +98,28 @@ impl SharedMemory {
         spread.into_iter().chain((0..most).map(split)).find(is_whole).unwrap_or(split(most))
     }
 
+    /// As [`SharedMemory::lay_out`], for the GEMV. A matrix that takes several panels gets two buffers if they fit.
+    pub fn lay_out_gemv(&self, matrices: &[Stored]) -> (Vec<Weights>, usize) {
+        self.lay_out_by(matrices, |matrix, longest| {
+            let [whole, half] = [longest, longest / 2].map(|longest| in_panels(matrix, self.splits, longest));
+            let doubles = whole.panel < whole.share && 2 * half.row_stride as usize <= longest;
+            if doubles { Weights { buffers: 2, ..half } } else { whole }
+        })
+    }
+
     /// Matrices that one block reads, and the bytes that it takes.
     pub fn lay_out(&self, matrices: &[Stored]) -> (Vec<Weights>, usize) {
+        self.lay_out_by(matrices, |matrix, longest| in_panels(matrix, self.splits, longest))
+    }
+
+    /// `cut` is given the bytes that a row may take.
+    fn lay_out_by(&self, matrices: &[Stored], cut: impl Fn(&Stored, usize) -> Weights) -> (Vec<Weights>, usize) {
         let (book_start, book_end) = if self.spread { (0, SPREAD_BOOK_BYTES) } else { books(matrices) };
         let weights_at = book_end + self.input_bytes;
         let longest = self.target.saturating_sub(weights_at + SLACK) / (self.tiles * TILE_ROWS);
-        let panelled = matrices.iter().map(|matrix| in_panels(matrix, self.splits, longest));
-        let tile_bytes = TILE_ROWS * panelled.clone().map(|weights| weights.row_stride as usize).max().unwrap_or(0);
+        let panelled = matrices.iter().map(|matrix| cut(matrix, longest));
+        let tile_bytes = TILE_ROWS
+            * panelled.clone().map(|weights| (weights.buffers * weights.row_stride) as usize).max().unwrap_or(0);
         let bytes = weights_at + self.tiles * tile_bytes + SLACK;
         let [book_start, book_end, weights_at, tile_bytes] =
             [book_start, book_end, weights_at, tile_bytes].map(|n| n as i32);

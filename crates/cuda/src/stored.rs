@@ -3,7 +3,7 @@
 use redlite_gguf::BlockType;
 use redlite_model::{ExpertTensor, RoutedExperts};
 
-use crate::abi::TILE_ROWS;
+use crate::abi::{Ptr, TILE_ROWS};
 use crate::image::ALIGN;
 
 /// A matrix in its file's format, or a slice of its columns.
@@ -16,11 +16,13 @@ pub struct Stored {
     pub cols: usize,
     /// The columns of the whole matrix.
     pub stride: usize,
+    /// Its scale tensor, with a number for each routed expert; or null.
+    pub scales: Ptr<f32>,
 }
 
 impl Stored {
     pub fn new(address: u64, kind: BlockType, rows: usize, cols: usize) -> Self {
-        Self { address, kind, rows, cols, stride: cols }
+        Self { address, kind, rows, cols, stride: cols, scales: Ptr::NULL }
     }
 
     pub fn tiles(&self) -> usize {
@@ -43,13 +45,14 @@ pub fn columns(matrices: &[Stored]) -> Vec<usize> {
     (0..=matrices.len()).map(|count| matrices[..count].iter().map(Stored::tiles).sum::<usize>() * TILE_ROWS).collect()
 }
 
-/// The same matrices, with neighbours of one type as one wherever that leaves their outputs in place.
+/// The same matrices, with neighbours of one type and scale as one wherever that leaves their outputs in place.
 pub fn joined(matrices: &[Stored]) -> Vec<Stored> {
     let mut joined: Vec<Stored> = Vec::new();
     for matrix in matrices {
         let continues = |last: &&mut Stored| {
             let end = last.address + (last.rows * last.row_bytes()) as u64;
-            (last.kind, end) == (matrix.kind, matrix.address) && last.rows.is_multiple_of(TILE_ROWS)
+            (last.kind, last.scales.0, end) == (matrix.kind, matrix.scales.0, matrix.address)
+                && last.rows.is_multiple_of(TILE_ROWS)
         };
         match joined.last_mut().filter(continues) {
             Some(last) => last.rows += matrix.rows,

@@ -45,6 +45,7 @@ pub struct IndexerWeights {
 pub struct NGramWeights {
     /// The type of the table, which stays on disk.
     pub kind: BlockType,
+    pub scale: Ptr<f32>,
     pub key_and_value: [Stored; 2],
     pub key_norm: Ptr<f32>,
     pub conv_norm: Ptr<f32>,
@@ -57,7 +58,7 @@ pub struct NGramWeights {
 impl NGramWeights {
     /// Some tokens' rows of the table, each token's joined as one.
     pub fn rows(&self, address: u64, tokens: usize) -> Stored {
-        Stored::new(address, self.kind, tokens, self.key_and_value[0].cols)
+        Stored { scales: self.scale, ..Stored::new(address, self.kind, tokens, self.key_and_value[0].cols) }
     }
 }
 
@@ -205,7 +206,8 @@ impl Placer {
     pub fn matrix(&mut self, matrix: &Matrix) -> Stored {
         let narrow = matrix.kind == BlockType::F32 && !self.exact;
         let address = self.start + self.image.add(&matrix.extents, narrow);
-        Stored::new(address, if narrow { BlockType::F16 } else { matrix.kind }, matrix.rows, matrix.cols)
+        let stored = Stored::new(address, if narrow { BlockType::F16 } else { matrix.kind }, matrix.rows, matrix.cols);
+        Stored { scales: self.optional(&matrix.scale), ..stored }
     }
 
     /// The same for a matrix that is stored whole, with zeros after each row up to a multiple of 32.
@@ -273,7 +275,8 @@ impl Placer {
             [&ngrams.key_norm, &ngrams.conv_norm, &ngrams.conv].map(|floats| self.floats(floats));
         let key_and_value = [&ngrams.key, &ngrams.value].map(|matrix| self.matrix(matrix));
         let (kind, taps, dilation, history) = (ngrams.table.kind, ngrams.taps, ngrams.dilation(), ngrams.history());
-        NGramWeights { kind, key_and_value, key_norm, conv_norm, conv, taps, dilation, history }
+        let scale = self.optional(&ngrams.table.scale);
+        NGramWeights { kind, scale, key_and_value, key_norm, conv_norm, conv, taps, dilation, history }
     }
 
     fn hyper(&mut self, hyper: &Option<HyperConnection>) -> Option<HyperWeights> {
@@ -290,7 +293,11 @@ impl Placer {
     }
 
     fn moe(&mut self, moe: &Moe, number: usize) -> MoeWeights {
-        let [gate, up, down] = expert_parts(&moe.routed);
+        let mut parts = expert_parts(&moe.routed);
+        for (part, tensor) in parts.iter_mut().zip(moe.routed.tensors()) {
+            part.scales = self.optional(&tensor.scales);
+        }
+        let [gate, up, down] = parts;
         let (mut router, mut up, mut down) = (self.matrices([&moe.router.matrix]), vec![gate, up], vec![down]);
         if let Some(shared) = &moe.shared {
             assert_eq!(shared.ffn.activation, moe.activation, "one launch serves both kinds of expert");

@@ -40,6 +40,8 @@ type LayerHook = Arc<dyn Fn(usize, &[usize]) + Send + Sync>;
 pub struct Scripted {
     /// Its limits. With `state_bytes` of 0 it has no recurrent layer.
     pub capacity: Capacity,
+    /// As [`Backend::alike_tokens`] claims. Its logits are the same in any step.
+    pub alike_tokens: usize,
     vocab: usize,
     script: Script,
     on_step: Hook,
@@ -74,6 +76,7 @@ impl Scripted {
         };
         Self {
             capacity,
+            alike_tokens: usize::MAX,
             vocab,
             script: Arc::new(script),
             on_step: Arc::new(|_| Ok(())),
@@ -196,6 +199,10 @@ impl Running {
 impl Backend for Running {
     fn plan(&self) -> &Plan {
         &self.plan
+    }
+
+    fn alike_tokens(&self) -> usize {
+        self.model.alike_tokens
     }
 
     fn begin(&mut self, step: &Step) -> Result<()> {

@@ -79,6 +79,8 @@ cases! { $
     Products: conforms_in_products = models::products;
     /// Every type in whole models.
     Types: conforms_in_types = models::types;
+    /// Scale tensors beside every matrix.
+    Scales: conforms_with_scale_tensors = models::scales;
     /// Every stage of `parity`.
     Stages: conforms_in_stages = models::stages;
     /// Control vectors.

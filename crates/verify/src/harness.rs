@@ -1,9 +1,12 @@
 //! Conversations and steps on a bare backend, for the conformance suite and for tests of what is peculiar to a backend.
 
+use std::collections::BTreeSet;
+
 use redlite_backend::{Backend, Input, PAGE_TOKENS, PageId, Result, Span, StateId, Step};
+use redlite_gguf::BlockType;
 use redlite_model::{Model, Preceding};
 use redlite_oracle::widen;
-use redlite_synth::{Draft, TempModel};
+use redlite_synth::{Draft, Spec, TempModel};
 use redlite_trial::Difference;
 pub use redlite_trial::seeded::picture as noise;
 
@@ -18,6 +21,19 @@ pub fn written(draft: &Draft) -> crate::Result<TempModel> {
 /// Writes a model and opens it. It outlives its file's name.
 pub fn open(draft: &Draft) -> crate::Result<Model> {
     Ok(Model::open(written(draft)?.path())?)
+}
+
+/// The model of a spec with a scale tensor beside every matrix in F32 or Q8_0, and the same model without.
+pub fn with_and_without_scales(spec: &Spec) -> crate::Result<[Model; 2]> {
+    let mut draft = spec.draft();
+    let plain = open(&draft)?;
+    let experts = plain.moes().flat_map(|moe| moe.routed.tensors().map(|tensor| (&tensor.name, tensor.kind)));
+    let matrices = plain.dense_matrices().chain(plain.ngrams().map(|ngrams| &ngrams.table));
+    let names: BTreeSet<_> = matrices.map(|matrix| (&matrix.name, matrix.kind)).chain(experts).collect();
+    for (name, _) in names.into_iter().filter(|(_, kind)| matches!(kind, BlockType::F32 | BlockType::Q8_0)) {
+        draft.add_scales(name);
+    }
+    Ok([open(&draft)?, plain])
 }
 
 /// ‖found − truth‖ / ‖truth‖. It is infinite if their lengths differ, or if either has what is not a number.

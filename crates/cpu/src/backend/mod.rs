@@ -118,6 +118,10 @@ impl Backend for Cpu {
         &self.plan
     }
 
+    fn alike_tokens(&self) -> usize {
+        usize::MAX
+    }
+
     fn begin(&mut self, step: &Step) -> Result<()> {
         let needed = Sizes::new(&self.model, step.layout().tokens(), step.layout().outputs.len());
         if !self.sizes.suits(&needed) {

@@ -28,7 +28,13 @@ fn conforms(case: Case) {
         if isa.name() == fastest().name()
             || !matches!(
                 case,
-                Case::Wide | Case::LongPrompt | Case::FarPosition | Case::Pressure | Case::GptOss | Case::Qwen4Exp
+                Case::Wide
+                    | Case::LongPrompt
+                    | Case::FarPosition
+                    | Case::Pressure
+                    | Case::GptOss
+                    | Case::Qwen4Exp
+                    | Case::Scales
             )
         {
             with_subject(isa, |subject| subject.assert(case));

@@ -1,7 +1,5 @@
 //! Whole models.
 
-use std::collections::BTreeSet;
-
 use redlite_gguf::BlockType;
 use redlite_oracle::Oracle;
 use redlite_synth::{Architecture, Mix, Random, Size, Spec, TensorLayout};
@@ -110,20 +108,14 @@ fn a_scale_tensor_multiplies_its_matrix_or_each_expert() {
                 ..TensorLayout::default()
             };
             let spec = Spec { architecture, size: Size::MICRO, mix: Mix::All(kind), layout, ..Spec::qwen3next() };
-            let mut draft = spec.draft();
-            let plain = harness::open(&draft).unwrap();
-            let experts = plain.moes().flat_map(|moe| moe.routed.tensors().map(|tensor| &tensor.name));
-            let matrices = plain.dense_matrices().chain(plain.ngrams().map(|ngrams| &ngrams.table));
-            let names: BTreeSet<_> = matrices.map(|matrix| &matrix.name).chain(experts).collect();
-            names.into_iter().for_each(|name| draft.add_scales(name));
-            let models = [plain, harness::open(&draft).unwrap()];
-            assert_eq!(models.each_ref().map(Model::has_scales), [false, true]);
+            let models = harness::with_and_without_scales(&spec).unwrap();
+            assert_eq!(models.each_ref().map(Model::has_scales), [true, false]);
 
             let tokens = Random::new(1).tokens(41, spec.size.vocab);
-            let [plain, scaled] = models.each_ref().map(|model| Oracle::new(model).logits(&tokens[..3]).unwrap());
+            let [scaled, plain] = models.each_ref().map(|model| Oracle::new(model).logits(&tokens[..3]).unwrap());
             assert!(plain == scaled, "the oracle on {architecture:?} in {kind}");
             for exact in [false, true] {
-                let [plain, scaled] = models
+                let [scaled, plain] = models
                     .each_ref()
                     .map(|model| logits(&mut *load(fastest(), model, &options(exact)), model, &tokens, 40));
                 assert!(plain == scaled, "{architecture:?} in {kind}, exact {exact}");

@@ -4,7 +4,7 @@ use redlite_backend::{Inspect, Result, Routing};
 use redlite_model::Matrix;
 
 use super::Cuda;
-use crate::abi::{Choose, Ptr};
+use crate::abi::{Choose, Ptr, STEP_COLS};
 use crate::conversations::write_activations;
 use crate::driver::DeviceMemory;
 use crate::image::{Loader, Meter};
@@ -57,25 +57,34 @@ impl Inspect for Cuda {
         let mut encoder = Encoder::new(loaded, queue, supply.as_mut(), *batch, outline);
         let outcome =
             encoder.experts(block, moe, Choose::default(), Ptr::NULL).and_then(|()| encoder.leave(block, None));
+        let outcome = outcome.and_then(|()| encoder.count());
         self.after_launches(outcome)?;
         self.gpu.wait()
     }
 
     fn multiply(&mut self, matrix: &Matrix, input: &[f32]) -> Result<Vec<f32>> {
         let (gpu, exact, tokens) = (self.gpu.clone(), self.loaded.geometry.exact, input.len() / matrix.cols);
-        let mut placer = Placer::new(0, exact);
-        let mut stored = placer.matrix(matrix);
+        let place = |start| {
+            let mut placer = Placer::new(start, exact);
+            (placer.matrix(matrix), placer.image)
+        };
+        let (stored, image) = place(0);
         let stride = columns(&[stored])[1];
-        let [weights, inputs, outputs] = [placer.image.bytes(), 4 * input.len(), 4 * tokens * stride]
+        let arranged = 2 * tokens * matrix.cols.next_multiple_of(STEP_COLS);
+        let [weights, inputs, outputs, arranged] = [image.bytes(), 4 * input.len(), 4 * tokens * stride, arranged]
             .map(|bytes| DeviceMemory::new(&gpu, bytes as u64));
-        let (weights, inputs, outputs) = (weights?, inputs?, outputs?);
+        let (weights, inputs, outputs, arranged) = (weights?, inputs?, outputs?, arranged?);
+        let (stored, image) = place(weights.start().0);
         let loader = Loader { gpu: &gpu, file: &self.loaded.model.file, threads: 1, meter: Meter::new(0, &|_, _| ()) };
-        placer.image.upload(&loader, weights.start())?;
-        stored.address = weights.start().0;
+        image.upload(&loader, weights.start())?;
         write_activations(&gpu, inputs.start(), input, exact)?;
 
         let (input, output) = (Operand::Activations(inputs.start()), outputs.start().cast());
-        self.encoder().dense(Dense::new(&[stored], tokens, input, output))?;
+        // The scratch need not have room for so many tokens, or so wide a matrix.
+        let own = std::mem::replace(&mut self.loaded.scratch.arranged, arranged.start());
+        let outcome = self.encoder().dense(Dense::new(&[stored], tokens, input, output));
+        self.loaded.scratch.arranged = own;
+        outcome?;
         Ok(gpu.read(output, tokens * stride)?.chunks(stride).flat_map(|row| &row[..matrix.rows]).copied().collect())
     }
 }

@@ -25,6 +25,7 @@ impl Cuda {
         };
         let (start, mut end) = (loaded.scratch.residual.cast::<u8>(), Bump(loaded.scratch.residual.0));
         let room = Room::new(&mut end, &tower, grid.tokens(), loaded.geometry.exact);
+        loaded.scratch.arranged = room.arranged;
 
         let mut outline = Outline::default();
         outline.tokens = grid.patches();

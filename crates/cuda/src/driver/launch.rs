@@ -10,7 +10,7 @@ use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUresult};
 use redlite_backend::Result;
 
 use super::side::SideStream;
-use super::{Gpu, IMAGES, check, describe, draining};
+use super::{Gpu, HOPPER_IMAGES, IMAGES, check, describe, draining};
 use crate::abi::Chain;
 use crate::unavailable;
 
@@ -86,7 +86,7 @@ impl Launcher {
     pub fn new(gpu: &Arc<Gpu>, exact: bool) -> Result<Self> {
         let mut launcher = Self { gpu: gpu.clone(), exact, modules: Vec::new(), functions: HashMap::new() };
         gpu.bind()?;
-        for image in IMAGES {
+        for image in IMAGES.iter().chain(HOPPER_IMAGES.iter().filter(|_| gpu.info.has_warpgroups)) {
             let mut module = null_mut();
             // SAFETY: the image is a whole fatbin.
             let code = draining(|| unsafe { sys::cuModuleLoadData(&mut module, image.0.as_ptr().cast()) });

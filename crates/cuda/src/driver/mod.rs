@@ -33,6 +33,8 @@ struct Aligned<T: ?Sized>(T);
 
 /// One fatbin for each file of kernels.
 static IMAGES: &[&Aligned<[u8]>] = include!(concat!(env!("OUT_DIR"), "/images.rs"));
+/// Those for compute capability 9.0 alone, if the build is for that.
+static HOPPER_IMAGES: &[&Aligned<[u8]>] = include!(concat!(env!("OUT_DIR"), "/hopper_images.rs"));
 
 /// What planning needs to know of a GPU.
 #[derive(Clone, Debug, Default)]
@@ -43,6 +45,8 @@ pub struct Info {
     pub driver: String,
     /// Whether its memory is the host's, as on Jetson and DGX Spark.
     pub is_integrated: bool,
+    /// Whether it has warpgroups' products, and the build has kernels for them.
+    pub has_warpgroups: bool,
     pub multiprocessors: usize,
     /// The most shared memory that a block may have.
     pub block_shared: usize,
@@ -160,6 +164,7 @@ impl Gpu {
                     capability: (major, minor),
                     driver,
                     is_integrated,
+                    has_warpgroups: (major, minor) == (9, 0) && !HOPPER_IMAGES.is_empty() && !restrictions.older,
                     multiprocessors,
                     block_shared,
                     cache_bytes,

@@ -5,7 +5,7 @@ use redlite_model::{AttentionShape, RopePairs};
 
 use super::mixers::by_head;
 use super::{Encoder, Loaded};
-use crate::abi::{Attend, BIAS_COLS, Batch, FLASH_KEYS, Index, PAGE_TOKENS, RING_THREADS, Window};
+use crate::abi::{Attend, BIAS_COLS, Batch, FEW_TOKENS, FLASH_KEYS, Index, PAGE_TOKENS, RING_THREADS, Window};
 use crate::batch::{FLASH_WARPS, Heads, Tiling};
 use crate::driver::{Kernel, LaunchConfig};
 use crate::queue::Release;
@@ -26,13 +26,17 @@ const FLASH_CHOSEN: [(usize, [Kernel<Attend>; 2]); 2] = [
     (64, [Kernel::new("flash_64_chosen"), Kernel::new("flash_64_chosen_q8")]),
     (256, [Kernel::new("flash_256_chosen"), Kernel::new("flash_256_chosen_q8")]),
 ];
+const WARPGROUP_FLASH: Kernel<Attend> = Kernel::new("warpgroup_flash");
+/// Two stages of a page's keys and values, and room to align them.
+const WARPGROUP_FLASH_BYTES: usize = 4 * PAGE_TOKENS * 128 + 1024;
+/// Enough for a window of 128.
+const EARLY_KEYS: usize = 5 * FLASH_KEYS;
 const OPEN_RINGS: Kernel<Attend> = Kernel::new("open_rings");
 const CLOSE_RINGS: Kernel<Attend> = Kernel::new("close_rings");
 const MERGE_FEW: Kernel<Attend> = Kernel::new("merge_few");
 const MERGE_MANY: Kernel<Attend> = Kernel::new("merge_many");
 /// A thread joins this many splits alone, where the other kernel would need several waves of blocks.
 const FEW_SPLITS: usize = 8;
-const MOST_TOKENS_IN_A_WAVE: usize = 4;
 
 fn of_width<T: Copy>(kernels: &[(usize, T)], dim: usize) -> Option<T> {
     kernels.iter().find(|(width, _)| *width == dim).map(|&(_, kernel)| kernel)
@@ -76,6 +80,7 @@ impl Encoder<'_> {
             rope_adjacent: (shape.rope.pairs == RopePairs::Adjacent).into(),
             rope_magnitude: shape.rope.magnitude(),
             splits: tiling.key_splits as i32,
+            early_keys: if self.queue.overlap { EARLY_KEYS as i32 } else { 0 },
             score_scale: shape.score_scale,
             epsilon: model.shape.epsilon,
         };
@@ -132,7 +137,7 @@ impl Encoder<'_> {
     }
 
     fn attend(&mut self, shape: AttentionShape, tiling: Tiling, attend: &Attend) -> Result<()> {
-        let outline = self.outline;
+        let (outline, has_warpgroups) = (self.outline, self.loaded.geometry.has_warpgroups);
         let (heads, dim, kv) = (shape.heads, shape.head_dim, self.kv_type(shape));
         let mut launch = |kernel, config| self.queue.launch(kernel, config, Release::Early, attend);
         let bytes = usize::from(kv == KvType::Q8);
@@ -148,10 +153,15 @@ impl Encoder<'_> {
         let (halves, stored) = (2 * FLASH_KEYS * (2 * dim + 16), kv.bytes_for(2 * FLASH_KEYS * dim));
         let shared = if kv == KvType::Q8 { halves + 2 * stored } else { 2 * halves };
         let blocks = LaunchConfig::new([tiling.tiles, shape.kv_heads, tiling.key_splits], 32 * tiling.warps);
-        launch(flash, blocks.sharing(shared))?;
+        let is_plain = (dim, kv, shape.window, tiling.depth) == (64, KvType::F16, None, None);
+        if has_warpgroups && is_plain && tiling.warps == FLASH_WARPS[1] {
+            launch(WARPGROUP_FLASH, blocks.sharing(WARPGROUP_FLASH_BYTES))?;
+        } else {
+            launch(flash, blocks.sharing(shared))?;
+        }
         match (tiling.key_splits, outline.tokens) {
             (1, _) => Ok(()),
-            (splits, tokens) if tokens > MOST_TOKENS_IN_A_WAVE && splits <= FEW_SPLITS => {
+            (splits, tokens) if tokens > FEW_TOKENS && splits <= FEW_SPLITS => {
                 launch(MERGE_FEW, LaunchConfig::new([heads, tokens, 1], (dim / 4).max(32)))
             }
             (_, tokens) => launch(MERGE_MANY, LaunchConfig::new([dim / 32, heads, tokens], 256)),

@@ -4,7 +4,7 @@ use redlite_backend::Result;
 
 use super::products::{Dense, Operand};
 use super::{Encoder, Loaded, threads_for};
-use crate::abi::{Accumulate, Activate, Ptr};
+use crate::abi::{Accumulate, Activate, FEW_TOKENS, Ptr};
 use crate::driver::{Kernel, LaunchConfig};
 use crate::geometry::Cut;
 use crate::queue::Release;
@@ -32,7 +32,7 @@ impl Encoder<'_> {
         self.queue.part = "FFN down";
         self.dense(Dense { alone: true, ..Dense::new(&[ffn.down], tokens, Operand::Activations(inner), projected) })?;
         // A product that may norm for itself does so with other bits, which must not depend on what came before it.
-        let may_norm_itself = tokens == 1 && model.shape.hidden <= Cut::MOST_NORMED;
+        let may_norm_itself = tokens <= FEW_TOKENS && model.shape.hidden <= Cut::MOST_NORMED;
         let norm = self.norm_for_next(if may_norm_itself { Ptr::NULL } else { next_norm });
         let accumulate = Accumulate { outputs: projected, scales, norm, scale: block.scale };
         self.queue.launch(

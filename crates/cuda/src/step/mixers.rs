@@ -5,17 +5,21 @@ use redlite_model::{DeltaNetShape, HeadOrder, OutputGate};
 
 use super::products::{Dense, Operand};
 use super::{Encoder, Loaded};
-use crate::abi::{Delta, SCAN_COLS, SCAN_TOKENS};
+use crate::abi::{CHUNKS_BYTES, CHUNKS_COLS, CHUNKS_DIM, Delta, FEW_TOKENS, SCAN_COLS, SCAN_TOKENS};
 use crate::driver::{Kernel, LaunchConfig};
 use crate::queue::Release;
 use crate::stored::columns;
 use crate::weights::{BlockWeights, DeltaNetWeights, Projections};
 
 const DELTA_STEP: Kernel<Delta> = Kernel::paired("delta_step");
-/// The widths of head that it is compiled for.
+const DELTA_STEPS: Kernel<Delta> = Kernel::paired("delta_steps");
+/// The widths of head that those are compiled for.
 const DELTA_STEP_DIMS: [usize; 2] = [64, 128];
 const DELTA_PREPARE: Kernel<Delta> = Kernel::new("delta_prepare");
 const DELTA_SCAN: Kernel<Delta> = Kernel::new("delta_scan");
+const DELTA_CHUNKS: Kernel<Delta> = Kernel::new("delta_chunks");
+/// With shorter spans than this on average, the other scan is done sooner.
+const LEAST_CHUNKED_TOKENS: usize = 24;
 const DELTA_GATE: Kernel<Delta> = Kernel::paired("delta_gate");
 
 /// The launch of a kernel that gives a warp to each head of each token.
@@ -78,9 +82,10 @@ impl Encoder<'_> {
     fn recur(&mut self, shape: DeltaNetShape, delta: &Delta) -> Result<()> {
         let outline = self.outline;
         let (heads, dim) = (shape.value_heads, shape.dim);
-        if outline.tokens == outline.spans && outline.snapshots == 0 && DELTA_STEP_DIMS.contains(&dim) {
+        let decodes = outline.tokens == outline.spans && outline.snapshots == 0;
+        if (decodes || outline.tokens <= FEW_TOKENS) && DELTA_STEP_DIMS.contains(&dim) {
             return self.queue.launch(
-                DELTA_STEP,
+                if decodes { DELTA_STEP } else { DELTA_STEPS },
                 LaunchConfig::new([heads, outline.spans, 1], 4 * dim),
                 Release::Early,
                 delta,
@@ -90,9 +95,15 @@ impl Encoder<'_> {
         // Two runs of tokens, each token its query, key, values, decay and β.
         let shared = 2 * SCAN_TOKENS * (2 * dim + SCAN_COLS + 4) * size_of::<f32>();
         let scan = LaunchConfig::new([heads * dim / SCAN_COLS, outline.spans, 1], 8 * SCAN_TOKENS).sharing(shared);
+        let chunks = LaunchConfig::new([heads * dim / CHUNKS_COLS, outline.spans, 1], 4 * CHUNKS_COLS);
+        let is_long = outline.tokens >= LEAST_CHUNKED_TOKENS * outline.spans;
+        let (kernel, config) = match is_long && dim == CHUNKS_DIM && !self.loaded.geometry.exact {
+            true => (DELTA_CHUNKS, chunks.sharing(CHUNKS_BYTES)),
+            false => (DELTA_SCAN, scan),
+        };
         // Started early, two of its long blocks could land on one multiprocessor.
         self.queue.unlink();
-        self.queue.launch(DELTA_SCAN, scan, Release::Late, delta)?;
+        self.queue.launch(kernel, config, Release::Late, delta)?;
         self.queue.launch(DELTA_GATE, by_head(heads, outline.tokens), Release::Late, delta)
     }
 }

@@ -10,14 +10,16 @@ mod moe;
 mod ngrams;
 mod products;
 
+use std::ops::Range;
+
 use redlite_backend::Result;
 use redlite_model::Model;
 
 pub use products::{Dense, Operand};
 
 use crate::abi::{
-    BOOK_BYTES, Batch, CANDIDATES, COMBINE_THREADS, Candidate, Embed, Exchange, Join, Norm, Ptr, SEARCHERS, Search,
-    Steer,
+    BOOK_BYTES, Batch, CANDIDATES, COMBINE_THREADS, Candidate, Embed, Exchange, Join, Norm, Ptr, Routes, SEARCHERS,
+    Search, Steer,
 };
 use crate::batch::Outline;
 use crate::chunking::Chunking;
@@ -82,6 +84,8 @@ pub struct Encoder<'a> {
     normed: bool,
     /// Whether several residual streams have yet to take in [`Scratch::branch`].
     is_owed: bool,
+    /// Mixtures whose distinct experts are still to be counted, with the routes of the first.
+    uncounted: Option<(Routes, Range<usize>)>,
 }
 
 impl<'a> Encoder<'a> {
@@ -95,7 +99,17 @@ impl<'a> Encoder<'a> {
     ) -> Self {
         queue.unlink();
         queue.overlap = outline.tokens <= MOST_OVERLAPPED_TOKENS;
-        Self { loaded, queue, supply, is_captured: false, batch, outline, normed: false, is_owed: false }
+        Self {
+            loaded,
+            queue,
+            supply,
+            is_captured: false,
+            batch,
+            outline,
+            normed: false,
+            is_owed: false,
+            uncounted: None,
+        }
     }
 
     /// Launches a kernel that is no part of a model's blocks.
@@ -115,7 +129,7 @@ impl<'a> Encoder<'a> {
                 }
             }?;
         }
-        Ok(())
+        self.count()
     }
 
     fn block(&mut self, number: usize, next: Option<&Operation>) -> Result<()> {

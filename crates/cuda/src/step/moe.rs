@@ -2,10 +2,11 @@
 
 use redlite_backend::Result;
 
-use super::products::{Dense, GEMM, GEMV, GROUPED_GEMM};
+use super::products::{Dense, GEMM, GROUPED_GEMM, WARPGROUP_GEMM};
 use super::{Encoder, Loaded, one_block};
 use crate::abi::{
-    Choose, Combine, Experts, GEMM_TOKENS, Grouped, MMA_TOKENS, PAIR_HEADROOM, Product, Ptr, Route, Routes, Sort,
+    Choose, Combine, Count, Experts, FEW_TOKENS, GEMM_TOKENS, Grouped, MMA_TOKENS, MOST_TOP_K, PAIR_HEADROOM, Product,
+    Ptr, Route, Routes, STEP_COLS, Sort, WARPGROUP_TOKENS,
 };
 use crate::driver::{Kernel, LaunchConfig};
 use crate::geometry::Cut;
@@ -18,12 +19,9 @@ use crate::weights::{BlockWeights, MoeWeights};
 
 const CHOOSE: Kernel<Route> = Kernel::new("choose");
 const SORT_PAIRS: Kernel<Sort> = Kernel::new("sort_pairs");
-/// The GEMV for experts with biases. That of exact runs serves for all.
-const GEMV_BIASED: Kernel<Product> = Kernel::new("gemv_biased");
+const COUNT_WANTED: Kernel<Count> = Kernel::new("count_wanted");
 const COMBINE: Kernel<Combine> = Kernel::new("combine");
 
-/// So few tokens seldom share an expert, and go faster pair by pair than sorted by expert.
-const MOST_PAIRWISE_TOKENS: usize = 4;
 /// With more pairs than this to an expert on average, the grouped GEMM would decode too many experts twice.
 const MOST_GROUPED_PAIRS: usize = 3;
 
@@ -36,6 +34,17 @@ enum Method {
     /// These have gate and up, then down.
     Grouped([GroupedCut; 2]),
     Gemm([Cut; 2]),
+    Warpgroups([Cut; 2]),
+}
+
+impl Method {
+    fn bundle_pairs(&self) -> usize {
+        match self {
+            Self::Pairwise | Self::Grouped(_) => MMA_TOKENS,
+            Self::Gemm(_) => GEMM_TOKENS,
+            Self::Warpgroups(_) => WARPGROUP_TOKENS,
+        }
+    }
 }
 
 impl Loaded {
@@ -57,10 +66,11 @@ impl Loaded {
 
 impl Encoder<'_> {
     pub(super) fn moe(&mut self, block: &BlockWeights, moe: &MoeWeights, next_norm: Ptr<f32>) -> Result<()> {
-        // One token's choice is made by the first kernel that needs it, which saves a launch.
-        let choose = match self.outline.tokens {
-            1 => self.score(block, moe)?,
-            _ => self.route(block, moe).map(|()| Choose::default())?,
+        // Few tokens' choice is made by the first kernel that needs it, which saves a launch. The cache's makes only one.
+        let most = if self.loaded.routed.is_resident { FEW_TOKENS } else { 1 };
+        let choose = match self.outline.tokens <= most {
+            true => self.score(block, moe)?,
+            false => self.route(block, moe).map(|()| Choose::default())?,
         };
         self.experts(block, moe, choose, next_norm)
     }
@@ -76,19 +86,44 @@ impl Encoder<'_> {
         }
     }
 
+    /// Leaves a mixture's distinct experts to be counted with those of the next ones, in one launch.
+    fn count_later(&mut self, moe: &MoeWeights) -> Result<()> {
+        let routes = self.routes(moe);
+        match &mut self.uncounted {
+            Some((first, numbers)) if (first.top_k, numbers.end) == (routes.top_k, moe.number) => numbers.end += 1,
+            _ => {
+                self.count()?;
+                self.uncounted = Some((routes, moe.number..moe.number + 1));
+            }
+        }
+        Ok(())
+    }
+
+    /// That launch.
+    pub fn count(&mut self) -> Result<()> {
+        let Some((routes, numbers)) = self.uncounted.take() else { return Ok(()) };
+        let count = Count { routes, wanted: self.loaded.scratch.wanted, stride: self.loaded.scratch.most_pairs as i32 };
+        let config = LaunchConfig::new([numbers.len(), 1, 1], FEW_TOKENS * MOST_TOP_K);
+        self.queue.launch(COUNT_WANTED, config, Release::Early, &count)
+    }
+
     fn method(&self, moe: &MoeWeights) -> Method {
         let (geometry, tokens, MoeWeights { up, down, .. }) = (self.loaded.geometry, self.outline.tokens, moe);
-        if tokens <= MOST_PAIRWISE_TOKENS {
+        // So few tokens seldom share an expert.
+        if tokens <= FEW_TOKENS {
             return Method::Pairwise;
         }
         let sparse = tokens * moe.top_k <= MOST_GROUPED_PAIRS * moe.experts();
         let shared_tokens = if moe.shared_width() > 0 { tokens } else { 0 };
         let grouped = geometry.grouped_experts(up, down, shared_tokens).filter(|_| sparse);
         let gemm = || geometry.gemm_experts(up, down, most_bundles(moe, tokens, GEMM_TOKENS));
+        let warpgroups = || geometry.warpgroup_experts(up, down, most_bundles(moe, tokens, WARPGROUP_TOKENS));
         match grouped {
             Some(cuts) => Method::Grouped(cuts),
             None if tokens <= MMA_TOKENS => Method::Pairwise,
-            None => gemm().map_or(Method::Pairwise, Method::Gemm),
+            None => {
+                warpgroups().map(Method::Warpgroups).or_else(|| gemm().map(Method::Gemm)).unwrap_or(Method::Pairwise)
+            }
         }
     }
 
@@ -132,19 +167,29 @@ impl Encoder<'_> {
         let sorted = !matches!(method, Method::Pairwise);
         let counts = routed.is_resident && !self.loaded.counts_on_host(tokens);
         self.queue.part = "experts";
-        if sorted || counts {
+        if counts && tokens <= FEW_TOKENS {
+            self.count_later(moe)?;
+        } else if sorted || counts {
             let sort = Sort {
                 routes,
                 bundles: scratch.bundles,
                 wanted: if counts { scratch.wanted } else { Ptr::NULL },
                 experts: moe.experts() as i32,
-                bundle_pairs: if matches!(method, Method::Grouped(..)) { MMA_TOKENS } else { GEMM_TOKENS } as i32,
+                bundle_pairs: method.bundle_pairs() as i32,
             };
             self.queue.launch(SORT_PAIRS, one_block(4 * moe.experts()), Release::Early, &sort)?;
         }
         let (hidden, width) = (model.shape.hidden as i32, moe.width() as i32);
         let (scale, at) = (block.scale, columns(&moe.router));
-        let (input, inner, bundles) = (scratch.normed, scratch.inner, scratch.bundles);
+        let (input, inner) = match method {
+            Method::Warpgroups(_) => (
+                self.arrange(scratch.normed, &moe.up[0], tokens)?,
+                (scratch.inner, moe.width().next_multiple_of(STEP_COLS) as i32),
+            ),
+            _ => ((scratch.normed, hidden), (scratch.inner, width)),
+        };
+        let (bundles, has_biases) = (scratch.bundles, down_biases.0 != 0);
+        let gemv = self.gemv_for(&[&moe.up[..], &moe.down].concat(), has_biases);
         let output = if sorted { scratch.projected } else { scratch.branch }.cast();
         let complete = |product, (input, input_stride), (output, output_stride)| Product {
             input,
@@ -164,28 +209,23 @@ impl Encoder<'_> {
         };
         let mut up_then_down = |kernel: Kernel<Product>, [up, down]: [Cut; 2]| {
             self.queue.part = "experts up";
-            self.queue.launch(
-                kernel,
-                up.config,
-                Release::Late,
-                &complete(up.product, (input, hidden), (inner, width)),
-            )?;
+            self.queue.launch(kernel, up.config, Release::Late, &complete(up.product, input, inner))?;
             self.queue.part = "experts down";
-            let product = Product { experts: downs, ..complete(down.product, (inner, width), (output, hidden)) };
+            let product = Product { experts: downs, ..complete(down.product, inner, (output, hidden)) };
             self.queue.launch(kernel, down.config, Release::Early, &product)
         };
         match method {
             Method::Pairwise => {
-                let is_biased = down_biases.0 != 0 && !geometry.exact;
+                let is_biased = has_biases && !geometry.exact;
                 let split = is_biased.then(|| geometry.gemv_down_split(&moe.down, moe.places(), tokens)).flatten();
                 let cuts = [
                     geometry.gemv_up(&moe.up, moe.experts(), moe.places(), tokens),
                     split.or_else(|| geometry.gemv_down(&moe.down, moe.places(), tokens)),
                 ];
-                let kernel = if is_biased { GEMV_BIASED } else { GEMV };
-                up_then_down(kernel, cuts.map(|cut| cut.expect("the plan has checked the widths")))
+                up_then_down(gemv, cuts.map(|cut| cut.expect("the plan has checked the widths")))
             }
             Method::Gemm(cuts) => up_then_down(GEMM, cuts),
+            Method::Warpgroups(cuts) => up_then_down(WARPGROUP_GEMM, cuts),
             Method::Grouped([up, down]) => {
                 let complete = |grouped, (input, input_stride), (output, output_stride): (_, i32)| {
                     let (places, output_bytes) = (routes.top_k + 1, 2 * output_stride);
@@ -203,19 +243,14 @@ impl Encoder<'_> {
                     }
                 };
                 self.queue.part = "experts up";
-                self.queue.launch(
-                    GROUPED_GEMM,
-                    up.config,
-                    Release::Late,
-                    &complete(up.grouped, (input, hidden), (inner, width)),
-                )?;
+                self.queue.launch(GROUPED_GEMM, up.config, Release::Late, &complete(up.grouped, input, inner))?;
                 self.queue.part = "experts down";
                 let grouped = Grouped { scale: 1.0 / PAIR_HEADROOM as f32, ..down.grouped };
                 self.queue.launch(
                     GROUPED_GEMM,
                     down.config,
                     Release::Early,
-                    &Grouped { experts: downs, ..complete(grouped, (inner, width), (output, hidden)) },
+                    &Grouped { experts: downs, ..complete(grouped, inner, (output, hidden)) },
                 )
             }
         }?;

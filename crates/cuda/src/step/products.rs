@@ -2,8 +2,8 @@
 
 use redlite_backend::Result;
 
-use super::{Encoder, Loaded};
-use crate::abi::{Grouped, MMA_TOKENS, Norm, Product, Ptr};
+use super::{Encoder, Loaded, ROW_THREADS};
+use crate::abi::{Arrange, FEW_TOKENS, Grouped, MMA_TOKENS, Norm, Product, Ptr, STEP_COLS};
 use crate::driver::{Kernel, LaunchConfig};
 use crate::geometry::{MOST_WHOLE_COLS, SLICE_COLS};
 use crate::queue::Release;
@@ -11,11 +11,16 @@ use crate::stored::{Stored, columns, joined};
 use crate::weights::BlockWeights;
 
 const RMS_NORM: Kernel<Norm> = Kernel::paired("rms_norm");
-pub const GEMV: Kernel<Product> = Kernel::paired("gemv");
+const GEMV: Kernel<Product> = Kernel::paired("gemv");
+const GEMV_GENERAL: Kernel<Product> = Kernel::new("gemv_general");
+/// For up to 2 and 4 tokens in a block, with the bits of one.
+const GEMV_FEW: [Kernel<Product>; 2] = [Kernel::new("gemv_2"), Kernel::new("gemv_4")];
 /// For up to 8, 16 and 32 tokens in a block.
 const GEMV_BATCH: [Kernel<Product>; 3] = [Kernel::new("gemv_8"), Kernel::new("gemv_16"), Kernel::new("gemv_32")];
 pub const GROUPED_GEMM: Kernel<Grouped> = Kernel::new("grouped_gemm");
 pub const GEMM: Kernel<Product> = Kernel::new("gemm");
+pub const WARPGROUP_GEMM: Kernel<Product> = Kernel::new("warpgroup_gemm");
+const ARRANGE: Kernel<Arrange> = Kernel::new("arrange");
 
 /// The input of a dense product.
 #[derive(Clone, Copy)]
@@ -80,12 +85,32 @@ impl Encoder<'_> {
         }
     }
 
+    /// The GEMV that serves some matrices. Exact runs have one for all.
+    pub(super) fn gemv_for(&self, matrices: &[Stored], has_biases: bool) -> Kernel<Product> {
+        let is_plain = !has_biases && matrices.iter().all(|matrix| matrix.scales.0 == 0);
+        if is_plain || self.loaded.geometry.exact { GEMV } else { GEMV_GENERAL }
+    }
+
+    /// Arranges a matrix's input for the warpgroups' GEMM, and gives it with its stride.
+    pub(super) fn arrange(&mut self, input: Ptr<u8>, matrix: &Stored, tokens: usize) -> Result<(Ptr<u8>, i32)> {
+        let (output, stride) = (self.loaded.scratch.arranged, matrix.cols.next_multiple_of(STEP_COLS));
+        let config = LaunchConfig::new([(stride / 8).div_ceil(ROW_THREADS), tokens, 1], ROW_THREADS);
+        let arrange = Arrange { input, output, input_stride: matrix.stride as i32, cols: matrix.cols as i32 };
+        self.queue.launch(ARRANGE, config, Release::Early, &arrange).map(|()| (output, stride as i32))
+    }
+
     pub fn dense(&mut self, dense: Dense) -> Result<()> {
         let Dense { tokens, scale, release, .. } = dense;
         let matrices = &joined(dense.matrices)[..];
         let Loaded { geometry, scratch, .. } = self.loaded;
         let (input_stride, output_stride) = (matrices[0].stride as i32, columns(matrices)[matrices.len()] as i32);
         let (output, add) = (dense.output.cast(), dense.add.into());
+        if let Some(cut) = geometry.warpgroup_dense(matrices, tokens) {
+            let input = self.activations(dense.input, tokens)?;
+            let (input, input_stride) = self.arrange(input, &matrices[0], tokens)?;
+            let product = Product { input, input_stride, output, output_stride, scale, add, ..cut.product };
+            return self.queue.launch(WARPGROUP_GEMM, cut.config, release, &product);
+        }
         let packed = geometry.packed(matrices, tokens);
         if let Some(cut) = geometry.grouped_dense(matrices, tokens).filter(|_| packed.is_none()) {
             let (input, output_bytes) = (self.activations(dense.input, tokens)?, 4 * output_stride);
@@ -99,8 +124,9 @@ impl Encoder<'_> {
                 let cut = packed.or_else(|| geometry.gemv(matrices, tokens, dense.alone));
                 let cut = cut.expect("a token's inputs and a tile of any type fit shared memory");
                 let kernel = match cut.product.block_tokens as usize {
-                    1 => GEMV,
-                    tokens => GEMV_BATCH[tokens.div_ceil(MMA_TOKENS).next_power_of_two().ilog2() as usize],
+                    1 => self.gemv_for(matrices, false),
+                    size if tokens <= FEW_TOKENS => GEMV_FEW[size / FEW_TOKENS],
+                    size => GEMV_BATCH[size.div_ceil(MMA_TOKENS).next_power_of_two().ilog2() as usize],
                 };
                 (kernel, cut, cut.can_norm())
             }

@@ -20,4 +20,6 @@ fn an_nvcc_that_is_too_old_is_named_with_the_cure() {
     }
     let both = ["-gencode=arch=compute_80,code=[sm_80,compute_80]", "-gencode=arch=compute_90,code=[sm_90,compute_90]"];
     assert_eq!(options("12.10", None).unwrap(), both);
+    let hopper = |asked| targets::for_hopper(&options("12.10", asked).unwrap());
+    assert_eq!([hopper(None), hopper(Some("86"))], [vec!["-gencode=arch=compute_90a,code=sm_90a"], vec![]]);
 }

@@ -6,6 +6,7 @@ mod ceiling;
 mod compiler;
 mod conformance;
 mod dense;
+mod drafts;
 mod families;
 #[cfg(all(feature = "cuda", target_os = "linux"))]
 mod faults;

@@ -56,7 +56,9 @@ impl Scheduler {
         let alone = self.running.len() == 1;
         let sequence = &mut self.running[part.sequence];
         let (decoding, task) = (sequence.is_decoding(), &mut sequence.task);
-        let most = room.min(task.remaining() - 1).min(MOST_CHECKED_TOKENS.saturating_sub(part.input.len()));
+        // Drafts come and go with the timings, which must not show in an answer that has a seed.
+        let alike = if task.is_seeded { self.store.pool.backend.alike_tokens() } else { usize::MAX };
+        let most = room.min(task.remaining() - 1).min(MOST_CHECKED_TOKENS.min(alike).saturating_sub(part.input.len()));
         // A conversation that has just resumed has not yet given the head its last hidden state.
         let head_is_ready = self.head.as_ref().is_some_and(|head| head.can_draft(&sequence.backlog, task.tokens.len()));
         let most_from_head = if head_is_ready { most.min(HEAD_DRAFT) } else { 0 };

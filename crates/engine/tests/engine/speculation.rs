@@ -1,5 +1,8 @@
 //! Guesses change the number of steps, and nothing else.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use redlite_engine::{Sampling, Speculation};
 
 use crate::*;
@@ -53,6 +56,24 @@ fn a_seed_draws_the_same_answer_with_drafts_as_without() {
         });
         assert!(plain.0 == drafted.0 && plain.0 == auto.0);
         assert!(plain.1.drafted == 0 && drafted.1.accepted > 30 && drafted.1.drafted > drafted.1.accepted);
+    }
+}
+
+#[test]
+fn a_seed_keeps_to_steps_that_have_the_bits_of_decoding() {
+    let longest = Arc::new(AtomicUsize::new(0));
+    let seen = longest.clone();
+    let mut model = Scripted::new(VOCAB as usize, copy_with_edits).on_step(move |step| {
+        let decoding = step.layout().spans.iter().filter(|span| span.position >= PASSAGE);
+        decoding.for_each(|span| _ = seen.fetch_max(span.rows.len(), Ordering::Relaxed));
+        Ok(())
+    });
+    for (alike_tokens, seed, expected) in [(4, Some(1), 4..=4), (1, Some(1), 1..=1), (1, None, 8..=16)] {
+        model.alike_tokens = alike_tokens;
+        let sampling = Sampling { seed, ..Sampling::GREEDY };
+        let request = Request { sampling, speculation: Speculation::Lookup, ..request(&text(0, PASSAGE), 200) };
+        start(&model, 1).submit(request).unwrap().wait().unwrap();
+        assert!(expected.contains(&longest.swap(0, Ordering::Relaxed)), "{alike_tokens} {seed:?}");
     }
 }
 

@@ -2,24 +2,28 @@
 
 use redlite_backend::KvType;
 use redlite_gguf::BlockType;
+use redlite_model::Model;
 use redlite_oracle::{Oracle, widen};
 use redlite_synth::{Architecture, Mix, Random, Size, Spec};
 
 use super::fixtures::{self, MICRO, SMALL, hybrid, steady, uneven};
 use super::suite::{EVERY_KV, POSITION, Suite, USUAL_KV};
 use crate::Result;
-use crate::harness::{logits, open};
+use crate::harness::{logits, open, with_and_without_scales};
 use crate::parity::Stage;
 
 /// Decoding, short steps, and steps of up to `count` tokens.
 pub fn whole(suite: &mut Suite, spec: &Spec, count: usize) -> Result<()> {
-    let model = open(&spec.draft())?;
+    whole_model(suite, spec, &open(&spec.draft())?, count)
+}
+
+fn whole_model(suite: &mut Suite, spec: &Spec, model: &Model, count: usize) -> Result<()> {
     let tokens = Random::new(spec.seed).tokens(count, model.shape.vocab);
-    let truth = Oracle::new(&model).logits(&tokens)?;
-    suite.each(&model, &USUAL_KV, |suite, backend| {
+    let truth = Oracle::new(model).logits(&tokens)?;
+    suite.each(model, &USUAL_KV, |suite, backend| {
         for (chunk, most) in [(1, 6), (3, 9), (5, 10), (64, count)] {
             let (what, end) = (format!("{:?}, seed {}, by {chunk}", spec.mix, spec.seed), most.min(count));
-            suite.outputs(&what, &logits(backend, &model, &tokens[..end], chunk)?, &truth[..end]);
+            suite.outputs(&what, &logits(backend, model, &tokens[..end], chunk)?, &truth[..end]);
         }
         Ok(())
     })
@@ -152,6 +156,17 @@ pub fn types(suite: &mut Suite) -> Result<()> {
     let size = Size { layers: BlockType::ALL.len(), hidden: 256, expert_width: 256, experts: 3, ..MICRO };
     let model = open(&Spec { size, mix: Mix::ByLayer, ..Spec::granitemoe() }.draft())?;
     suite.each(&model, &USUAL_KV, |suite, backend| suite.stage(&model, backend, Stage::Routed, 0))
+}
+
+pub fn scales(suite: &mut Suite) -> Result<()> {
+    let size = Size { hidden: 256, experts: 16, index_budget: MICRO.context, ..MICRO };
+    for family in [Spec::qwen4exp(), Spec::gpt_oss(), Spec::qwen35()] {
+        let spec = Spec { size, mix: Mix::All(BlockType::Q8_0), ..family };
+        let [model, _] = with_and_without_scales(&spec)?;
+        whole_model(suite, &spec, &model, 24)?;
+        suite.each(&model, &[KvType::F16], |suite, backend| suite.stage(&model, backend, Stage::Block, POSITION))?;
+    }
+    Ok(())
 }
 
 pub fn stages(suite: &mut Suite) -> Result<()> {

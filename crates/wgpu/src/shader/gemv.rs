@@ -38,13 +38,24 @@ impl Tiling {
 
     /// For routers and hyper-connections, whose time is mostly that of waiting for each load in turn.
     fn direct(product: &Product) -> Option<Self> {
-        let is_plain = |part: &Part| part.routed.is_none() && matches!(part.kind, BlockType::F32 | BlockType::F16 | BlockType::BF16);
-        let (all_rows, eights) = (product.parts.iter().map(|part| part.rows * part.uses()).sum::<usize>(), 4 * product.groups());
+        let is_plain = |part: &Part| {
+            part.routed.is_none() && matches!(part.kind, BlockType::F32 | BlockType::F16 | BlockType::BF16)
+        };
+        let (all_rows, eights) =
+            (product.parts.iter().map(|part| part.rows * part.uses()).sum::<usize>(), 4 * product.groups());
         let lanes = eights.next_power_of_two().clamp(8, THREADS);
-        let fills = |rows: &usize| product.epilogue.mixes || 2 * all_rows * lanes / (THREADS * rows) >= ENOUGH_WORKGROUPS;
+        let fills =
+            |rows: &usize| product.epilogue.mixes || 2 * all_rows * lanes / (THREADS * rows) >= ENOUGH_WORKGROUPS;
         let (rows, ahead) = ([4, 2].into_iter().find(fills).unwrap_or(1), eights.div_ceil(lanes).min(2));
-        (product.parts.iter().all(is_plain) && 8 * eights * all_rows <= MOST_DIRECT_WEIGHTS)
-            .then_some(Self { lanes, rows, tokens: 1, chunk: 1, ahead, shuffles: false, is_direct: true })
+        (product.parts.iter().all(is_plain) && 8 * eights * all_rows <= MOST_DIRECT_WEIGHTS).then_some(Self {
+            lanes,
+            rows,
+            tokens: 1,
+            chunk: 1,
+            ahead,
+            shuffles: false,
+            is_direct: true,
+        })
     }
 
     fn staged(variant: Variant, product: &Product, several: bool) -> Self {

@@ -1,7 +1,5 @@
 //! The families with arithmetic of their own, with far fewer kernels to compile than their cases of the suite.
 
-use std::collections::BTreeSet;
-
 use redlite_backend::{Memory, Snapshot, Split};
 use redlite_oracle::Oracle;
 use redlite_synth::Random;
@@ -10,24 +8,12 @@ use crate::*;
 
 const TOKENS: usize = 200;
 
-/// With a scale tensor for every matrix in F32 or Q8_0.
-fn scaled(spec: &Spec) -> Model {
-    let (mut draft, plain) = (spec.draft(), open(spec));
-    let experts = plain.moes().flat_map(|moe| moe.routed.tensors().map(|tensor| (&tensor.name, tensor.kind)));
-    let matrices = plain.dense_matrices().chain(plain.ngrams().map(|ngrams| &ngrams.table));
-    let names: BTreeSet<_> = matrices.map(|matrix| (&matrix.name, matrix.kind)).chain(experts).collect();
-    for (name, _) in names.into_iter().filter(|(_, kind)| matches!(kind, BlockType::F32 | BlockType::Q8_0)) {
-        draft.add_scales(name);
-    }
-    harness::open(&draft).unwrap()
-}
-
 /// A prompt with a snapshot inside it, short steps from that, and more of the prompt; on a card that shares its misses
 /// with the CPU.
 fn follows_the_oracle(spec: Spec, size: Size, exact: bool) {
     // Every expert is chosen, so that rounding cannot change which.
     let size = Size { layers: 2, head_dim: 64, experts: 4, top_k: if exact { 2 } else { 4 }, ..size };
-    let model = scaled(&Spec { size, mix: Mix::All(BlockType::Q8_0), ..spec });
+    let [model, _] = harness::with_and_without_scales(&Spec { size, mix: Mix::All(BlockType::Q8_0), ..spec }).unwrap();
     let tokens = Random::new(1).tokens(TOKENS, size.vocab);
     let truth = Oracle::new(&model).logits(&tokens).unwrap();
     let cache = exact.then_some(model.routed_expert_bytes() * 3 / 4);
