@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
+use std::thread;
 
 use redlite_gguf::{BlockType, Metadata, Value, Writer};
 use tempfile::TempDir;
@@ -11,7 +12,7 @@ use tempfile::TempDir;
 const BUFFER_BYTES: usize = 1 << 20;
 
 /// What a tensor's data is a list of: bytes, or something that makes them.
-pub trait Data: Clone {
+pub trait Data: Clone + Sync {
     /// Writes the bytes that the list stands for.
     fn write(list: &[Self], out: &mut impl Write) -> io::Result<()>;
 }
@@ -98,7 +99,7 @@ impl<D: Data> Draft<D> {
         file.set_len(end)
     }
 
-    /// Writes `path`, or shards named after it, and gives the paths of the files.
+    /// Writes `path`, or shards named after it on a thread each, and gives the paths of the files.
     pub fn write(&self, path: &Path) -> io::Result<Vec<PathBuf>> {
         if self.shards <= 1 {
             return write_file(path, &self.metadata, &self.tensors).map(|()| vec![path.to_owned()]);
@@ -114,7 +115,10 @@ impl<D: Data> Draft<D> {
             let tensors = &self.tensors[index * total / count..(index + 1) * total / count];
             write_file(&path, &metadata, tensors).map(|()| path)
         };
-        (0..count).map(write_shard).collect()
+        thread::scope(|scope| {
+            let writers: Vec<_> = (0..count).map(|index| scope.spawn(move || write_shard(index))).collect();
+            writers.into_iter().map(|writer| writer.join().expect("a shard's writer panicked")).collect()
+        })
     }
 
     /// Writes it to a temporary folder.

@@ -43,6 +43,9 @@ pub struct Options {
     /// Other ways to store the model
     #[arg(long, value_delimiter = ',')]
     pub layout: Vec<Storage>,
+    /// Write so many files, each on a thread of its own
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    shards: u8,
     /// Stretch the context by this factor with YaRN
     #[arg(long, value_name = "FACTOR")]
     yarn: Option<f32>,
@@ -216,6 +219,7 @@ impl Options {
             spec.yarn = Some(Yarn { factor, original_context: spec.size.context });
             spec.size.context = (spec.size.context as f32 * factor) as usize;
         }
+        spec.layout.shards = self.shards.into();
         for storage in &self.layout {
             match storage {
                 Storage::Split => spec.layout.shards = 3,
