@@ -81,16 +81,17 @@ pub fn run(args: Args) -> Result<()> {
     let mut bench = Bench { engine: &engine, random, vocab: model.shape.vocab as u32, streams };
     if !args.no_warmup {
         engine.warm()?;
-        bench.prefill(0, prompt)?;
-        bench.decode(0, generate.min(WARM_UP_TOKENS))?;
+        let none = bench.contexts(0);
+        bench.prefill(&none, prompt)?;
+        bench.decode(&none, generate.min(WARM_UP_TOKENS), false)?;
     }
     let (mut prefills, mut decodes, mut counters) = (Vec::new(), Vec::new(), Vec::new());
     let mut prefill_reads = Vec::new();
     for _ in 0..args.repeat {
-        let before = engine.stats().experts.bytes_read;
-        prefills.extend(bench.prefill(depth, prompt)?);
+        let (before, contexts) = (engine.stats().experts.bytes_read, bench.contexts(depth));
+        prefills.extend(bench.prefill(&contexts, prompt)?);
         prefill_reads.extend((prompt > 0).then(|| engine.stats().experts.bytes_read - before));
-        let (rate, experts) = bench.decode(depth, generate)?.unzip();
+        let (rate, experts) = bench.decode(&contexts, generate, prompt > 0 && depth > 0)?.unzip();
         decodes.extend(rate);
         counters.extend(experts);
     }
@@ -155,6 +156,11 @@ impl Bench<'_> {
         (0..count).map(|_| self.random.random_range(0..self.vocab)).collect()
     }
 
+    /// What each stream has read before a timing.
+    fn contexts(&mut self, depth: usize) -> Vec<Vec<u32>> {
+        (0..self.streams).map(|_| self.ids(depth)).collect()
+    }
+
     fn request(prompt: &[u32], max_tokens: usize, cache: bool) -> Request {
         Request { max_tokens, cache, speculation: Speculation::Off, ..Request::new(prompt.to_vec()) }
     }
@@ -164,13 +170,14 @@ impl Bench<'_> {
     }
 
     /// Tokens a second, until every stream has its first token. The depth is resumed from, as an earlier turn is.
-    fn prefill(&mut self, depth: usize, tokens: usize) -> Result<Option<f64>> {
+    fn prefill(&mut self, contexts: &[Vec<u32>], tokens: usize) -> Result<Option<f64>> {
         if tokens == 0 {
             return Ok(None);
         }
-        let prompts: Vec<_> = (0..self.streams).map(|_| self.ids(depth + tokens)).collect();
+        let prompts: Vec<_> = contexts.iter().map(|context| [&context[..], &self.ids(tokens)].concat()).collect();
+        let depth = contexts[0].len();
         if depth > 0 {
-            self.run(prompts.iter().map(|prompt| Self::request(&prompt[..depth], 0, true)))?;
+            self.run(contexts.iter().map(|context| Self::request(context, 0, true)))?;
         }
         let summaries = self.run(prompts.iter().map(|prompt| Self::request(prompt, 1, depth > 0)))?;
         let resumed = summaries.iter().all(|summary| summary.cached_tokens + 1 >= depth);
@@ -180,13 +187,16 @@ impl Bench<'_> {
     }
 
     /// Tokens a second from when the last stream has read its depth, and what the expert cache did meanwhile.
-    fn decode(&mut self, depth: usize, steps: usize) -> Result<Option<(f64, ExpertStats)>> {
+    /// It `resumes` from the contexts if a prefill has read them.
+    fn decode(&mut self, contexts: &[Vec<u32>], steps: usize, resumes: bool) -> Result<Option<(f64, ExpertStats)>> {
         if steps == 0 {
             return Ok(None);
         }
-        let streams = 0..self.streams;
-        let feed = |_| Request { forced: self.ids(steps), ..Self::request(&self.ids(depth + 1), steps + 1, false) };
-        let requests: Vec<_> = streams.map(feed).collect();
+        let feed = |context: &Vec<u32>| Request {
+            forced: self.ids(steps),
+            ..Self::request(&[&context[..], &self.ids(1)].concat(), steps + 1, resumes)
+        };
+        let requests: Vec<_> = contexts.iter().map(feed).collect();
         let mut summaries = self.run(requests.into_iter())?;
         summaries.sort_by_key(first_token);
         let last = summaries[self.streams - 1];
