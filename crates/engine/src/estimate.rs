@@ -22,6 +22,8 @@ pub(crate) const PROMPT: usize = 512;
 const ANSWER: usize = 128;
 /// A GPU reads a long prompt several times as fast as a short one, and soon enough to be timed.
 const LONG_PROMPT: usize = 4096;
+/// Its first prompts of a size may compile kernels or pin memory, so the fastest of several counts.
+const GPU_PROMPTS: usize = 4;
 /// Time for the expert cache to settle, and then for each timing.
 const SETTLING: Duration = Duration::from_millis(1200);
 const TIMING: Duration = Duration::from_millis(1200);
@@ -47,11 +49,13 @@ pub(crate) fn measure(model: &Model, resources: &Resources, plan: &Plan, load_ba
 
     let most = plan.capacity.step_tokens.min(probe.backend.plan().capacity.step_tokens).min(probe.context);
     let (prompt, long_prompt) = (PROMPT.min(most), is_on_gpu(plan).then_some(LONG_PROMPT.min(most)));
-    // The first one fills the caches, and may compile kernels.
+    // The first one fills the caches.
     long_prompt.into_iter().try_for_each(|tokens| probe.step(&layers, tokens, 0).map(drop))?;
     probe.typical_step(&layers, 0, SETTLING)?;
-    let prefill = probe.step(&layers, prompt, 0)?;
-    let long_prefill = long_prompt.map(|tokens| probe.step(&layers, tokens, 0)).transpose()?;
+    let runs = if is_on_gpu(plan) { GPU_PROMPTS } else { 1 };
+    let mut fastest =
+        |tokens| (0..runs).try_fold(f64::MAX, |best, _| probe.step(&layers, tokens, 0).map(|t| best.min(t)));
+    let (prefill, long_prefill) = (fastest(prompt)?, long_prompt.map(fastest).transpose()?);
     // One that has taken in thousands of tokens routes more steadily than a short conversation does.
     probe.backend.free_state(probe.state);
     probe.state = probe.backend.new_state()?;
