@@ -21,8 +21,8 @@ const STREAMED_STEP: StepSize = StepSize { tokens: 4096, ..RESIDENT_STEP };
 const MARGIN: u64 = 384 << 20;
 /// An allowance for the driver's own memory, in unified memory or on a discrete GPU.
 const DRIVER_BYTES: u64 = 192 << 20;
-/// On the host beside a discrete GPU, where NVIDIA's driver takes up to 350 MiB once it has compiled the kernels.
-const CARD_DRIVER_BYTES: u64 = 384 << 20;
+/// On the host beside a discrete GPU, where NVIDIA's driver takes about 500 MiB while it compiles the kernels.
+const CARD_DRIVER_BYTES: u64 = 576 << 20;
 const STAGING_BYTES: u64 = 32 << 20;
 /// The router's kernel keeps two words for each expert in a workgroup's memory.
 const MOST_EXPERTS: usize = 2048;

@@ -237,6 +237,8 @@ impl Pipelines {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
         let scopes = [Internal, Validation, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
         let pipeline = self.build(kernel);
+        // The allocator would keep what the driver's compiler has freed.
+        redlite_os::memory::trim_heap();
         let errors: Vec<_> = scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
         match errors.first() {
             None => Ok(pipeline),
