@@ -109,7 +109,6 @@ impl Geometry {
             // The others take the rest of a multiprocessor, so that only one fits beside a block that is alone.
             cut.config.shared = cut.config.shared.max(SHARED_LIMIT);
         }
-        cut.product.prefetches = (self.requested_bytes(&cut) <= self.cache_bytes / 4).into();
         (cut.config.shared <= shared).then_some(cut)
     }
 
@@ -190,6 +189,8 @@ impl Geometry {
             finer.into_iter().chain(even).min_by_key(|cut| cut.product.one_wave == 0)
         })?;
         cut.product.block_tokens = block_tokens as i32;
+        // The kernels for few tokens have two buffers instead.
+        cut.product.prefetches = (block_tokens > 1 && self.requested_bytes(&cut) <= self.cache_bytes / 4).into();
         Some(cut.side_by_side(matrices, tokens))
     }
 
@@ -248,7 +249,11 @@ impl Geometry {
         let one = is_few.then(|| self.gemv_up(matrices, experts, places, 1)).flatten();
         let same = one.map(|one| (one.config.threads / 64, one.product.matrices[0].splits as usize));
         let same = same.map(|(pairs, splits)| (pairs / splits, splits));
-        same.into_iter().chain(self.choices(tiles * places * tokens, 2, cols)).find_map(|(count, splits)| {
+        // Where one token's warps would have many columns each, twice as many blocks of half as many tiles are faster.
+        let choices = || self.choices(tiles * places * tokens, 2, cols);
+        let long = choices().next().filter(|&(_, splits)| tokens == 1 && cols > 4 * SPAN_COLS * splits);
+        let halved = long.and_then(|(most, _)| choices().find(|&(count, _)| count <= most / 2));
+        same.into_iter().chain(halved).chain(choices()).find_map(|(count, splits)| {
             let (warps, target) = (2 * count * splits, self.shared_for(tiles.div_ceil(count) * places * tokens, true));
             let room = SharedMemory {
                 spread: false,
@@ -357,7 +362,7 @@ impl Geometry {
     pub fn warpgroup_dense(&self, matrices: &[Stored], tokens: usize) -> Option<Cut> {
         let tiles = all_tiles(matrices);
         let blocks = |size: usize| tiles.div_ceil(WARPGROUP_GEMM_WARPS) * tokens.div_ceil(size);
-        let size = if blocks(WARPGROUP_TOKENS) > self.multiprocessors { WARPGROUP_TOKENS } else { GEMM_TOKENS };
+        let size = if 2 * blocks(WARPGROUP_TOKENS) > self.multiprocessors { WARPGROUP_TOKENS } else { GEMM_TOKENS };
         if tokens <= GEMM_TOKENS || 2 * blocks(size) < self.multiprocessors {
             return None;
         }
