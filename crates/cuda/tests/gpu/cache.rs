@@ -106,7 +106,9 @@ fn the_cache_borrows_what_conversations_and_long_steps_leave_idle() {
     if no_gpu() {
         return;
     }
-    let size = Size { hidden: 256, expert_width: 128, experts: 512, top_k: 16, ..Size::MICRO };
+    // Conversations take memory by slabs, and this one's context needs several.
+    let attention = Size { heads: 4, kv_heads: 4, head_dim: 256, ..Size::MICRO };
+    let size = Size { hidden: 256, expert_width: 128, experts: 512, top_k: 16, ..attention };
     let file = Spec { size: Size { layers: 4, ..size }, mix: Mix::All(BlockType::Q8_0), ..Spec::qwen3next() }.temp();
     let model = Model::open(file.path()).unwrap();
     let tokens = Random::new(6).tokens(330, model.shape.vocab);
@@ -128,12 +130,12 @@ fn the_cache_borrows_what_conversations_and_long_steps_leave_idle() {
         assert!(options.vram.is_none_or(|vram| backend.peak_device_bytes() <= vram));
         (rows, [after_prompt, after_answer, beside_others])
     };
-    let within = |vram| Options { vram: Some(vram), ..options(false) };
+    let within = |vram| Options { vram: Some(vram), context: Some(size.context), ..options(false) };
     let has_long_steps = |options: &Options| redlite_cuda::plan(&model, options).unwrap().capacity.step_tokens >= 1024;
     let small = (least(&model, within(1))..).step_by(1 << 20).map(within).find(has_long_steps).unwrap();
     let (found, [after_prompt, after_answer, beside_others]) = answers(&small);
-    assert!(found == answers(&options(false)).0);
     let counts = [after_prompt, after_answer, beside_others];
+    assert!(found == answers(&options(false)).0);
     assert!(after_prompt < after_answer && beside_others < after_answer, "{counts:?}");
 }
 
