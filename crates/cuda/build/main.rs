@@ -34,7 +34,7 @@ const UNITS: [&str; 16] = [
     "sample",
 ];
 /// These are compiled for compute capability 9.0 alone.
-const HOPPER_UNITS: [&str; 2] = ["warpgroup_gemm", "warpgroup_flash"];
+const HOPPER_UNITS: [&str; 1] = ["warpgroup_gemm"];
 
 fn main() -> Result<(), String> {
     println!("cargo::rerun-if-changed=build");

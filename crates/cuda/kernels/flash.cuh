@@ -19,8 +19,7 @@ DEVICE float* partial_of(const Attend& p, u64 token, int head, int split) {
 // Brings FLASH_KEYS keys and values at a time to shared memory, as rows of halves that are padded by 16 bytes.
 // There are two stages of them; or, for pages of bytes, one, and then two stages of bytes and scales as stored.
 template <int DIM, class Number> struct Stages {
-    static constexpr int COUNT = FLASH_KEYS;
-    static constexpr bool BYTES = sizeof(Number) == 1, NEEDS_EVERY_WARP = false;
+    static constexpr bool BYTES = sizeof(Number) == 1;
     static constexpr int ROW_BYTES = 2 * DIM + 16, VALUES_AT = FLASH_KEYS * ROW_BYTES, HALVES = 2 * VALUES_AT;
     static constexpr int PIECES = DIM * sizeof(Number) / 16;  // in a row
     static constexpr int SCALES_AT = FLASH_KEYS * DIM, STORED = SCALES_AT + 2 * SCALES_AT / KV_BLOCK;
@@ -68,8 +67,6 @@ template <int DIM, class Number> struct Stages {
         }
     }
 
-    static DEVICE void await() { await_copies<0>(); }
-
     // Gives the place of the halves. The whole block calls it, once the keys have arrived.
     static DEVICE u32 open(int from, int keys) {
         if (BYTES) widen(from, keys);
@@ -89,9 +86,9 @@ template <int DIM, class Number> struct Stages {
         __syncthreads();
     }
 
-    static DEVICE void score(float (&scores)[COUNT / 8][4], const u32 (&q)[DIM / 16][4], u32 at) {
+    static DEVICE void score(float (&scores)[FLASH_KEYS / 8][4], const u32 (&q)[DIM / 16][4], u32 at) {
         int lane = lane_id();
-        UNROLL for (int i = 0; i < COUNT / 2; i++) scores[i / 4][i % 4] = 0;
+        UNROLL for (int i = 0; i < FLASH_KEYS / 2; i++) scores[i / 4][i % 4] = 0;
         UNROLL for (int i = 0; i < DIM / 16; i++) {
             UNROLL for (int n = 0; n < FLASH_KEYS / 8; n += 2) {
                 uint4 k =
@@ -102,7 +99,7 @@ template <int DIM, class Number> struct Stages {
         }
     }
 
-    static DEVICE void add_values(float (&sum)[DIM / 8][4], const u32 (&weights)[COUNT / 8][2], u32 at) {
+    static DEVICE void add_values(float (&sum)[DIM / 8][4], const u32 (&weights)[FLASH_KEYS / 8][2], u32 at) {
         int lane = lane_id();
         UNROLL for (int n = 0; n < FLASH_KEYS / 8; n += 2) {
             UNROLL for (int i = 0; i < DIM / 8; i += 2) {
@@ -131,9 +128,10 @@ DEVICE void request_keys(const Attend& p, const Sequence& sequence, int begin, i
 // one tile, so keys are read once for all of them. Grid: query tiles, KV heads, splits of the keys.
 //
 // Where an indexer chooses, a tile is one token, taken for the end of a conversation of the keys that it sees.
-template <int DIM, class Number, Sight SIGHT = SEES_ALL, class Keys = Stages<DIM, Number>>
+template <int DIM, class Number, Sight SIGHT = SEES_ALL>
 DEVICE void flash(const Attend& p, const Chain& chain) {
-    constexpr int KEYS = Keys::COUNT;
+    using Keys = Stages<DIM, Number>;
+    constexpr int KEYS = FLASH_KEYS;
     start(chain);
     constexpr bool WINDOW = SIGHT == SEES_WINDOW, CHOSEN = SIGHT == SEES_CHOSEN;
     QueryTile tile = CHOSEN ? QueryTile{p.batch.tokens[blockIdx.x].sequence, 0, p.heads / p.kv_heads}
@@ -162,7 +160,7 @@ DEVICE void flash(const Attend& p, const Chain& chain) {
     if (begin < end) stage(begin);
 
     int first_row = tile.first_row + 16 * warp_id(), token[2], head[2];
-    bool busy = Keys::NEEDS_EVERY_WARP || first_row < rows;
+    bool busy = first_row < rows;
     int seen_by_all = sequence.position + first_row / group + 1;  // of the warp's rows
     u32 q[DIM / 16][4];
     UNROLL for (int h = 0; h < 2; h++) {
@@ -180,7 +178,7 @@ DEVICE void flash(const Attend& p, const Chain& chain) {
     if (p.sinks && blockIdx.z == 0)
         UNROLL for (int h = 0; h < 2; h++) top[h] = p.sinks[head[h]] * LOG2_E, total[h] = lane % 4 == 0;
     ROLLED for (int from = begin; from < end; from += KEYS) {
-        Keys::await();
+        await_copies<0>();
         __syncthreads();
         if (from + KEYS < end) stage(from + KEYS);
         u32 at = Keys::open(from, keys);

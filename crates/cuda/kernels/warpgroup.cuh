@@ -40,18 +40,11 @@ template <int COUNT> DEVICE void await_products(float (&sum)[COUNT]) {
 
 // Starts sum (64 × COLS) += a (64 × 16) · b (16 × COLS), where a row of the matrix `b` is one of its columns. A warp has
 // 16 rows of `a` and of `sum`, as for `mma`, with four numbers for every eight columns.
+//
+// In a loop, `a` must be made anew in every turn: ptxas 12.9 can give its registers to other values while it is live.
 template <int COLS> DEVICE void multiply_async(float (&sum)[64], u32 a0, u32 a1, u32 a2, u32 a3, u64 b) {
     PRODUCT(32);
     PRODUCT(64);
     PRODUCT(96);
     PRODUCT(128);
-}
-
-// The same for 64 columns, replacing the sums unless it ADDS. If TRANSPOSED, a row of the matrix is one of `b`'s rows.
-template <bool ADDS, bool TRANSPOSED>
-DEVICE void multiply_64(float (&fours)[8][4], u32 a0, u32 a1, u32 a2, u32 a3, u64 b) {
-    float* sum = fours[0];
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" SUMS_64 "}, {%32,%33,%34,%35}, %36, %37, 1, 1, %38;"
-                 : SIXTEEN_SUMS(0), SIXTEEN_SUMS(16)
-                 : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "l"(b), "n"((int)ADDS), "n"((int)TRANSPOSED));
 }

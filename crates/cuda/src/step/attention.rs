@@ -26,9 +26,6 @@ const FLASH_CHOSEN: [(usize, [Kernel<Attend>; 2]); 2] = [
     (64, [Kernel::new("flash_64_chosen"), Kernel::new("flash_64_chosen_q8")]),
     (256, [Kernel::new("flash_256_chosen"), Kernel::new("flash_256_chosen_q8")]),
 ];
-const WARPGROUP_FLASH: Kernel<Attend> = Kernel::new("warpgroup_flash");
-/// Two stages of a page's keys and values, and room to align them.
-const WARPGROUP_FLASH_BYTES: usize = 4 * PAGE_TOKENS * 128 + 1024;
 /// Enough for a window of 128.
 const EARLY_KEYS: usize = 5 * FLASH_KEYS;
 const OPEN_RINGS: Kernel<Attend> = Kernel::new("open_rings");
@@ -137,7 +134,7 @@ impl Encoder<'_> {
     }
 
     fn attend(&mut self, shape: AttentionShape, tiling: Tiling, attend: &Attend) -> Result<()> {
-        let (outline, has_warpgroups) = (self.outline, self.loaded.geometry.has_warpgroups);
+        let outline = self.outline;
         let (heads, dim, kv) = (shape.heads, shape.head_dim, self.kv_type(shape));
         let mut launch = |kernel, config| self.queue.launch(kernel, config, Release::Early, attend);
         let bytes = usize::from(kv == KvType::Q8);
@@ -153,12 +150,7 @@ impl Encoder<'_> {
         let (halves, stored) = (2 * FLASH_KEYS * (2 * dim + 16), kv.bytes_for(2 * FLASH_KEYS * dim));
         let shared = if kv == KvType::Q8 { halves + 2 * stored } else { 2 * halves };
         let blocks = LaunchConfig::new([tiling.tiles, shape.kv_heads, tiling.key_splits], 32 * tiling.warps);
-        let is_plain = (dim, kv, shape.window, tiling.depth) == (64, KvType::F16, None, None);
-        if has_warpgroups && is_plain && tiling.warps == FLASH_WARPS[1] {
-            launch(WARPGROUP_FLASH, blocks.sharing(WARPGROUP_FLASH_BYTES))?;
-        } else {
-            launch(flash, blocks.sharing(shared))?;
-        }
+        launch(flash, blocks.sharing(shared))?;
         match (tiling.key_splits, outline.tokens) {
             (1, _) => Ok(()),
             (splits, tokens) if tokens > FEW_TOKENS && splits <= FEW_SPLITS => {

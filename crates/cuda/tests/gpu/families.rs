@@ -94,7 +94,7 @@ fn a_long_prompt_meets_every_row_of_tall_and_narrow_matrices() {
 }
 
 #[test]
-fn long_spans_are_scanned_in_chunks_and_attended_by_warpgroups() {
+fn long_spans_are_scanned_in_chunks() {
     if no_gpu() {
         return;
     }
