@@ -228,6 +228,10 @@ impl Backend for Wgpu {
         &self.plan
     }
 
+    fn alike_tokens(&self) -> usize {
+        SHORT_STEP
+    }
+
     fn begin(&mut self, step: &Step) -> Result<()> {
         self.runner.recover()?;
         self.table.iter_mut().for_each(|table| table.begin(step));

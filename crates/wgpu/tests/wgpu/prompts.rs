@@ -49,7 +49,7 @@ fn a_step_that_checks_drafts_has_the_bits_of_decoding() {
 fn drafts_have_the_bits_of_decoding(model: &Model) {
     let tokens = Random::new(1).tokens(76, model.shape.vocab);
     let backend = &mut load_as(|found| Hardware { integer_dots: true, ..found }, model, &options(false));
-    let [decoded, checked @ ..] = [1, 2, 3, 8].map(|chunk| {
+    let [decoded, checked @ ..] = [1, 2, 3, backend.alike_tokens()].map(|chunk| {
         let (mut conversation, mut rows) = (Conversation::new(backend, tokens.len()).unwrap(), Vec::new());
         conversation.feed(backend, model, &tokens[..60], 30).unwrap();
         let states = Vec::from_iter((1..chunk).map(|_| backend.new_state().unwrap()));
