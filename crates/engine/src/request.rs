@@ -30,9 +30,11 @@ pub struct Request {
     pub speculation: Speculation,
     /// Whether to resume from kept state, and to keep this request's.
     pub cache: bool,
-    /// Tokens that take the place of the first drawn ones, one a step. Benchmarks use it to feed random ids.
+    /// Tokens that take the place of the first drawn ones. Benchmarks use it to feed random ids.
     /// Such a request also waits for prompts in progress, so that streams are timed side by side.
     pub forced: Vec<u32>,
+    /// Likewise for what the MTP head drafts, by place in the answer. Without them a forced answer has no drafts.
+    pub forced_drafts: Vec<u32>,
 }
 
 impl Request {
@@ -51,12 +53,14 @@ impl Request {
             speculation: Speculation::Auto,
             cache: true,
             forced: Vec::new(),
+            forced_drafts: Vec::new(),
         }
     }
 
     pub(crate) fn check(&self, vocab: usize, context: usize) -> Result<()> {
         check_prompt(&self.prompt, vocab, context)?;
-        check_tokens(self.forced.iter().copied().chain(self.sampling.bias.iter().map(|&(token, _)| token)), vocab)?;
+        let forced = self.forced.iter().chain(&self.forced_drafts).copied();
+        check_tokens(forced.chain(self.sampling.bias.iter().map(|&(token, _)| token)), vocab)?;
         self.sampling.check()
     }
 }

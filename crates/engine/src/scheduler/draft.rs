@@ -41,7 +41,8 @@ impl Scheduler {
                     let start = Instant::now();
                     let draft =
                         grown.and_then(|()| sequence.on_track(&mut self.store, |track| head.draft(track, count)));
-                    let Some(draft) = sequence.task.check(draft) else { continue };
+                    let Some(mut draft) = sequence.task.check(draft) else { continue };
+                    sequence.task.force_draft(&mut draft);
                     self.costs.record_head(count, start.elapsed());
                     part.input.extend(draft);
                 }

@@ -140,6 +140,7 @@ impl Scheduler {
                     self.store.cache.forget(sequence.timeline.all_pages()[first_written]);
                 }
                 let Some(drawn) = drawn.and_then(|drawn| sequence.task.check(drawn)) else { return false };
+                let drawn = sequence.task.force(drawn);
                 // Lookup's proposal is judged for as long as it has been right, whatever was drafted.
                 if let Some(&proposed) =
                     part.proposal.tokens.strip_prefix(&part.draft()[..*done]).and_then(<[_]>::first)

@@ -39,6 +39,7 @@ pub struct Task {
     limit: usize,
     stop_tokens: Vec<u32>,
     forced: Vec<u32>,
+    forced_drafts: Vec<u32>,
     events: flume::Sender<Result<Event>>,
     most_unread: usize,
     submitted: Instant,
@@ -61,6 +62,7 @@ impl Task {
             speculation,
             cache,
             forced,
+            forced_drafts,
         } = request;
         boundaries.retain(|&end| end > 0);
         boundaries.sort_unstable();
@@ -88,7 +90,7 @@ impl Task {
             boundaries,
             departure,
             cache,
-            speculation: if forced.is_empty() { speculation } else { Speculation::Off },
+            speculation: if forced.is_empty() || !forced_drafts.is_empty() { speculation } else { Speculation::Off },
             sampler: Sampler::new(sampling, logprobs, constraint),
             lookup: Lookup::new(),
             summary,
@@ -96,6 +98,7 @@ impl Task {
             limit,
             stop_tokens,
             forced,
+            forced_drafts,
             events,
             most_unread,
             submitted,
@@ -177,9 +180,19 @@ impl Task {
         self.check_limit();
     }
 
+    /// The next token, if one is forced in place of that which was drawn.
+    pub fn force(&self, drawn: Drawn) -> Drawn {
+        Drawn { token: self.forced.get(self.summary.generated_tokens).copied().unwrap_or(drawn.token), ..drawn }
+    }
+
+    /// The same for the head's draft.
+    pub fn force_draft(&self, draft: &mut [u32]) {
+        let forced = self.forced_drafts.iter().skip(self.summary.generated_tokens);
+        draft.iter_mut().zip(forced).for_each(|(drafted, &forced)| *drafted = forced);
+    }
+
     /// Takes a drawn token, which may end the task.
-    pub fn push(&mut self, mut drawn: Drawn) {
-        drawn.token = self.forced.get(self.summary.generated_tokens).copied().unwrap_or(drawn.token);
+    pub fn push(&mut self, drawn: Drawn) {
         let token = drawn.token;
         self.summary.generated_tokens += 1;
         self.tokens.push(token);

@@ -50,6 +50,9 @@ pub struct Args {
     /// Send every miss over that link, and let the CPU compute none
     #[arg(long)]
     link_only: bool,
+    /// Draft with the MTP head, at its real cost, and force so many drafts in a hundred to be right
+    #[arg(long, value_name = "PERCENT", value_parser = clap::value_parser!(u32).range(..=100))]
+    right_drafts: Option<u32>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -59,7 +62,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let [prompt, generate, depth] = [args.prompt, args.generate, args.depth].map(|count| count as usize);
-    let (model, streams) = (load::model(&args.model, &args.options, Speculation::Off)?, usize::from(args.parallel));
+    let speculation = if args.right_drafts.is_some() { Speculation::Mtp } else { Speculation::Off };
+    let (model, streams) = (load::model(&args.model, &args.options, speculation)?, usize::from(args.parallel));
     let start = Instant::now();
     let engine = terminal::quiet_unless_ok(|| {
         let split = if args.link_only { Split::Never } else { Split::Measured };
@@ -78,7 +82,8 @@ pub fn run(args: Args) -> Result<()> {
     let load_seconds = start.elapsed().as_secs_f64();
 
     let random = Xoshiro256PlusPlus::seed_from_u64(args.seed.unwrap_or_else(rand::random));
-    let mut bench = Bench { engine: &engine, random, vocab: model.shape.vocab as u32, streams };
+    let (vocab, right_drafts) = (model.shape.vocab as u32, args.right_drafts);
+    let mut bench = Bench { engine: &engine, random, vocab, streams, right_drafts };
     if !args.no_warmup {
         engine.warm()?;
         let none = bench.contexts(0);
@@ -86,7 +91,7 @@ pub fn run(args: Args) -> Result<()> {
         bench.decode(&none, generate.min(WARM_UP_TOKENS), false)?;
     }
     let (mut prefills, mut decodes, mut counters) = (Vec::new(), Vec::new(), Vec::new());
-    let mut prefill_reads = Vec::new();
+    let (mut prefill_reads, warm) = (Vec::new(), engine.stats());
     for _ in 0..args.repeat {
         let (before, contexts) = (engine.stats().experts.bytes_read, bench.contexts(depth));
         prefills.extend(bench.prefill(&contexts, prompt)?);
@@ -101,6 +106,8 @@ pub fn run(args: Args) -> Result<()> {
     let (hits, misses, evictions) = (per_token(|c| c.hits), per_token(|c| c.misses), per_token(|c| c.evictions));
     let (read, uploaded) = (per_token(|c| c.bytes_read), per_token(|c| c.bytes_uploaded));
     let (waits, offloaded) = (per_token(|c| c.host_waits), per_token(|c| c.offloaded));
+    let [drafted, accepted] =
+        [engine.stats().drafted - warm.drafted, engine.stats().accepted - warm.accepted].map(|n| n as f64 / decoded);
     let (peak_memory, peak_vram) = (host::peak_memory()?, engine.stats().peak_device_bytes);
     if args.json {
         return Ok(terminal::print(json!({
@@ -117,6 +124,8 @@ pub fn run(args: Args) -> Result<()> {
             "bytes_read_per_token": read,
             "bytes_uploaded_per_token": uploaded,
             "host_waits_per_token": waits,
+            "drafted_per_token": drafted,
+            "accepted_per_token": accepted,
             "prefill_runs": prefills,
             "prefill_bytes_read": prefill_reads,
             "decode_runs": decodes,
@@ -134,6 +143,9 @@ pub fn run(args: Args) -> Result<()> {
             "experts  {hits:.1} hits, {misses:.1} misses, {evictions:.1} evictions and {read} read for each decoded token"
         ))?;
     }
+    if args.right_drafts.is_some() {
+        terminal::print(format_args!("drafts   {drafted:.2} checked and {accepted:.2} right for each decoded token"))?;
+    }
     if offloaded > 0.0 {
         terminal::print(format_args!("CPU      {offloaded:.1} of those misses computed in place"))?;
     }
@@ -149,6 +161,8 @@ struct Bench<'a> {
     random: Xoshiro256PlusPlus,
     vocab: u32,
     streams: usize,
+    /// In a hundred.
+    right_drafts: Option<u32>,
 }
 
 impl Bench<'_> {
@@ -159,6 +173,13 @@ impl Bench<'_> {
     /// What each stream has read before a timing.
     fn contexts(&mut self, depth: usize) -> Vec<Vec<u32>> {
         (0..self.streams).map(|_| self.ids(depth)).collect()
+    }
+
+    /// What the head is to draft for these tokens, if it is used.
+    fn drafts(&mut self, tokens: &[u32]) -> Vec<u32> {
+        let Some(right) = self.right_drafts else { return Vec::new() };
+        let draft = |&token: &u32| if self.random.random_ratio(right, 100) { token } else { (token + 1) % self.vocab };
+        tokens.iter().map(draft).collect()
     }
 
     fn request(prompt: &[u32], max_tokens: usize, cache: bool) -> Request {
@@ -192,9 +213,10 @@ impl Bench<'_> {
         if steps == 0 {
             return Ok(None);
         }
-        let feed = |context: &Vec<u32>| Request {
-            forced: self.ids(steps),
-            ..Self::request(&[&context[..], &self.ids(1)].concat(), steps + 1, resumes)
+        let feed = |context: &Vec<u32>| {
+            let (forced, prompt) = (self.ids(steps), [&context[..], &self.ids(1)].concat());
+            let (forced_drafts, speculation) = (self.drafts(&forced), Speculation::Auto);
+            Request { forced, forced_drafts, speculation, ..Self::request(&prompt, steps + 1, resumes) }
         };
         let requests: Vec<_> = contexts.iter().map(feed).collect();
         let mut summaries = self.run(requests.into_iter())?;

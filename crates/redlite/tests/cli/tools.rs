@@ -67,6 +67,22 @@ fn bench_counts_each_decoded_tokens_experts() {
 }
 
 #[test]
+fn bench_forces_a_share_of_the_head_s_drafts_to_be_right() {
+    let mut spec = Spec { size: Size::MICRO, ..Spec::qwen3next() };
+    let bench = |spec: &Spec, percent| {
+        let args = ["--backend", "cpu", "--prompt", "0", "--repeat", "1", "--json", "--right-drafts", percent];
+        on(spec.temp().path(), "bench", &args, "")
+    };
+    bench(&spec, "75").refused(&["MTP"]);
+    spec.layout.mtp = redlite_synth::Mtp::Stored;
+    let [none, all] = ["0", "100"].map(|percent| bench(&spec, percent).json());
+    let of = |run: &serde_json::Value, what: &str| run[format!("{what}_per_token")].as_f64().unwrap();
+    assert_eq!(of(&none, "accepted"), 0.0);
+    // Timings decide how much is drafted. Only the last token of all is not forced.
+    assert!(of(&all, "drafted") > 0.0 && of(&all, "drafted") - of(&all, "accepted") <= 1.0 / 128.0);
+}
+
+#[test]
 fn plan_keeps_to_the_budget_and_measures() {
     let model = Spec { size: Size { layers: 12, ..Size::MICRO }, ..Spec::qwen3next() }.temp();
     let plan =
