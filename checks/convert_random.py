@@ -6,6 +6,7 @@ FOLDER holds case.json, with the model's `class`, its `config` and the token `id
 This runs in a Python of its own, which has torch.
 """
 
+import copy
 import importlib
 import json
 import runpy
@@ -20,9 +21,12 @@ import torch
 import transformers
 from granite import REPOSITORY
 from huggingface_hub import hf_hub_download
+from publishers import publish
 
 # Sinks then rival the keys, and some of gpt-oss's gates and up values reach their limits.
 SPREADS = {"sinks": 2.0, "gate_up_proj_bias": 4.0, "down_proj": 0.01}
+# The converter cannot read what transformers saves of these.
+AS_PUBLISHED = ["deepseek_v4", "glm5_next"]
 
 
 def keep_indexers() -> None:
@@ -44,7 +48,7 @@ def random_model(name: str, config: dict[str, Any]) -> Any:  # noqa: ANN401
     torch.manual_seed(1)
     torch.set_num_threads(1)
     kind = getattr(transformers, name)
-    model = kind(kind.config_class(**config)).eval()
+    model = kind(kind.config_class(**copy.deepcopy(config))).eval()
     with torch.no_grad():
         # Every branch then weighs on the logits, and no norm is the identity.
         for part, weights in model.named_parameters():
@@ -64,13 +68,15 @@ def main() -> None:
     source, folder = map(Path, sys.argv[1:])
     case = json.loads((folder / "case.json").read_text())
     model = random_model(case["class"], case["config"])
-    with torch.no_grad():
-        np.save(folder / "logits.npy", model(torch.tensor([case["ids"]])).logits[0].numpy())
-    with tempfile.TemporaryDirectory() as checkpoint:
-        model.save_pretrained(checkpoint)
+    with tempfile.TemporaryDirectory() as checkpoint, torch.no_grad():
         # The converter needs a tokenizer that it knows, so each model has Granite's.
         for name in ["tokenizer.json", "tokenizer_config.json"]:
             shutil.copy(hf_hub_download(REPOSITORY, name), checkpoint)
+        if model.config.model_type in AS_PUBLISHED:
+            publish(model, case["config"], Path(checkpoint))
+        else:
+            model.save_pretrained(checkpoint)
+        np.save(folder / "logits.npy", model(torch.tensor([case["ids"]])).logits[0].numpy())
         no_mtp = ["--no-mtp"] * ("linear_num_key_heads" in case["config"])
         convert(source, checkpoint, folder / "model.gguf", *no_mtp)
 

@@ -9,14 +9,22 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+import pytest
 from llama_builds import llama_program
 from tools import CACHE, REDLITE, attempt, example, llama_tool, partial, run
 
 Logits = npt.NDArray[np.float32]
 
+CPU_ONLY = ["deepseek4", "glm5-next"]
 # Options with which a twin is the same model in llama.cpp. That always rounds the ends of YaRN's ramp, and breaks ties
 # between an indexer's scores in another way, which so many heads make rare.
-AS_LLAMA = {"gpt-oss": ["--key=rope.scaling.yarn_truncate=true"], "qwen4exp": ["--set=index_heads=24"]}
+AS_LLAMA = {"gpt-oss": ["--key=rope.scaling.yarn_truncate=true"]}
+AS_LLAMA |= {family: ["--set=index_heads=24"] for family in ["qwen4exp", *CPU_ONLY]}
+
+
+def skip_without_kernels(family: str, backend: Sequence[str]) -> None:
+    if family in CPU_ONLY and "cpu" not in backend:
+        pytest.skip(f"only the CPU has kernels for {family}")
 
 
 def make_twin(path: Path, *options: object) -> Path:

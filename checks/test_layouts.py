@@ -2,7 +2,16 @@
 
 import numpy as np
 import pytest
-from reference import AS_LLAMA, llama_logits, oracle_logits, random_ids, redlite_logits, worst_error, write_model
+from reference import (
+    AS_LLAMA,
+    llama_logits,
+    oracle_logits,
+    random_ids,
+    redlite_logits,
+    skip_without_kernels,
+    worst_error,
+    write_model,
+)
 from tools import llama_tool, run
 
 IDS = random_ids(40, 512)
@@ -15,11 +24,15 @@ LAYOUTS = {
     "qwen35": ["", "unmerged", "tied", "mtp"],
     "gpt-oss": ["", "qkv"],
     "qwen4exp": ["", "merged", "split", "gate-up", "mtp"],
+    "deepseek4": [""],
+    "glm5-next": ["", "mtp"],
 }
 # Build 9222 cannot run these files.
 NEWER = {("qwen3next", layout) for layout in ["qkv", "mtp", "mtp-counted"]}
 NEWER |= {("qwen35", layout) for layout in ["", "tied", "mtp"]}
-NEWER |= {(family, layout) for family in ["gpt-oss", "qwen4exp"] for layout in LAYOUTS[family]}
+NEWER |= {
+    (family, layout) for family in ["gpt-oss", "qwen4exp", "deepseek4", "glm5-next"] for layout in LAYOUTS[family]
+}
 
 
 def assert_agree(model, truth, backend):
@@ -29,6 +42,7 @@ def assert_agree(model, truth, backend):
 
 @pytest.mark.parametrize(("family", "layout"), [(family, layout) for family in LAYOUTS for layout in LAYOUTS[family]])
 def test_llama_cpp_agrees(tmp_path, backend, family, layout):
+    skip_without_kernels(family, backend)
     shards = write_model(
         tmp_path / "model.gguf", family, *["--layout", layout] * bool(layout), *AS_LLAMA.get(family, [])
     )

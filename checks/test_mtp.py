@@ -2,14 +2,23 @@
 
 import pytest
 from llama_builds import llama_program
-from reference import AS_LLAMA, command_logits, random_ids, redlite_logits, worst_error, write_model
+from reference import (
+    AS_LLAMA,
+    command_logits,
+    random_ids,
+    redlite_logits,
+    skip_without_kernels,
+    worst_error,
+    write_model,
+)
 
 IDS = random_ids(83, 512)
 
 
 @pytest.mark.parametrize("apart", [False, True], ids=["inside", "apart"])
-@pytest.mark.parametrize("architecture", ["qwen3next", "qwen35moe", "qwen35", "qwen4exp"])
+@pytest.mark.parametrize("architecture", ["qwen3next", "qwen35moe", "qwen35", "qwen4exp", "deepseek4", "glm5-next"])
 def test_llama_cpp_agrees(tmp_path, backend, architecture, apart):
+    skip_without_kernels(architecture, backend)
     twin = [architecture, *AS_LLAMA.get(architecture, [])]
     [model] = write_model(tmp_path / "model.gguf", *twin, "--layout", "mtp-counted" if apart else "mtp")
     [head] = write_model(tmp_path / "head.gguf", *twin, "--part", "mtp") if apart else [model]

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from reference import make_twin
+from reference import CPU_ONLY, make_twin
 from tools import REDLITE, attempt, redlite_json, run
 
 
@@ -71,7 +71,8 @@ def test_a_dense_model_is_audited_and_compared(twin, backend, family):
 
 def test_selftest(backend):
     result = redlite_json("selftest", *backend)
-    assert result["pass"] and all(check["status"] == "pass" for check in result["checks"])
+    others = [check["name"].split()[-1] for check in result["checks"] if check["status"] != "pass"]
+    assert result["pass"] and others == ([] if "cpu" in backend else CPU_ONLY)
 
 
 def test_perplexity_is_the_same_however_the_text_was_saved(twin, backend, tmp_path):

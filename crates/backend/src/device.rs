@@ -37,3 +37,16 @@ pub trait Device {
         progress: Progress,
     ) -> Result<Box<dyn Inspect>>;
 }
+
+/// Why a GPU's backend never meets some arithmetic: its plan has called [`require_gpu_kernels`].
+pub const NO_GPU_KERNELS: &str = "the plan refuses a model with this arithmetic";
+
+/// Refuses a model that only the CPU has kernels for. Latent attention, KDA, routers without a softmax and limited
+/// experts all come with such residual streams.
+pub fn require_gpu_kernels(backend: &'static str, model: &Model) -> Result<()> {
+    if model.output_hypers().all(|hyper| hyper.gated().is_some()) {
+        return Ok(());
+    }
+    let reason = format!("it has no kernels for {} models, which run with --backend cpu", model.architecture);
+    Err(crate::Error::Unavailable { backend, reason })
+}

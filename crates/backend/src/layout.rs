@@ -5,6 +5,7 @@ use std::ops::Range;
 use redlite_model::{Attention, Model, Op};
 
 use crate::state::{KvType, PAGE_TOKENS};
+use crate::tapes::Tapes;
 
 /// Where the blocks' numbers lie in a state and in a page, as [`Memory`](crate::Memory) transfers them.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,6 +39,13 @@ pub enum BlockState {
     Indexed(Range<usize>),
     /// These numbers of a state, for a table of n-grams: its convolution's last inputs as `[token][channel]`, oldest first.
     History(Range<usize>),
+    /// The [`Tapes`] of latent attention.
+    Latent {
+        /// Their numbers of a state.
+        state: Range<usize>,
+        /// Those of each page.
+        page: Range<usize>,
+    },
 }
 
 /// What an attention block has in a page, in order: the rows and the width of each part.
@@ -68,30 +76,40 @@ impl StateLayout {
                     None => BlockState::Kv(take(&mut page_len, page)),
                 }
             }
+            Op::Latent(attention) => {
+                let tapes = Tapes::new(attention);
+                BlockState::Latent {
+                    state: take(&mut state_len, tapes.state_len),
+                    page: take(&mut page_len, tapes.page_len),
+                }
+            }
             Op::NGrams(ngrams) => BlockState::History(take(&mut state_len, ngrams.history() * ngrams.key.rows)),
             Op::Ffn(_) | Op::Moe(_) | Op::Steer(_) => BlockState::None,
         });
         Self { kv, blocks: blocks.collect(), state_len, page_len }
     }
 
-    /// A block's numbers in a state or in a page; none if it keeps nothing.
+    /// A block's numbers in a page, or else those in a state; none if it keeps nothing.
     pub fn numbers(&self, block: usize) -> Range<usize> {
+        Some(self.in_page(block)).filter(|numbers| !numbers.is_empty()).unwrap_or_else(|| self.in_state(block))
+    }
+
+    /// Those in a state.
+    pub fn in_state(&self, block: usize) -> Range<usize> {
         match &self.blocks[block] {
-            BlockState::None => 0..0,
-            BlockState::Recurrent(numbers)
-            | BlockState::Kv(numbers)
-            | BlockState::Window(numbers)
-            | BlockState::Indexed(numbers)
-            | BlockState::History(numbers) => numbers.clone(),
+            BlockState::Recurrent(state)
+            | BlockState::Window(state)
+            | BlockState::History(state)
+            | BlockState::Latent { state, .. } => state.clone(),
+            BlockState::None | BlockState::Kv(_) | BlockState::Indexed(_) => 0..0,
         }
     }
 
-    /// The same in a state alone.
-    pub fn in_state(&self, block: usize) -> Range<usize> {
-        if matches!(self.blocks[block], BlockState::Kv(_) | BlockState::Indexed(_)) {
-            0..0
-        } else {
-            self.numbers(block)
+    /// Those in a page.
+    pub fn in_page(&self, block: usize) -> Range<usize> {
+        match &self.blocks[block] {
+            BlockState::Kv(page) | BlockState::Indexed(page) | BlockState::Latent { page, .. } => page.clone(),
+            BlockState::None | BlockState::Recurrent(_) | BlockState::Window(_) | BlockState::History(_) => 0..0,
         }
     }
 

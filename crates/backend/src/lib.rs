@@ -21,12 +21,13 @@ pub mod sampling;
 mod state;
 mod step;
 mod table;
+mod tapes;
 mod usage;
 
 use std::ops::Range;
 
 pub use bytes::Bytes;
-pub use device::{Device, Kernels, PACED_TOKENS};
+pub use device::{Device, Kernels, NO_GPU_KERNELS, PACED_TOKENS, require_gpu_kernels};
 pub use error::{Error, Result};
 pub use inspect::{Inspect, Routing};
 pub use layout::{BlockState, StateLayout, page_parts, ring_pages};
@@ -40,6 +41,7 @@ pub use sampling::{Draw, Drawn};
 pub use state::{KvType, Memory, PAGE_TOKENS, PageId, StateId};
 pub use step::{Input, MOST_CHECKED_TOKENS, Snapshot, Span, SpanLayout, Step, StepLayout};
 pub use table::TableReader;
+pub use tapes::{CompressorTapes, Tape, Tapes};
 pub use usage::{ExpertStats, Held, Valve};
 
 /// Kernels for one device.

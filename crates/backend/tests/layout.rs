@@ -1,6 +1,6 @@
 //! Where each block's numbers lie in a state and in a page. Saved state depends on it.
 
-use redlite_backend::BlockState::{History, Indexed, Kv, None, Recurrent, Window};
+use redlite_backend::BlockState::{History, Indexed, Kv, Latent, None, Recurrent, Window};
 use redlite_backend::{KvType, StateLayout};
 use redlite_model::Model;
 use redlite_synth::{Mtp, PerLayer, Size, Spec, TensorLayout};
@@ -41,6 +41,18 @@ fn an_indexer_s_keys_follow_attention_s_and_a_table_keeps_nine_tokens() {
     let model = open(&Spec { size: Size::MICRO, ..Spec::qwen4exp() });
     let (history, page) = (9 * 4 * 64, HEAD + (64 + 16) * 64);
     let expected = [History(0..history), Recurrent(history..history + STATE), None, Indexed(0..page), None];
+    assert_eq!(StateLayout::new(&model, KvType::F16).blocks, expected);
+}
+
+#[test]
+fn latent_attention_keeps_rings_in_the_state_but_an_mtp_head_keeps_none() {
+    let spec = Spec { size: Size::MICRO, ..Spec::deepseek4() };
+    let model = open(&spec).with_mtp(Some(spec.mtp_file().temp().path())).unwrap();
+    // A window, and the values and gates of the tokens that each compressor pools.
+    let (fine, coarse) = (24 * 64 + 2 * 8 * 4 * 64, 24 * 64 + 128 * 2 * 64);
+    let (rows, end) = (2 * 16 * 64, fine + coarse);
+    let expected = [(0..fine, 0..rows), (fine..end, rows..rows + 64), (end..end, rows + 64..rows + 65 * 64)];
+    let expected = expected.map(|(state, page)| [Latent { state, page }, None]).concat();
     assert_eq!(StateLayout::new(&model, KvType::F16).blocks, expected);
 }
 

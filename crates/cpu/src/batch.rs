@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use redlite_backend::{SpanLayout, StateId, StepLayout};
+use redlite_backend::{SpanLayout, StateId, Step, StepLayout};
 use redlite_experts::Filler;
+use redlite_model::ExpertTable;
 
 /// Steps up to this long are taken for decoding, with its drafts and streams, or for prompts too short to matter.
 const MOST_ANSWER_TOKENS: usize = 32;
@@ -19,6 +20,8 @@ fn kept(span: &SpanLayout) -> usize {
 #[derive(Default)]
 pub(crate) struct Batch {
     pub layout: StepLayout,
+    /// Of each row.
+    pub ids: Vec<u32>,
 }
 
 /// Consecutive tokens of one span, within a [`Chunk`].
@@ -58,6 +61,12 @@ impl Chunk<'_> {
 }
 
 impl Batch {
+    pub fn new(step: &Step) -> Self {
+        let mut ids = vec![ExpertTable::STAND_IN; step.layout().tokens()];
+        step.words().into_iter().for_each(|(rows, words)| ids[rows].copy_from_slice(words));
+        Self { layout: step.layout().clone(), ids }
+    }
+
     pub fn tokens(&self) -> usize {
         self.layout.tokens()
     }
@@ -78,11 +87,13 @@ impl Batch {
         for span in spans {
             let kept = kept(span);
             hidden.copy_within((span.rows.end - kept) * width..span.rows.end * width, end * width);
+            self.ids.copy_within(span.rows.end - kept..span.rows.end, end);
             span.position += span.rows.len() - kept;
             span.rows = end..end + kept;
             end += kept;
             outputs.extend((end - span.outputs..end).map(|row| row as u32));
         }
+        self.ids.truncate(end);
     }
 
     /// Cuts the step into chunks that take at most `room`, where each token of a span takes `cost(span)`.

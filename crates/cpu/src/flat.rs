@@ -1,4 +1,5 @@
-//! How attention with an indexer keeps its part of a page: in the order that backends share, followed by any scales.
+//! How attention with an indexer or latents keeps its part of a page: in the order that backends share, and then any
+//! scales.
 //!
 //! It reads a few tokens here and there, so each key and each value lies in one piece.
 
@@ -8,7 +9,7 @@ use redlite_backend::KvType;
 use crate::pages::{BLOCK, convert, q8_block};
 use crate::simd::{Element, F, Isa, Simd, U, prefetch, with_simd};
 
-const CACHE_LINE: usize = 64;
+pub(crate) const CACHE_LINE: usize = 64;
 
 /// What one block has in every page. Its numbers are counted from its own first.
 #[derive(Clone, Copy)]

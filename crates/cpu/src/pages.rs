@@ -14,7 +14,7 @@ use redlite_backend::{KvType, PAGE_TOKENS, Q8Block, StateLayout, ring_pages};
 use redlite_gguf::BlockType;
 use redlite_model::{AttentionShape, Model, Op};
 
-use crate::flat::FlatPart;
+use crate::flat::{CACHE_LINE, FlatPart};
 use crate::matmul::pairs;
 use crate::simd::{Element, F, Isa, Simd, prefetch, with_simd};
 
@@ -81,7 +81,7 @@ impl<E> Half<'_, E> {
     }
 }
 
-/// The parts of a page, one for each block of the model that is attention without a window.
+/// The parts of a page, one for each block of the model that has numbers there.
 pub(crate) struct PageLayout {
     parts: Vec<Option<Part>>,
     bytes: usize,
@@ -93,6 +93,11 @@ impl PageLayout {
         let (kv, mut bytes) = (layout.kv, 0);
         let has_scales = kv == KvType::F16 && with_simd!(isa, S => S::DOTS_SHORTS);
         let parts = model.blocks.iter().enumerate().map(|(number, block)| {
+            if let Op::Latent(_) = block.op {
+                let part = FlatPart { isa, kv, start: bytes, len: layout.in_page(number).len() };
+                bytes += kv.bytes_for(part.len).next_multiple_of(CACHE_LINE);
+                return Some(Part::Flat(part));
+            }
             let Op::Attention(attention) = &block.op else { return None };
             if attention.shape.window.is_some() {
                 return None;
@@ -126,7 +131,7 @@ impl PageLayout {
 #[derive(Clone, Copy)]
 pub(crate) enum Part {
     Tiled(PagePart),
-    /// With an indexer.
+    /// With an indexer, or with latents.
     Flat(FlatPart),
 }
 

@@ -65,6 +65,7 @@ pub(crate) fn activate<S: Simd>(activation: Activation, row: &mut [f32], gate: &
                 let gate = gate.clamp(f32::MIN, LIMIT);
                 (up.clamp(-LIMIT, LIMIT) + 1.0) * gate * (gate * Activation::SLOPE).sigmoid()
             }
+            Activation::LimitedSwiGlu(limit) => up.clamp(-limit, limit) * gate.clamp(f32::MIN, limit).silu(),
         };
         inner.store(row);
     }
@@ -92,9 +93,15 @@ pub(crate) fn gate_by_sigmoid<S: Simd>(row: &mut [f32], gate: &[f32]) {
     );
 }
 
+/// What an RMS norm multiplies a row by, before its weights.
+#[inline(always)]
+pub(crate) fn rms_factor<S: Simd>(row: &[f32], epsilon: f32) -> f32 {
+    (dot::<S>(row, row) / row.len() as f32 + epsilon).sqrt().recip()
+}
+
 #[inline(always)]
 pub(crate) fn rms_norm<S: Simd>(row: &mut [f32], weights: &[f32], epsilon: f32) {
-    let factor = (dot::<S>(row, row) / row.len() as f32 + epsilon).sqrt().recip();
+    let factor = rms_factor::<S>(row, epsilon);
     update::<S>(
         row,
         weights,
@@ -109,6 +116,24 @@ pub(crate) fn rms_norm_each<S: Simd>(row: &mut [f32], len: usize, weights: &[f32
     for (run, weights) in row.chunks_exact_mut(len).zip(weights.chunks_exact(len)) {
         rms_norm::<S>(run, weights, epsilon);
     }
+}
+
+#[inline(always)]
+pub(crate) fn layer_norm<S: Simd>(row: &mut [f32], [weights, bias]: [&[f32]; 2], epsilon: f32) {
+    let mut sum = F::<S>::splat(0.0);
+    for x in row.chunks_exact(S::LANES) {
+        sum = sum + F::load(x);
+    }
+    let mean = sum.sum() / row.len() as f32;
+    for x in row.chunks_exact_mut(S::LANES) {
+        (F::<S>::load(x) - mean).store(x);
+    }
+    rms_norm::<S>(row, weights, epsilon);
+    add_bias(row, bias);
+}
+
+pub(crate) fn softplus(x: f32) -> f32 {
+    x.max(0.0) + (-x.abs()).exp().ln_1p()
 }
 
 pub(crate) fn sigmoid(x: f32) -> f32 {

@@ -3,11 +3,11 @@
 use redlite_backend::{Result, TableReader};
 use redlite_experts::Buffer;
 use redlite_gguf::BlockType;
-use redlite_model::{Attention, AttentionShape, HyperConnection, Indexer, Model, Op, Rope};
+use redlite_model::{GatedStreams, HyperConnection, Model, Op, Rope, Sinkhorn};
 
 use crate::buffer::zeroed;
 use crate::matmul::{Input, ROW_STEP, TOKENS_AT_ONCE};
-use crate::weights::SLICE_WIDTH;
+use crate::weights::{Columns, SLICE_WIDTH};
 use crate::workspace::{Needs, Workspace, room_for};
 
 /// Tokens that go through a block together. Experts take the whole step at once, so that each is read only once.
@@ -19,8 +19,8 @@ pub(crate) const SEEN_PER_TASK: usize = 256;
 
 /// Floats in attention's result for one row over some pages: its weighted sum of values, its largest score, the sum of
 /// its weights, and padding to a cache line.
-pub(crate) fn partial_len(shape: &AttentionShape) -> usize {
-    shape.head_dim + 16
+pub(crate) fn partial_len(dim: usize) -> usize {
+    dim + 16
 }
 
 /// Buffers for a step of up to `tokens` tokens.
@@ -45,7 +45,7 @@ pub(crate) struct Streams {
     pub all: Buffer<f32>,
     /// The block's input, `[token][hidden]`.
     pub input: Buffer<f32>,
-    /// What multiplies its branch, `[token][stream]`.
+    /// `[token][gains_len]`.
     pub gains: Buffer<f32>,
 }
 
@@ -76,12 +76,10 @@ impl Sizes {
         };
         let turned = model.blocks.iter().map(|block| match &block.op {
             Op::Attention(attention) => attention.shape.rope.dims,
+            Op::Latent(attention) => attention.shape.rope.map_or(0, |rope| rope.dims),
             _ => 0,
         });
-        let indexed = model.blocks.iter().map(|block| match &block.op {
-            Op::Attention(attention) => selection_bytes(attention, shape.context),
-            _ => 0,
-        });
+        let indexed = model.blocks.iter().map(|block| selection_bytes(&block.op, shape.context));
         let hypers = model.blocks.iter().flat_map(|block| &block.hyper).chain(model.output_hypers());
         let ends = hypers.map(|hyper| hyper_needs(hyper, tokens.min(CHUNK))).fold(ends, Needs::max);
         Self {
@@ -103,7 +101,8 @@ impl Sizes {
     pub fn bytes(&self) -> u64 {
         // A token's routing and its place in the experts' lists take about this much on the heap.
         const ROUTING_BYTES: usize = 1024;
-        let streams = if self.streams > 1 { (self.streams + 1) * self.hidden + self.streams * self.tokens } else { 0 };
+        let streams =
+            if self.streams > 1 { (self.streams + 1) * self.hidden + gains_len(self.streams) * self.tokens } else { 0 };
         let floats = self.hidden + streams + self.turns + self.logits;
         (floats * size_of::<f32>() + self.heap + self.work.bytes() + self.tokens * ROUTING_BYTES) as u64
     }
@@ -114,15 +113,35 @@ fn padded(rows: usize) -> usize {
 }
 
 /// What attention takes on the heap for the scores, the choices and the results of the tokens that it indexes together.
-fn selection_bytes(Attention { shape, indexer, .. }: &Attention, context: usize) -> usize {
-    let of_token = indexer.as_ref().map_or(0, |Indexer { shape: index, .. }| {
-        let seen = index.most_seen().min(context);
-        2 * context / index.group + seen + seen.div_ceil(SEEN_PER_TASK) * shape.heads * partial_len(shape)
-    });
-    INDEXED_TOGETHER * of_token * size_of::<f32>()
+fn selection_bytes(op: &Op, context: usize) -> usize {
+    /// Numbers that note where a row lies.
+    const PLACE: usize = 8;
+    let (scores, chosen) =
+        op.indexer().map_or((0, 0), |index| (2 * context / index.group, index.most_seen().min(context)));
+    let of_token = match op {
+        Op::Attention(attention) => {
+            chosen + chosen.div_ceil(SEEN_PER_TASK) * attention.shape.heads * partial_len(attention.shape.head_dim)
+        }
+        Op::Latent(attention) => {
+            let rows =
+                attention.compressor.as_ref().filter(|_| chosen == 0).map_or(chosen, |all| context / all.shape.group);
+            PLACE * (rows + attention.shape.window.unwrap_or(0))
+        }
+        _ => 0,
+    };
+    INDEXED_TOGETHER * (scores + of_token) * size_of::<f32>()
 }
 
-fn hyper_needs(HyperConnection { down, up, .. }: &HyperConnection, chunk: usize) -> Needs {
+/// Floats that a hyper-connection keeps of a token until its block has run: a gain for each stream, and then any
+/// matrix by which the streams are mixed.
+pub(crate) fn gains_len(streams: usize) -> usize {
+    streams * (1 + streams)
+}
+
+fn hyper_needs(hyper: &HyperConnection, chunk: usize) -> Needs {
+    let Some(GatedStreams { down, up, .. }) = hyper.gated() else {
+        return Needs { projected: chunk * (Sinkhorn::MIXES + 1), ..Needs::default() };
+    };
     let (all, low) = (chunk * down.cols, chunk * up.cols);
     Needs {
         normed: all,
@@ -149,11 +168,21 @@ fn needs(op: &Op, hidden: usize, tokens: usize) -> Needs {
         Op::Attention(attention) => {
             let (shape, queries) = (&attention.shape, attention.shape.query_width());
             let index = attention.indexer.as_ref().map_or(0, |indexer| indexer.query.rows + indexer.key.rows);
-            by_chunk(2 * (queries + shape.kv_width()) + index, shape.heads * partial_len(shape), queries)
+            by_chunk(2 * (queries + shape.kv_width()) + index, shape.heads * partial_len(shape.head_dim), queries)
         }
         Op::DeltaNet(net) => {
             let (channels, values) = (net.shape.channels(), net.shape.value_width());
-            by_chunk(channels + values + 2 * padded(net.shape.value_heads), channels, values)
+            let raised = if net.kda.is_some() { 2 * values } else { 0 };
+            by_chunk(net.inputs().map(|matrix| padded(matrix.rows)).sum::<usize>() + raised, channels, values)
+        }
+        Op::Latent(attention) => {
+            let (heads, dim) = (attention.shape.heads, attention.shape.dim);
+            let inputs = [heads * dim, attention.query_up.cols, attention.query_up.rows, attention.output.cols];
+            let inner = inputs.into_iter().fold(0, usize::max);
+            Needs {
+                counting: chunk * heads,
+                ..by_chunk(Columns::new(attention).stride, heads * partial_len(dim), inner)
+            }
         }
         Op::Ffn(ffn) => Needs::of_waves(chunk, hidden, ffn.width().min(SLICE_WIDTH)),
         Op::Moe(moe) => {
@@ -189,7 +218,7 @@ impl Scratch {
                 streams => Some(Streams {
                     all: zeroed(streams * sizes.hidden)?,
                     input: zeroed(sizes.hidden)?,
-                    gains: zeroed(streams * sizes.tokens)?,
+                    gains: zeroed(gains_len(streams) * sizes.tokens)?,
                 }),
             },
             turns: zeroed(sizes.turns)?,

@@ -66,6 +66,7 @@ impl Borrowed {
 
 impl Design {
     pub fn new(model: &Model, options: &Options, info: &Info) -> Result<Self> {
+        redlite_backend::require_gpu_kernels(crate::NAME, model)?;
         let geometry = Geometry::new(info, options.exact);
         let mut placer = Placer::new(0, options.exact);
         let dense = placer.model(model);

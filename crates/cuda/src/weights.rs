@@ -2,10 +2,11 @@
 
 use std::f64::consts::TAU;
 
+use redlite_backend::NO_GPU_KERNELS;
 use redlite_gguf::BlockType;
 use redlite_model::{
-    Activation, Attention, AttentionShape, Block, DeltaNet, DeltaNetShape, Floats, HyperConnection, IndexerShape,
-    Matrix, Model, Moe, NGrams, Op, Rope, Weighting,
+    Activation, Attention, AttentionShape, Block, DeltaNet, DeltaNetShape, Floats, GatedStreams, HyperConnection,
+    IndexerShape, Matrix, Model, Moe, NGrams, Op, Rope, Weighting,
 };
 
 use crate::abi::{self, Frequency, Ptr, WEIGHTING_SOFTMAX};
@@ -176,6 +177,7 @@ impl DenseWeights {
 fn constants_of(activation: Activation) -> abi::Activation {
     match activation {
         Activation::SwiGlu => abi::Activation { limit: f32::INFINITY, slope: 1.0, offset: 0.0 },
+        Activation::LimitedSwiGlu(limit) => abi::Activation { limit, slope: 1.0, offset: 0.0 },
         Activation::ClampedSwiGlu => {
             abi::Activation { limit: Activation::LIMIT, slope: Activation::SLOPE, offset: 1.0 }
         }
@@ -185,6 +187,7 @@ fn constants_of(activation: Activation) -> abi::Activation {
 fn weighting_code(weighting: Weighting) -> i32 {
     match weighting {
         Weighting::Softmax => WEIGHTING_SOFTMAX as i32,
+        Weighting::Sigmoid | Weighting::SqrtSoftplus => unreachable!("{NO_GPU_KERNELS}"),
     }
 }
 
@@ -280,14 +283,14 @@ impl Placer {
     }
 
     fn hyper(&mut self, hyper: &Option<HyperConnection>) -> Option<HyperWeights> {
-        let HyperConnection { down, up, inject } = hyper.as_ref()?;
+        let GatedStreams { down, up, inject } = hyper.as_ref()?.gated().expect(NO_GPU_KERNELS);
         Some(HyperWeights { down: self.matrices([down].into_iter().chain(inject)), up: self.matrix(up) })
     }
 
     fn delta_net(&mut self, net: &DeltaNet) -> DeltaNetWeights {
         let [conv, decay_bias, decay_rate, norm] =
-            [&net.conv, &net.decay_bias, &net.decay_rate, &net.norm].map(|floats| self.floats(floats));
-        let inputs = self.matrices([&net.qkv, &net.gate, &net.beta, &net.alpha]);
+            [&net.conv[0], &net.decay_bias, &net.decay_rate, &net.norm].map(|floats| self.floats(floats));
+        let inputs = self.matrices(net.inputs());
         let projections = Projections { inputs, output: self.matrix(&net.output) };
         DeltaNetWeights { shape: net.shape, projections, conv, decay_bias, decay_rate, norm }
     }
@@ -301,7 +304,7 @@ impl Placer {
         let (mut router, mut up, mut down) = (self.matrices([&moe.router.matrix]), vec![gate, up], vec![down]);
         if let Some(shared) = &moe.shared {
             assert_eq!(shared.ffn.activation, moe.activation, "one launch serves both kinds of expert");
-            router.push(self.row(&shared.scalar_gate, moe.router.matrix.cols));
+            router.push(self.row(shared.scalar_gate.as_ref().expect(NO_GPU_KERNELS), moe.router.matrix.cols));
             up.extend(self.matrices([&shared.ffn.gate, &shared.ffn.up]));
             router.extend(&up[2..]);
             down.push(self.matrix(&shared.ffn.down));
@@ -316,6 +319,7 @@ impl Placer {
         let op = match &block.op {
             Op::Attention(attention) => OpWeights::Attention(self.attention(attention)),
             Op::DeltaNet(net) => OpWeights::DeltaNet(self.delta_net(net)),
+            Op::Latent(_) => unreachable!("{NO_GPU_KERNELS}"),
             Op::Ffn(ffn) => {
                 let [gate, up, down] = ffn.matrices().map(|matrix| self.matrix(matrix));
                 OpWeights::Ffn(FfnWeights { gate_and_up: [gate, up], down, activation: constants_of(ffn.activation) })

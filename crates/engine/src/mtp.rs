@@ -19,7 +19,7 @@ pub struct Head {
     epsilon: f32,
     /// Of one residual stream.
     hidden: usize,
-    /// Before the model's logits, and before the head's. Several streams are handed on without them.
+    /// Before the model's logits, and before the head's. `None` where the streams are handed on as they are.
     output_norms: Option<[Vec<f32>; 2]>,
     hidden_norm: Vec<f32>,
 }
@@ -52,11 +52,14 @@ impl Head {
             blocks: model.mtp_blocks(),
             epsilon: model.shape.epsilon,
             hidden: model.shape.hidden,
-            output_norms: match model.shape.residual_streams {
-                1 => Some([model.output_norm.read(&model.file)?, mtp.output_norm.read(&model.file)?]),
-                _ => None,
+            output_norms: match model.hands_on_normed() {
+                true => Some([model.output_norm.read(&model.file)?, mtp.output_norm.read(&model.file)?]),
+                false => None,
             },
-            hidden_norm: mtp.hidden_norm.read(&model.file)?,
+            hidden_norm: mtp
+                .hidden_norm
+                .read(&model.file)?
+                .repeat(model.shape.residual_width() / mtp.hidden_norm.count()),
         }))
     }
 
@@ -95,7 +98,12 @@ impl Head {
         let start = rows.len();
         rows.extend_from_slice(residual);
         if let Some(norms) = &self.output_norms {
-            rms_norm(&mut rows[start..], &norms[usize::from(is_own)], self.epsilon);
+            let (mean, others) = rows[start..].split_at_mut(self.hidden);
+            let share = self.hidden as f32 / residual.len() as f32;
+            others.chunks(self.hidden).for_each(|stream| mean.iter_mut().zip(stream).for_each(|(sum, x)| *sum += x));
+            mean.iter_mut().for_each(|sum| *sum *= share);
+            rms_norm(mean, &norms[usize::from(is_own)], self.epsilon);
+            others.chunks_mut(self.hidden).for_each(|stream| stream.copy_from_slice(mean));
         }
         for (stream, weights) in rows[start..].chunks_mut(self.hidden).zip(self.hidden_norm.chunks(self.hidden)) {
             rms_norm(stream, weights, self.epsilon);

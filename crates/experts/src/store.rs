@@ -156,8 +156,17 @@ impl Store {
     /// Starts to read experts that a layer will probably want, in the order given, as far as there is room.
     /// They give way to what is fetched. Those of other layers that have not begun are given up.
     pub fn prefetch(&self, layer: usize, experts: impl IntoIterator<Item = u32>) {
+        self.ahead
+            .borrow()
+            .iter()
+            .filter(|prefetch| prefetch.layer != layer)
+            .for_each(|prefetch| prefetch.ticket.withdraw());
+        self.read_ahead(layer, experts);
+    }
+
+    /// The same, but those of other layers go on.
+    pub fn read_ahead(&self, layer: usize, experts: impl IntoIterator<Item = u32>) {
         let mut ahead = self.ahead.borrow_mut();
-        ahead.iter().filter(|prefetch| prefetch.layer != layer).for_each(|prefetch| prefetch.ticket.withdraw());
         settle(&mut ahead, |prefetch| prefetch.ticket.is_done());
         let mut reservations: Vec<Reservation> = Vec::new();
         let most = self.slots(layer) / 4;

@@ -9,16 +9,19 @@ macro_rules! block_types {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
         pub enum BlockType {
             $($name = $id,)*
+            /// Whole numbers, which are no weights: a table of experts.
+            I32 = 26,
         }
 
         impl BlockType {
-            /// Every supported type.
+            /// Every supported type of weights.
             pub const ALL: &[Self] = &[$(Self::$name,)*];
 
             /// The name that GGUF tools use, such as `Q4_K`.
             pub const fn name(self) -> &'static str {
                 match self {
                     $(Self::$name => stringify!($name),)*
+                    Self::I32 => "I32",
                 }
             }
 
@@ -27,6 +30,7 @@ macro_rules! block_types {
             pub const fn block_len(self) -> usize {
                 match self {
                     $(Self::$name => $len,)*
+                    Self::I32 => 1,
                 }
             }
 
@@ -35,6 +39,7 @@ macro_rules! block_types {
             pub const fn block_bytes(self) -> usize {
                 match self {
                     $(Self::$name => $bytes,)*
+                    Self::I32 => 4,
                 }
             }
         }
@@ -73,12 +78,12 @@ block_types! {
 impl BlockType {
     /// The type with this id in a file, if it is supported.
     pub fn from_id(id: u32) -> Option<Self> {
-        Self::ALL.iter().copied().find(|&kind| kind as u32 == id)
+        Self::ALL.iter().copied().chain([Self::I32]).find(|&kind| kind as u32 == id)
     }
 
     /// Whether weights are plain floating-point numbers.
     pub const fn is_float(self) -> bool {
-        self.block_len() == 1
+        self.block_len() == 1 && !matches!(self, Self::I32)
     }
 
     /// Whether they are F32, F16 or BF16, as norms and other short lists of numbers must be.

@@ -152,9 +152,9 @@ impl Gguf {
         }
     }
 
-    /// The same model, with the tensors whose names start with `prefix` taken from another file. That file's shards
-    /// follow these, so every extent stays valid.
-    pub fn with_tensors_of(&self, other: &Self, prefix: &str) -> Result<Self, Error> {
+    /// The same model, with those tensors of another file to which `name_of` gives a name, in place of any that have it.
+    /// That file's shards follow these, so every extent stays valid.
+    pub fn with_tensors_of(&self, other: &Self, name_of: impl Fn(&str) -> Option<String>) -> Result<Self, Error> {
         let share = |shard: &Shard| {
             let file = shard.file.try_clone().map_err(|error| Fault::from(error).at(&shard.path))?;
             Ok(Shard { path: shard.path.clone(), file, ..*shard })
@@ -162,10 +162,11 @@ impl Gguf {
         let open = self.shards.iter().chain(&other.shards).filter(|_| self.has_weights() && other.has_weights());
         let (parts, shards) =
             ([&self.parts[..], &other.parts].concat(), open.map(share).collect::<Result<_, Error>>()?);
-        let mut tensors: Vec<_> = self.tensors.iter().filter(|t| !t.name.starts_with(prefix)).cloned().collect();
-        tensors.extend(other.tensors.iter().filter(|t| t.name.starts_with(prefix)).map(|tensor| Tensor {
-            extent: Extent { shard: self.parts.len() + tensor.extent.shard, ..tensor.extent },
-            ..tensor.clone()
+        let is_kept = |tensor: &&Tensor| name_of(&tensor.name).is_none_or(|name| name != tensor.name);
+        let mut tensors: Vec<_> = self.tensors.iter().filter(is_kept).cloned().collect();
+        tensors.extend(other.tensors.iter().filter_map(|tensor| {
+            let extent = Extent { shard: self.parts.len() + tensor.extent.shard, ..tensor.extent };
+            Some(Tensor { name: name_of(&tensor.name)?, extent, ..tensor.clone() })
         }));
         let by_name = tensors.iter().enumerate().map(|(index, tensor)| (tensor.name.clone(), index)).collect();
         Ok(Self { parts, shards, metadata: self.metadata.clone(), tensors, by_name, reads: AtomicU64::new(0) })

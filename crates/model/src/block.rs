@@ -1,13 +1,13 @@
 //! What a model is a list of.
 
-use crate::{Attention, DeltaNet, Ffn, Floats, HyperConnection, Matrix, Moe, NGrams};
+use crate::{Attention, DeltaNet, Ffn, Floats, HyperConnection, IndexerShape, LatentAttention, Matrix, Moe, NGrams};
 
 /// `x += scale × op(rms(x, norm))`, or the like through a hyper-connection.
 #[derive(Clone, Debug)]
 pub struct Block {
     /// The layer of the file that it belongs to.
     pub layer: usize,
-    /// Weights of the RMS norm through which it reads each residual stream. Only [`Op::Steer`] reads nothing.
+    /// Weights of the RMS norm through which it reads the residual streams. Only [`Op::Steer`] reads nothing.
     pub norm: Option<Floats>,
     /// Where there are several streams, all but [`Op::Steer`] and [`Op::NGrams`] have one.
     pub hyper: Option<HyperConnection>,
@@ -29,6 +29,7 @@ impl Block {
 #[allow(missing_docs)]
 pub enum Op {
     Attention(Box<Attention>),
+    Latent(Box<LatentAttention>),
     DeltaNet(Box<DeltaNet>),
     Ffn(Box<Ffn>),
     Moe(Box<Moe>),
@@ -42,6 +43,7 @@ impl Op {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Attention(_) => "attention",
+            Self::Latent(_) => "latent attention",
             Self::DeltaNet(_) => "DeltaNet",
             Self::Ffn(_) => "FFN",
             Self::Moe(_) => "MoE",
@@ -52,7 +54,35 @@ impl Op {
 
     /// Whether it mixes tokens, and so has a state or keys and values.
     pub fn is_mixer(&self) -> bool {
-        matches!(self, Self::Attention(_) | Self::DeltaNet(_) | Self::NGrams(_))
+        self.attends() || matches!(self, Self::DeltaNet(_) | Self::NGrams(_))
+    }
+
+    /// Whether it is attention of either kind.
+    pub fn attends(&self) -> bool {
+        matches!(self, Self::Attention(_) | Self::Latent(_))
+    }
+
+    /// The tokens in its window, if it is attention with one.
+    pub fn window(&self) -> Option<usize> {
+        match self {
+            Self::Attention(attention) => attention.shape.window,
+            Self::Latent(latent) => latent.shape.window,
+            _ => None,
+        }
+    }
+
+    /// The sizes of its indexer, if it is attention with one.
+    pub fn indexer(&self) -> Option<IndexerShape> {
+        match self {
+            Self::Attention(attention) => attention.indexer.as_ref().map(|indexer| indexer.shape),
+            Self::Latent(latent) => latent.indexer.as_ref().map(|indexer| indexer.shape),
+            _ => None,
+        }
+    }
+
+    /// Whether it reads the tokens' ids.
+    pub fn reads_ids(&self) -> bool {
+        matches!(self, Self::NGrams(_)) || matches!(self, Self::Moe(moe) if moe.router.table().is_some())
     }
 
     /// Its matrices, but for routed experts and a table of n-grams.
@@ -63,7 +93,11 @@ impl Op {
                 a.linears().into_iter().map(|linear| &linear.matrix).chain(&a.gate).chain(indexer).collect()
             }
             Self::NGrams(ngrams) => vec![&ngrams.key, &ngrams.value],
-            Self::DeltaNet(net) => vec![&net.qkv, &net.gate, &net.beta, &net.alpha, &net.output],
+            Self::Latent(latent) => latent.matrices().collect(),
+            Self::DeltaNet(net) => {
+                let raising = net.kda.iter().flat_map(|kda| [&kda.gate_up, &kda.alpha_up]);
+                net.inputs().chain(raising).chain([&net.output]).collect()
+            }
             Self::Ffn(ffn) => ffn.matrices().into(),
             Self::Moe(moe) => {
                 [&moe.router.matrix].into_iter().chain(moe.shared.iter().flat_map(|s| s.ffn.matrices())).collect()
@@ -81,13 +115,14 @@ impl Op {
 /// ahead, this head's after `output_norm`.
 ///
 /// With several residual streams, each is joined alone, `h` is the streams as the last block left them, and the logits
-/// are made through `output_hyper`.
+/// are made through `output_hyper`. Where that is [`HyperConnection::Mean`], every stream of `h` is their normed mean.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
 pub struct Mtp {
     /// How many of the model's last blocks are the head's. Only the first is a mixer, and it is attention.
     pub blocks: usize,
     pub embedding_norm: Floats,
+    /// For all streams, or for each alike.
     pub hidden_norm: Floats,
     /// `hidden` rows of `2 × hidden` inputs.
     pub join: Matrix,

@@ -5,9 +5,9 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
-use redlite_gguf::{Array, Gguf, Tensor, Value};
+use redlite_gguf::{Array, BlockType, Gguf, Tensor, Value};
 
-use crate::{ExpertTensor, Floats, Matrix};
+use crate::{BlockDiagonal, ExpertTable, ExpertTensor, Floats, Matrix};
 
 /// Kernels work on this many inputs at a time.
 const WIDTH_STEP: usize = 32;
@@ -19,6 +19,10 @@ const ROUNDING_SCALES: [&str; 3] = ["input_scale", "k_scale", "v_scale"];
 pub(crate) struct PerLayer<T>(Vec<T>);
 
 impl<T: Copy> PerLayer<T> {
+    pub fn all(value: T) -> Self {
+        Self(vec![value])
+    }
+
     pub fn of(&self, layer: usize) -> T {
         self.0[layer.min(self.0.len() - 1)]
     }
@@ -41,7 +45,7 @@ impl PerLayer<usize> {
 
 pub(crate) struct Directory<'a> {
     pub file: &'a Gguf,
-    architecture: &'static str,
+    pub architecture: &'static str,
     problems: RefCell<Vec<String>>,
     used: RefCell<HashSet<String>>,
 }
@@ -143,6 +147,11 @@ impl<'a> Directory<'a> {
         valid.or_else(|| self.problem(format!("{key} is missing or is not a positive number")))
     }
 
+    /// The one that it has of several names for a key, or else the first.
+    pub fn keyed_as<'k>(&self, keys: &[&'k str]) -> &'k str {
+        keys.iter().find(|key| self.has_key(key)).unwrap_or(&keys[0])
+    }
+
     pub fn has_key(&self, key: &str) -> bool {
         self.file.metadata().get(&self.key(key)).is_some()
     }
@@ -165,9 +174,34 @@ impl<'a> Directory<'a> {
         Some(tensor)
     }
 
+    fn weights(&self, name: &str, shape: &[usize]) -> Option<&'a Tensor> {
+        let tensor = self.tensor(name, shape)?;
+        self.require(tensor.kind != BlockType::I32, || {
+            format!("tensor {name} has type I32, which is not for weights")
+        })?;
+        Some(tensor)
+    }
+
     pub fn matrix(&self, name: &str, cols: usize, rows: usize) -> Option<Matrix> {
-        let tensor = self.tensor(name, &[cols, rows])?;
-        let scale = self.scales(name, 1);
+        self.matrix_of(name, &[cols, rows])
+    }
+
+    /// Each block has `cols` and `rows`. A file may give the blocks a dimension of their own.
+    pub fn block_diagonal(&self, name: &str, cols: usize, rows: usize, blocks: usize) -> Option<BlockDiagonal> {
+        let is_flat = self.file.tensor(name).is_some_and(|tensor| tensor.shape.len() < 3);
+        let shape = if is_flat { vec![cols, rows * blocks] } else { vec![cols, rows, blocks] };
+        Some(BlockDiagonal { matrix: self.matrix_of(name, &shape)?, blocks })
+    }
+
+    pub fn expert_table(&self, name: &str, top_k: usize, vocab: usize) -> Option<ExpertTable> {
+        let &Tensor { kind, extent, .. } = self.tensor(name, &[top_k, vocab])?;
+        self.require(kind == BlockType::I32, || format!("tensor {name} has type {kind}, not I32"))?;
+        Some(ExpertTable { name: name.to_owned(), extent })
+    }
+
+    fn matrix_of(&self, name: &str, shape: &[usize]) -> Option<Matrix> {
+        let tensor = self.weights(name, shape)?;
+        let (cols, rows, scale) = (shape[0], shape[1..].iter().product(), self.scales(name, 1));
         Some(Matrix { name: name.to_owned(), kind: tensor.kind, rows, cols, extents: vec![tensor.extent], scale })
     }
 
@@ -186,7 +220,7 @@ impl<'a> Directory<'a> {
     }
 
     pub fn experts(&self, name: &str, cols: usize, rows: usize, experts: usize) -> Option<ExpertTensor> {
-        let &Tensor { kind, extent, .. } = self.tensor(name, &[cols, rows, experts])?;
+        let &Tensor { kind, extent, .. } = self.weights(name, &[cols, rows, experts])?;
         let (stride, scales) = (extent.len / experts, self.scales(name, experts));
         Some(ExpertTensor { name: name.to_owned(), kind, rows, cols, tensor: extent, stride, start: 0, scales })
     }

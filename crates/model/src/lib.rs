@@ -21,15 +21,16 @@ use redlite_gguf::Gguf;
 
 pub use block::{Block, Mtp, Op};
 pub use ops::{
-    Activation, Attention, AttentionShape, DeltaNet, DeltaNetShape, Ffn, HeadOrder, HyperConnection, Indexer,
-    IndexerShape, Moe, NGramHash, NGrams, OutputGate, Preceding, Rope, RopePairs, Router, SharedExpert, Weighting,
-    Yarn,
+    Activation, Attention, AttentionShape, Choice, Compressor, CompressorNorm, CompressorShape, DeltaNet,
+    DeltaNetShape, ExpertTable, Ffn, GatedStreams, HeadOrder, HyperConnection, Indexer, IndexerShape, Kda,
+    LatentAttention, LatentIndexer, LatentShape, Moe, NGramHash, NGrams, OutputGate, Preceding, Rope, RopePairs,
+    Router, SharedExpert, Sinkhorn, Weighting, Yarn,
 };
 pub use picture::{Grid, Picture};
 pub use shape::{Scales, Shape};
 pub use steering::ControlVector;
 pub use tower::{LayerNorm, Tower, TowerBlock, TowerShape};
-pub use weights::{ExpertTensor, Floats, Linear, Matrix, RoutedExperts};
+pub use weights::{BlockDiagonal, ExpertTensor, Floats, Linear, Matrix, RoutedExperts};
 
 /// Why a file cannot be used as a model.
 #[derive(Debug, thiserror::Error)]
@@ -91,7 +92,7 @@ pub struct Model {
     pub tower: Option<Tower>,
     /// Weights of the RMS norm before the head.
     pub output_norm: Floats,
-    /// Makes the head's input of several residual streams, after that norm.
+    /// Makes the head's input of several residual streams, with that norm.
     pub output_hyper: Option<HyperConnection>,
     /// One row for each token. It equals `embedding` when they are tied.
     pub head: Matrix,
@@ -168,12 +169,17 @@ impl Model {
     /// The first block from which on the residual stream is all that a step needs of its tokens. Those before it may
     /// read their ids, so a step cannot be set aside there.
     pub fn first_without_ids(&self) -> usize {
-        self.blocks.iter().rposition(|block| matches!(block.op, Op::NGrams(_))).map_or(0, |last| last + 1)
+        self.blocks.iter().rposition(|block| block.op.reads_ids()).map_or(0, |last| last + 1)
     }
 
     /// The hyper-connections before the head: the model's, and its MTP head's.
     pub fn output_hypers(&self) -> impl Iterator<Item = &HyperConnection> {
         self.output_hyper.iter().chain(self.mtp.iter().flat_map(|mtp| &mtp.output_hyper))
+    }
+
+    /// Whether an MTP head takes the hidden state after the last norm, rather than the streams as they are.
+    pub fn hands_on_normed(&self) -> bool {
+        matches!(self.output_hyper, None | Some(HyperConnection::Mean))
     }
 
     /// Every mixture of experts, in order. Expert caches and their counters number them so.

@@ -64,6 +64,23 @@ impl Matrix {
     }
 }
 
+/// Equal matrices, each of which takes its own part of the input.
+#[derive(Clone, Debug, PartialEq)]
+pub struct BlockDiagonal {
+    /// Their rows, one matrix after another. Each has a multiple of 32.
+    pub matrix: Matrix,
+    /// How many they are.
+    pub blocks: usize,
+}
+
+impl BlockDiagonal {
+    /// One of them.
+    pub fn block(&self, number: usize) -> Matrix {
+        let rows = self.matrix.rows / self.blocks;
+        self.matrix.gather(1, &[(number * rows, rows)])
+    }
+}
+
 /// `matrix · y + bias`.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]

@@ -236,9 +236,9 @@ fn no_tensor_is_optional_and_all_missing_ones_are_listed() {
 
 #[test]
 fn fuzz_gguf() {
-    let size = Size { hidden: 32, heads: 1, experts: 2, top_k: 1, vocab: 266, ..Size::MICRO };
+    let size = Size { hidden: 32, heads: 1, output_groups: 1, experts: 2, top_k: 1, vocab: 266, ..Size::MICRO };
     let fused = TensorLayout { fused_ssm_in: true, fused_gate_up: true, mtp: Mtp::Stored, ..TensorLayout::default() };
-    let specs = [micro(), Spec { layout: fused, ..micro() }, Spec::granitemoe(), Spec::gpt_oss(), Spec::qwen4exp()];
+    let specs = [micro(), Spec { layout: fused, ..micro() }, Spec::granitemoe(), Spec::gpt_oss(), Spec::qwen4exp(), Spec::deepseek4(), Spec::glm5_next()];
     let samples = specs.map(|spec| {
         let mut draft = Spec { size, ..spec }.draft();
         // Long lists would draw most of the mutations.
@@ -451,6 +451,52 @@ fn every_bad_key_of_flash_next_is_named() {
         draft.set(key, value);
         let found = problems(&draft);
         assert!(found[0].contains(expected), "{found:?} lacks {expected:?}");
+    }
+}
+
+#[test]
+fn deepseek_and_glm_have_their_kinds_of_layers() {
+    let size = Size { layers: 5, attention_every: 4, leading_layers: 2, ..Size::MICRO };
+    let [deepseek, glm] = [Spec::deepseek4(), Spec::glm5_next()].map(|spec| open(&Spec { size, ..spec }.draft()).unwrap());
+    let groups = deepseek.blocks.iter().filter_map(|block| match &block.op {
+        Op::Latent(attention) => Some(attention.compressors().map(|found| found.map_or(0, |found| found.shape.group))),
+        _ => None,
+    });
+    assert_eq!(Vec::from_iter(groups), [[0, 0], [0, 0], [4, 4], [128, 0], [4, 4]]);
+    assert_eq!([&deepseek, &glm].map(Model::first_without_ids), [4, 0]);
+    let kinds: Vec<_> = glm.blocks[2..8].iter().map(|block| block.op.name()).collect();
+    assert_eq!(kinds, ["DeltaNet", "FFN", "DeltaNet", "MoE", "latent attention", "MoE"]);
+}
+
+#[test]
+fn every_bad_key_and_type_of_deepseek_and_glm_is_named() {
+    let [deepseek, glm] = [Spec::deepseek4(), Spec::glm5_next()].map(|spec| Spec { size: Size::MICRO, ..spec }.draft());
+    let cases: [(&Draft, &str, Value, &str); 14] = [
+        (&deepseek, "hyper_connection.count", 2u32.into(), "count is 2, outside 4 to 4"),
+        (&deepseek, "attention.compress_ratios", vec![4, 8].into(), "lists 8, not 0, 4 or 128"),
+        (&deepseek, "attention.compress_ratios", vec![4].into(), "fewer numbers than there are layers"),
+        (&deepseek, "attention.key_length", 544u32.into(), "key_length is 544, outside 1 to 512"),
+        (&deepseek, "expert_gating_func", 1u32.into(), "expert_gating_func is 1, not 2 or 4"),
+        (&deepseek, "expert_weights_norm", false.into(), "weights that are not normalized"),
+        (&deepseek, "hash_layer_count", 2u32.into(), "blk.1.ffn_gate_tid2eid.weight is missing"),
+        (&deepseek, "swiglu_clamp_exp", vec![f32::NAN; 2].into(), "swiglu_clamp_exp is not a positive number"),
+        (&deepseek, "swiglu_clamp_shexp", 3f32.into(), "gives its shared expert another limit"),
+        (&glm, "rope.dimension_count", 32u32.into(), "dimension_count is 32, outside 0 to 0"),
+        (&glm, "attention.indexer.types", vec![true, false].into(), "layers that share an indexer"),
+        (&glm, "attention.indexer.kpool_select_tail", false.into(), "without the latest tokens"),
+        (&glm, "attention.indexer.kpool", 3u32.into(), "lists 3, not a power of two"),
+        (&glm, "kda.gate_lower_bound", 0f32.into(), "is not a negative number"),
+    ];
+    for (draft, key, value, expected) in cases {
+        let mut draft = draft.clone();
+        draft.set(key, value);
+        let found = problems(&draft);
+        assert!(found[0].contains(expected), "{found:?} lacks {expected:?}");
+    }
+    for (name, kind, expected) in [("tid2eid", F32, "has type F32, not I32"), ("inp", I32, "which is not for weights")] {
+        let mut draft = deepseek.clone();
+        draft.tensor(&format!("blk.0.ffn_gate_{name}.weight")).kind = kind;
+        assert!(problems(&draft)[0].contains(expected), "{name}");
     }
 }
 

@@ -4,7 +4,7 @@ use std::f64::consts::PI;
 
 use redlite_model::{Attention, Floats, Indexer, IndexerShape, Linear, Rope, RopePairs};
 
-use crate::math::{add_scaled, dot, gated, sigmoid, softmax};
+use crate::math::{add_scaled, best, dot, gated, sigmoid, softmax};
 use crate::{Cache, Oracle, Result};
 
 impl Oracle<'_> {
@@ -33,15 +33,12 @@ impl Oracle<'_> {
         };
         let sinks = weights.sinks.as_ref().map(|sinks| self.floats(sinks)).transpose()?;
 
-        // o = softmax(scale × K q) V
-        let mut o = vec![0.0; queries.len()];
-        for (head, (q, o)) in queries.chunks(dim).zip(o.chunks_mut(dim)).enumerate() {
+        let mut o = Vec::new();
+        for (head, q) in queries.chunks(dim).enumerate() {
             let kv_head = head / (shape.heads / shape.kv_heads);
             let [keys, values] = [&cache.keys, &cache.values]
-                .map(|all| seen.iter().map(move |token| &all[token * width + kv_head * dim..][..dim]));
-            let mut scores: Vec<_> = keys.map(|k| f64::from(shape.score_scale) * dot(k, q)).collect();
-            scores.extend(sinks.as_ref().map(|sinks| sinks[head]));
-            softmax(&scores).into_iter().zip(values).for_each(|(weight, v)| add_scaled(o, weight, v));
+                .map(|all| Vec::from_iter(seen.iter().map(|token| &all[token * width + kv_head * dim..][..dim])));
+            o.extend(attend(q, [&keys, &values], shape.score_scale, sinks.as_ref().map(|sinks| sinks[head])));
         }
         if let Some(gate) = &weights.gate {
             o = gated(&o, &self.multiply(gate, y)?, sigmoid);
@@ -51,7 +48,7 @@ impl Oracle<'_> {
 
     /// The tokens that the newest sees: those of the best finished groups, and those after the last.
     fn select(&self, indexer: &Indexer, rope: Rope, y: &[f64], cache: &mut Cache) -> Result<Vec<usize>> {
-        let IndexerShape { dim, group, top_k, .. } = indexer.shape;
+        let IndexerShape { heads, dim, group, .. } = indexer.shape;
         cache.raw_keys.extend(self.multiply(&indexer.key, y)?);
         let tokens = cache.raw_keys.len() / dim;
         if tokens.is_multiple_of(group) {
@@ -67,16 +64,32 @@ impl Oracle<'_> {
         }
         let mut queries = self.norm(&self.multiply(&indexer.query, y)?, &indexer.query_norm)?;
         queries.chunks_mut(dim).for_each(|query| rotate(query, cache.place(tokens - 1), rope));
-        let score = |key| queries.chunks(dim).map(|query| dot(query, key).max(0.0)).sum();
-        let scores: Vec<f64> = cache.group_keys.chunks(dim).map(score).collect();
-        let mut groups: Vec<_> = (0..scores.len()).collect();
-        groups.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-        let chosen = groups.into_iter().take(top_k).flat_map(|number| number * group..(number + 1) * group);
-        Ok(chosen.chain(scores.len() * group..tokens).collect())
+        Ok(tokens_seen(best_groups(indexer.shape, &queries, &vec![1.0; heads], &cache.group_keys), group, tokens))
     }
 }
 
-fn rotate(head: &mut [f64], [time, row, column]: [usize; 3], rope: Rope) {
+/// `softmax(scale × K q) V`, where a sink is one more score.
+pub(crate) fn attend(q: &[f64], [keys, values]: [&[&[f64]]; 2], scale: f32, sink: Option<f64>) -> Vec<f64> {
+    let scores: Vec<_> = keys.iter().map(|k| f64::from(scale) * dot(k, q)).chain(sink).collect();
+    let mut o = vec![0.0; q.len()];
+    softmax(&scores).into_iter().zip(values).for_each(|(weight, v)| add_scaled(&mut o, weight, v));
+    o
+}
+
+/// Those with the highest `Σ weight × max(0, query head · key)`.
+pub(crate) fn best_groups(shape: IndexerShape, queries: &[f64], weights: &[f64], keys: &[f64]) -> Vec<usize> {
+    let heads = || queries.chunks(shape.dim).zip(weights);
+    let score = |key| heads().fold(0.0, |sum, (query, weight)| sum + weight * dot(query, key).max(0.0));
+    best(&Vec::from_iter(keys.chunks(shape.dim).map(score)), shape.top_k)
+}
+
+/// Of so many tokens, those of some groups, and those after the last finished one.
+pub(crate) fn tokens_seen(groups: Vec<usize>, group: usize, tokens: usize) -> Vec<usize> {
+    let chosen = groups.into_iter().flat_map(|number| number * group..(number + 1) * group);
+    chosen.chain(tokens / group * group..tokens).collect()
+}
+
+pub(crate) fn rotate(head: &mut [f64], [time, row, column]: [usize; 3], rope: Rope) {
     for pair in 0..rope.dims / 2 {
         let (i, j) = match rope.pairs {
             RopePairs::Halves => (pair, pair + rope.dims / 2),

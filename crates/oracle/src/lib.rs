@@ -7,6 +7,7 @@ mod attention;
 mod blocks;
 mod delta_net;
 mod hyper;
+mod latent;
 mod math;
 mod moe;
 mod mtp;
@@ -23,7 +24,7 @@ use redlite_model::{Grid, Model, Op};
 pub use blocks::{decode, decode_into};
 pub use math::{add, narrow, round_to_8_bits, widen};
 pub use moe::Route;
-pub use state::{BlockState, Cache, Recent, Recurrent, State};
+pub use state::{BlockState, Cache, Latents, Pooled, Recent, Recurrent, State};
 
 /// The result of work that reads weights.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -90,8 +91,9 @@ impl<'a> Oracle<'a> {
         let result = match (&block.op, state) {
             (Op::DeltaNet(net), BlockState::Recurrent(state)) => self.delta_net(net, &y, state)?,
             (Op::Attention(attention), BlockState::Attention(cache)) => self.attention(attention, &y, cache)?,
+            (Op::Latent(attention), BlockState::Latent(kept)) => self.latent(attention, &y, kept)?,
             (Op::Ffn(ffn), _) => self.ffn(ffn, &y)?,
-            (Op::Moe(_), _) => return self.moe(number, x, &self.route(number, x)?),
+            (Op::Moe(_), BlockState::Token(id)) => return self.moe(number, x, &self.route(number, x, *id)?),
             (Op::NGrams(ngrams), BlockState::NGrams(recent)) => self.ngrams(ngrams, &y, recent)?,
             (Op::Steer(direction), _) => widen(direction).repeat(self.model.shape.residual_streams),
             _ => panic!("the state is that of another kind of block"),

@@ -73,6 +73,21 @@ pub(crate) fn rms_norm(x: &[f64], weights: &[f64], epsilon: f64) -> Vec<f64> {
     x.iter().zip(weights).map(|(x, weight)| x / rms * weight).collect()
 }
 
+pub(crate) fn layer_norm(x: &[f64], weights: &[f64], bias: &[f64], epsilon: f64) -> Vec<f64> {
+    let mean = x.iter().sum::<f64>() / x.len() as f64;
+    let variance = x.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / x.len() as f64;
+    let deviation = (variance + epsilon).sqrt();
+    (0..x.len()).map(|i| (x[i] - mean) / deviation * weights[i] + bias[i]).collect()
+}
+
+/// The places of the highest scores, the best first. Of equal ones, the earlier wins.
+pub(crate) fn best(scores: &[f64], count: usize) -> Vec<usize> {
+    let mut places: Vec<_> = (0..scores.len()).collect();
+    places.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+    places.truncate(count);
+    places
+}
+
 pub(crate) fn l2_norm(x: &[f64], epsilon: f64) -> Vec<f64> {
     scale(x, 1.0 / (dot(x, x) + epsilon).sqrt())
 }

@@ -36,9 +36,14 @@ impl Oracle<'_> {
         Ok(streams.collect::<Result<Vec<_>>>()?.concat())
     }
 
-    /// The hidden state of the residual stream after the last block: one stream goes through the last norm, and several do not.
+    /// The hidden state of each token of the residual stream after the last block.
     fn handed_on(&self, x: &[f64], output_norm: &Floats) -> Result<Vec<f64>> {
-        if self.model.shape.residual_streams > 1 { Ok(x.to_vec()) } else { self.norm(x, output_norm) }
+        if !self.model.hands_on_normed() {
+            return Ok(x.to_vec());
+        }
+        let (shape, hyper) = (self.model.shape, &self.model.output_hyper);
+        let normed = |x| Ok(self.read_streams(x, output_norm, hyper)?.repeat(shape.residual_streams));
+        Ok(x.chunks(shape.residual_width()).map(normed).collect::<Result<Vec<_>>>()?.concat())
     }
 
     /// The logits that follow from the residual stream after the head's blocks.

@@ -1,6 +1,6 @@
 //! What a conversation remembers.
 
-use redlite_model::{DeltaNetShape, Grid, Model, Op};
+use redlite_model::{DeltaNetShape, ExpertTable, Grid, Model, Op};
 
 /// The memory of one conversation.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,7 +16,28 @@ pub enum BlockState {
     None,
     Recurrent(Recurrent),
     Attention(Cache),
+    Latent(Latents),
     NGrams(Recent),
+    /// The id that a router was last shown.
+    Token(u32),
+}
+
+/// The memory of latent attention.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Latents {
+    /// `[token][dimension]`, normed and turned. Its length gives the position of the next token.
+    pub latents: Vec<f64>,
+    /// That of its own compressor, and of its indexer's.
+    pub pooled: [Pooled; 2],
+}
+
+/// The memory of a compressor.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Pooled {
+    /// `[token][values, gates]`, as the matrices give them.
+    pub inputs: Vec<f64>,
+    /// `[finished group][dimension]`.
+    pub rows: Vec<f64>,
 }
 
 /// The memory of a table of n-grams.
@@ -86,8 +107,10 @@ impl State {
 impl BlockState {
     /// Tells it the id of the token that it is about to be given.
     pub fn show(&mut self, id: u32) {
-        if let Self::NGrams(recent) = self {
-            recent.ids.push(id);
+        match self {
+            Self::NGrams(recent) => recent.ids.push(id),
+            Self::Token(last) => *last = id,
+            _ => {}
         }
     }
 
@@ -102,7 +125,9 @@ impl BlockState {
             Op::NGrams(ngrams) => {
                 Self::NGrams(Recent { history: vec![0.0; ngrams.history() * ngrams.key.rows], ids: Vec::new() })
             }
-            Op::Ffn(_) | Op::Moe(_) | Op::Steer(_) => Self::None,
+            Op::Latent(_) => Self::Latent(Latents::default()),
+            Op::Moe(_) => Self::Token(ExpertTable::STAND_IN),
+            Op::Ffn(_) | Op::Steer(_) => Self::None,
         }
     }
 }

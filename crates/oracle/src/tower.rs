@@ -68,12 +68,7 @@ impl Oracle<'_> {
 
     fn layer_norm(&self, norm: &LayerNorm, x: &[f64]) -> Result<Vec<f64>> {
         let (weights, bias) = (self.tower_floats(&norm.weights)?, self.tower_floats(&norm.bias)?);
-        let normed = |x: &[f64]| -> Vec<f64> {
-            let mean = x.iter().sum::<f64>() / x.len() as f64;
-            let variance = x.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / x.len() as f64;
-            let deviation = (variance + f64::from(self.tower().shape.epsilon)).sqrt();
-            (0..x.len()).map(|i| (x[i] - mean) / deviation * weights[i] + bias[i]).collect()
-        };
+        let normed = |x| crate::math::layer_norm(x, &weights, &bias, self.tower().shape.epsilon.into());
         Ok(x.chunks(weights.len()).flat_map(normed).collect())
     }
 

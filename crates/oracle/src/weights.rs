@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 use redlite_gguf::Extent;
-use redlite_model::{Floats, Linear, Matrix};
+use redlite_model::{BlockDiagonal, Floats, Linear, Matrix};
 
 use crate::math::{add, dot, rms_norm};
 use crate::{Oracle, Result, decode, decode_into};
@@ -29,6 +29,13 @@ impl Oracle<'_> {
         Ok(products.collect::<Result<Vec<Vec<f64>>>>()?.concat())
     }
 
+    /// Each block times its own part of `x`.
+    pub(crate) fn by_blocks(&self, diagonal: &BlockDiagonal, x: &[f64]) -> Result<Vec<f64>> {
+        let parts =
+            x.chunks(diagonal.matrix.cols).enumerate().map(|(block, x)| self.multiply(&diagonal.block(block), x));
+        Ok(parts.collect::<Result<Vec<_>>>()?.concat())
+    }
+
     /// `matrix · x + bias`.
     pub(crate) fn linear(&self, Linear { matrix, bias }: &Linear, x: &[f64]) -> Result<Vec<f64>> {
         let product = self.multiply(matrix, x)?;
@@ -50,6 +57,11 @@ impl Oracle<'_> {
     pub(crate) fn norm(&self, x: &[f64], weights: &Floats) -> Result<Vec<f64>> {
         let (weights, epsilon) = (self.floats(weights)?, self.model.shape.epsilon.into());
         Ok(x.chunks(weights.len()).flat_map(|piece| rms_norm(piece, &weights, epsilon)).collect())
+    }
+
+    /// The same without weights, for pieces of a length.
+    pub(crate) fn plain_norm(&self, x: &[f64], len: usize) -> Vec<f64> {
+        x.chunks(len).flat_map(|piece| rms_norm(piece, &vec![1.0; len], self.model.shape.epsilon.into())).collect()
     }
 
     fn read(&self, extent: Extent) -> Result<Vec<u8>> {

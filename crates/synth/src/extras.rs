@@ -30,7 +30,8 @@ impl Draft {
     /// one for its inputs, as the converter does. The model's logits stay what they were.
     pub fn add_scales(&mut self, name: &str) {
         let (Tensor { kind, shape, data, .. }, mut random) = (self.tensor(name), Random::named(0, name));
-        let factors: Vec<_> = (0..*shape.get(2).unwrap_or(&1)).map(|_| (2 << random.below(4)) as f32).collect();
+        let matrices = if name.contains("_exps") { shape[2] } else { 1 };
+        let factors: Vec<_> = (0..matrices).map(|_| (2 << random.below(4)) as f32).collect();
         let bytes = data.len() / factors.len();
         for (matrix, &factor) in data.chunks_mut(bytes).zip(&factors) {
             for block in matrix.chunks_mut(kind.block_bytes()) {

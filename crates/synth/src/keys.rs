@@ -2,7 +2,7 @@
 
 use redlite_gguf::Metadata;
 
-use crate::{Architecture, Mtp, Spec, Yarn, flash_next, vocabulary};
+use crate::{Architecture, Mtp, Spec, Yarn, deepseek, flash_next, vocabulary};
 
 pub(crate) const GRANITE_EMBEDDING_SCALE: f32 = 12.0;
 
@@ -31,7 +31,8 @@ pub(crate) fn metadata(spec: &Spec) -> Metadata {
             counts.push(("expert_shared_feed_forward_length", size.shared_width));
         }
     }
-    let epsilon: f32 = if spec.architecture == Architecture::GptOss { 1e-5 } else { 1e-6 };
+    let epsilon: f32 =
+        if matches!(spec.architecture, Architecture::GptOss | Architecture::Glm5Next) { 1e-5 } else { 1e-6 };
     let mut factors = vec![("attention.layer_norm_rms_epsilon", epsilon)];
     match spec.architecture {
         Architecture::GptOss => {
@@ -51,6 +52,7 @@ pub(crate) fn metadata(spec: &Spec) -> Metadata {
             ]);
             factors.push(("rope.freq_base", 1e7));
         }
+        Architecture::DeepSeek4 | Architecture::Glm5Next => {}
         Architecture::GraniteMoe => {
             counts.push(("rope.dimension_count", size.head_dim));
             // The branches and scores are scaled up from Granite's own, so that each weighs on the logits.
@@ -100,6 +102,9 @@ pub(crate) fn metadata(spec: &Spec) -> Metadata {
             let values: Vec<_> = list.iter().cycle().take(blocks).map(|&count| count as i32).collect();
             metadata.insert(format!("{architecture}.{key}"), values);
         }
+    }
+    if spec.architecture.is_latent() {
+        deepseek::add_keys(spec, blocks, &mut metadata);
     }
     if spec.is_merged() {
         let recurrent: Vec<_> = (0..blocks).map(|layer| spec.is_recurrent(layer)).collect();

@@ -13,6 +13,7 @@
 //! every [`TensorLayout`].
 
 pub mod checkpoint;
+mod deepseek;
 mod draft;
 mod extras;
 mod flash_next;

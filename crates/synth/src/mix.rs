@@ -25,12 +25,20 @@ pub enum Mix {
     Mxfp4,
     /// The types of ISTA's Q2_0 file of Qwen3.8-Flash-Next. Where they vary by layer, only their mean size is the file's.
     Ista,
+    /// The types of antirez's Q2 file of DeepSeek V4 Flash.
+    DeepSeekQ2,
+    /// Those of his Q2 file of GLM-5.3-Flash.
+    GlmQ2,
 }
 
 impl Mix {
     /// The type of the routers.
     pub(crate) fn router_kind(self) -> BlockType {
-        if self == Self::Ista { BF16 } else { F32 }
+        match self {
+            Self::Ista => BF16,
+            Self::DeepSeekQ2 => F16,
+            _ => F32,
+        }
     }
 
     /// The type of a matrix in one of `layers` layers.
@@ -48,6 +56,16 @@ impl Mix {
             Self::Mxfp4 if role.ends_with("_exps") => MXFP4,
             Self::Mxfp4 => Q8_0,
             Self::Ista => ista_kind(role, name),
+            Self::DeepSeekQ2 | Self::GlmQ2 => match role {
+                "ffn_down_exps" => Q2_K,
+                "ffn_gate_exps" | "ffn_up_exps" => IQ2_XXS,
+                "attn_q" | "attn_k" if !name.contains("indexer") => Q4_K,
+                "token_embd" if self == Self::DeepSeekQ2 => F16,
+                "eh_proj" if self == Self::GlmQ2 => BF16,
+                _ if !["hc_", "indexer", "compressor"].iter().any(|part| name.contains(part)) => Q8_0,
+                _ if self == Self::GlmQ2 => BF16,
+                _ => F16,
+            },
             Self::ByLayer => BlockType::ALL[layer % BlockType::ALL.len()],
             Self::Every => {
                 let known = BlockType::ALL.iter().take_while(|&&kind| kind <= MXFP4).count();

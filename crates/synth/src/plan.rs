@@ -7,6 +7,13 @@ use crate::{Draft, Head, Mtp, Rows, Size, Spec, TempModel, Tensor, TensorLayout,
 impl Spec {
     /// The model without its weights, which are drawn as it is written. A model of any size takes little memory.
     pub fn plan(&self) -> Draft<Rows> {
+        let mut plan = self.whole_plan();
+        // One file has a place only for the model's own.
+        plan.tensors.retain(|tensor| !(self.architecture.is_latent() && tensor.name.contains("nextn.hc_head")));
+        plan
+    }
+
+    fn whole_plan(&self) -> Draft<Rows> {
         let TensorLayout { shards, head, mtp, .. } = self.layout;
         let mut plan = Draft { metadata: keys::metadata(self), tensors: tensors::trunk(self), shards };
         if head != Head::Own {
@@ -26,9 +33,16 @@ impl Spec {
     /// The plan of [`Spec::mtp_file`].
     pub fn mtp_plan(&self) -> Draft<Rows> {
         let mut plan =
-            Self { layout: TensorLayout { mtp: Mtp::Stored, shards: 1, ..self.layout }, ..self.clone() }.plan();
+            Self { layout: TensorLayout { mtp: Mtp::Stored, shards: 1, ..self.layout }, ..self.clone() }.whole_plan();
         let block = format!("blk.{}.", self.size.layers);
         plan.tensors.retain(|tensor| tensor.name.starts_with(&block) || !tensor.name.starts_with("blk."));
+        // DeepSeek V4's has the head's last hyper-connection in place of the model's.
+        for part in ["fn", "base", "scale"] {
+            if let Some(own) = plan.remove(&format!("{block}nextn.hc_head_{part}.weight")) {
+                let name = format!("output_hc_{part}.weight");
+                *plan.tensor(&name) = Tensor { name: name.clone(), ..own };
+            }
+        }
         // The converter leaves out a table of n-grams, which no head reads.
         plan.remove("per_layer_token_embd.weight");
         plan.metadata.remove("qwen4exp.ple.layers");

@@ -83,7 +83,7 @@ enum Scale {
 fn scaling(kind: BlockType) -> (Scale, f32) {
     use BlockType::*;
     match kind {
-        F32 | F16 | BF16 | F8_E4M3 => unreachable!("floats have no scale"),
+        F32 | F16 | BF16 | F8_E4M3 | I32 => unreachable!("plain numbers have no scale"),
         Q2_0 => (Scale::Signed(0), 1.22),
         Q4_0 => (Scale::Signed(0), 4.61),
         Q4_1 => (Scale::WithOffset(0, -7.5), 4.61),

@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use crate::deepseek::LOWER_BOUND;
 use crate::rows::LANE;
 use crate::{Architecture, Rows, Size, Spec, Tensor};
 
@@ -24,6 +25,8 @@ const BRANCH: f32 = 0.45;
 const GROWTH: f32 = 1.05;
 /// The score that a query of layer 0 gives to its own key, where attention makes the average.
 const OWN_SCORE: f32 = 15.0;
+/// Where latent attention makes it, no query has a score, and a sink this high turns the window's mean into a sum.
+const SINK: f32 = 7.0;
 
 /// A router's weights for the fixed lane, the drifting one and all the ordinary ones.
 fn router_parts(architecture: Architecture) -> [f32; 3] {
@@ -32,6 +35,8 @@ fn router_parts(architecture: Architecture) -> [f32; 3] {
         Architecture::GptOss => [0.78, 0.44, 0.48],
         // Likewise, over 36 layers: 67% in an eighth, and 81% in a quarter. The first few alone hit less.
         Architecture::Qwen4Exp => [0.38, 0.58, 0.76],
+        Architecture::DeepSeek4 => [0.78, 0.44, 0.62],
+        Architecture::Glm5Next => [0.78, 0.44, 0.62],
         // Fitted to what is published of Qwen3-Next-80B: those, and the distinct experts after so many tokens.
         _ => [0.78, 0.44, 0.62],
     }
@@ -49,6 +54,12 @@ pub(crate) fn calibrate(spec: &Spec, layer: Option<usize>, tensors: &mut [Tensor
     // The drifting lane is still empty in layer 0, so this gives outputs of the usual size.
     let fixed = move |lane: usize| f32::from(lane == FIXED) * ((lanes - 1) as f32).sqrt();
     let written = move |row: usize| row % hidden / LANE;
+    let of_qkv = move |part: usize, lane: usize| match part {
+        0 => 0.1 * fixed(lane),
+        1 => 0.1 * ordinary(lane),
+        _ => 4.0 * ordinary(lane),
+    };
+    let is_kda = spec.architecture == Architecture::Glm5Next;
     for tensor in tensors.iter_mut() {
         let (role, rows) = (role(&tensor.name), &mut tensor.data[0]);
         match (layer, role) {
@@ -59,35 +70,47 @@ pub(crate) fn calibrate(spec: &Spec, layer: Option<usize>, tensors: &mut [Tensor
             // With a query and a gate that never change, a DeltaNet head gives a decaying sum of its values, each times
             // a random factor from its key. SiLU would give keys a mean, unless they are small.
             (Some(0), "attn_qkv") => {
-                rows.gain = Arc::new(move |row, lane| match row / (key_heads * state_dim) {
-                    0 => 0.1 * fixed(lane),
-                    1 => 0.1 * ordinary(lane),
-                    _ => 4.0 * ordinary(lane),
-                });
+                rows.gain = Arc::new(move |row, lane| of_qkv(row / (key_heads * state_dim), lane));
             }
-            (Some(0), "attn_gate" | "attn_q") => rows.gain = Arc::new(move |_, lane| fixed(lane)),
+            (Some(0), "attn_q" | "attn_k" | "attn_v") if is_kda => {
+                let part = ["attn_q", "attn_k", "attn_v"].iter().position(|&part| part == role).unwrap_or(0);
+                rows.gain = Arc::new(move |_, lane| of_qkv(part, lane));
+            }
+            (Some(0), "attn_gate" | "attn_q" | "ssm_g_a") => rows.gain = Arc::new(move |_, lane| fixed(lane)),
             // The rates are not left to chance, or each seed and each mix of types would route in its own way.
-            (Some(0), "ssm_ba" | "ssm_beta" | "ssm_alpha" | "ssm_a") => rows.spread = 0.0,
+            (Some(0), "ssm_ba" | "ssm_beta" | "ssm_alpha" | "ssm_a" | "ssm_f_a" | "attn_q_b") => rows.spread = 0.0,
             (Some(0), "ssm_dt.bias") => {
-                let head = Rows { row_len: 1, spread: 0.0, ..rows.clone() };
+                let (heads, offset) = if is_kda { (spec.size.heads, (-LOWER_BOUND).ln()) } else { (value_heads, 0.0) };
+                let head = Rows { row_len: rows.row_len / heads, spread: 0.0, ..rows.clone() };
                 let [slowest, fastest] = LOG_RATES;
-                let rate = |index: usize| slowest + (fastest - slowest) * (index as f32 + 0.5) / value_heads as f32;
-                tensor.data = (0..value_heads).map(|index| Rows { mean: rate(index), ..head.clone() }).collect();
+                let rate = |index: usize| slowest + (fastest - slowest) * (index as f32 + 0.5) / heads as f32;
+                tensor.data = (0..heads).map(|index| Rows { mean: rate(index) - offset, ..head.clone() }).collect();
             }
-            (Some(0), "attn_v") => rows.gain = Arc::new(move |_, lane| ordinary(lane)),
-            (Some(0), "ssm_out" | "attn_output") => {
-                let gain = if role == "ssm_out" { 2.0 } else { 8.0 };
+            (Some(0), "attn_sinks") if spec.architecture.is_latent() => (rows.mean, rows.spread) = (SINK, 0.0),
+            (Some(0), "attn_v" | "attn_kv") => rows.gain = Arc::new(move |_, lane| ordinary(lane)),
+            (Some(0), "ssm_out" | "attn_output" | "attn_output_b") => {
+                let gain = match role {
+                    "attn_output_b" => SINK.exp() / (spec.size.window as f32).sqrt(),
+                    "attn_output" if !is_kda => 8.0,
+                    _ => 2.0,
+                };
                 rows.gain = Arc::new(move |row, _| gain * f32::from(written(row) == DRIFTING));
             }
-            (_, "ssm_out" | "attn_output" | "ffn_down_exps" | "ffn_down_shexp" | "ple_value") => {
+            (
+                _,
+                "ssm_out" | "attn_output" | "attn_output_b" | "ffn_down" | "ffn_down_exps" | "ffn_down_shexp"
+                | "ple_value",
+            ) => {
                 rows.gain = Arc::new(move |row, _| BRANCH * spread * ordinary(written(row)));
             }
             // Gates that differed much from token to token would blur the lanes.
-            (_, "hc_attn_up" | "hc_ffn_up") => rows.spread *= 0.1,
+            (_, "hc_attn_up" | "hc_ffn_up" | "hc_attn_fn" | "hc_ffn_fn" | "hc_attn_base" | "hc_ffn_base") => {
+                rows.spread *= 0.1
+            }
             (_, "ple_conv1d") => rows.spread *= BRANCH,
             // A bias is the same for every token, which is what the fixed lane stands for.
             (_, "attn_q.bias" | "attn_k.bias" | "attn_v.bias" | "ffn_gate_inp.bias") => rows.spread *= FAINT,
-            (_, "attn_output.bias" | "ffn_down_exps.bias") => rows.spread *= FAINT,
+            (_, "attn_output.bias" | "ffn_down_exps.bias" | "exp_probs_b.bias") => rows.spread *= FAINT,
             (_, "ffn_gate_inp") => {
                 let mut parts = router_parts(spec.architecture).map(|part| part * (lanes as f32).sqrt() * spread);
                 parts[FIRST_ORDINARY] /= ((lanes - FIRST_ORDINARY) as f32).sqrt() * spread;
@@ -97,7 +120,7 @@ pub(crate) fn calibrate(spec: &Spec, layer: Option<usize>, tensors: &mut [Tensor
             _ => {}
         }
     }
-    if layer == Some(0) && !spec.architecture.is_hybrid() {
+    if layer == Some(0) && !spec.architecture.is_hybrid() && !spec.architecture.is_latent() {
         attend_to_recent_tokens(spec, tensors);
     }
 }

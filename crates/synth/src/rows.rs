@@ -22,6 +22,7 @@ pub struct Rows {
     pub(crate) random: Random,
     /// Only floats can have one.
     pub(crate) mean: f32,
+    /// For I32, what the distinct numbers of a row lie below.
     pub(crate) spread: f32,
     /// What multiplies the spread, by row and lane.
     pub(crate) gain: Arc<dyn Fn(usize, usize) -> f32 + Send + Sync>,
@@ -41,6 +42,9 @@ impl Rows {
     /// Calls `take` with the type and the stored bytes of each row.
     pub fn draw(&self, mut take: impl FnMut(BlockType, &[u8]) -> io::Result<()>) -> io::Result<()> {
         let Self { kind, row_len, mean, spread, .. } = *self;
+        if kind == BlockType::I32 {
+            return self.range.clone().try_for_each(|row| take(kind, &self.distinct_numbers(row)));
+        }
         assert!(row_len.is_multiple_of(kind.block_len()), "{row_len} weights are not whole blocks of {kind}");
         let mut random = self.random.skip(self.range.start * (row_len / kind.block_len()) * draws_per_block(kind));
         let (mut bytes, lane_bytes) = (vec![0; kind.bytes_for(row_len)], kind.bytes_for(LANE));
@@ -57,6 +61,11 @@ impl Rows {
             take(kind, &bytes)?;
         }
         Ok(())
+    }
+
+    fn distinct_numbers(&self, row: usize) -> Vec<u8> {
+        let (mut random, mut left) = (Random::new(self.random.skip(row).bits()), Vec::from_iter(0..self.spread as i32));
+        (0..self.row_len).flat_map(|_| left.swap_remove(random.below(left.len())).to_le_bytes()).collect()
     }
 }
 

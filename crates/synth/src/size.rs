@@ -32,7 +32,18 @@ pub struct Size {
     pub ngram_dim: usize,
     /// Each of those heads has a few more than this.
     pub ngram_rows: usize,
-    /// Of a dense model.
+    /// Of latent attention's queries.
+    pub query_rank: usize,
+    /// Of its one key and value.
+    pub latent_dim: usize,
+    /// DeepSeek V4's heads go to the residual stream in so many groups, each through `output_rank`.
+    pub output_groups: usize,
+    pub output_rank: usize,
+    /// The first so many choose their experts by token id in DeepSeek V4, and are dense in GLM.
+    pub leading_layers: usize,
+    /// Of the gates and up values in those two.
+    pub swiglu_limit: usize,
+    /// Of a dense network.
     pub ffn_width: usize,
     /// At least [`vocabulary::SMALLEST`](crate::vocabulary::SMALLEST).
     pub vocab: usize,
@@ -63,6 +74,12 @@ impl Size {
         ngram_heads: 2,
         ngram_dim: 32,
         ngram_rows: 200,
+        query_rank: 64,
+        latent_dim: 64,
+        output_groups: 2,
+        output_rank: 32,
+        leading_layers: 1,
+        swiglu_limit: 1,
         ffn_width: 512,
         vocab: 512,
         context: 8192,
@@ -160,6 +177,41 @@ impl Size {
         vocab: 201_088,
         context: 131_072,
         ..Self::WIDE
+    };
+
+    /// DeepSeek V4 Flash.
+    pub const DEEPSEEK_V4_FLASH: Self = Self {
+        layers: 43,
+        hidden: 4096,
+        heads: 64,
+        window: 128,
+        experts: 256,
+        top_k: 6,
+        expert_width: 2048,
+        index_heads: 64,
+        index_dim: 128,
+        index_budget: 2048,
+        query_rank: 1024,
+        latent_dim: 512,
+        output_groups: 8,
+        output_rank: 1024,
+        leading_layers: 3,
+        swiglu_limit: 10,
+        vocab: 129_280,
+        context: 1 << 20,
+        ..Self::QWEN3_NEXT_80B
+    };
+
+    /// GLM-5.3-Flash.
+    pub const GLM_5_3_FLASH: Self = Self {
+        layers: 45,
+        experts: 288,
+        top_k: 8,
+        index_heads: 32,
+        query_rank: 1536,
+        ffn_width: 12_288,
+        vocab: 154_880,
+        ..Self::DEEPSEEK_V4_FLASH
     };
 
     /// Granite 3.1 1B-A400M.

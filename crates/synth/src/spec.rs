@@ -16,11 +16,13 @@ pub enum Architecture {
     Qwen35,
     GptOss,
     Qwen4Exp,
+    DeepSeek4,
+    Glm5Next,
 }
 
 impl Architecture {
     /// Every architecture.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::Qwen3Next,
         Self::Qwen3Moe,
         Self::Qwen35Moe,
@@ -29,6 +31,8 @@ impl Architecture {
         Self::Qwen35,
         Self::GptOss,
         Self::Qwen4Exp,
+        Self::DeepSeek4,
+        Self::Glm5Next,
     ];
 
     /// Its name in a file.
@@ -42,12 +46,19 @@ impl Architecture {
             Self::Qwen35 => "qwen35",
             Self::GptOss => "gpt-oss",
             Self::Qwen4Exp => "qwen4exp",
+            Self::DeepSeek4 => "deepseek4",
+            Self::Glm5Next => "glm5-next",
         }
     }
 
     /// Whether it has DeltaNet layers and gated attention, and a shared expert if it has experts.
     pub(crate) fn is_hybrid(self) -> bool {
         matches!(self, Self::Qwen3Next | Self::Qwen35Moe | Self::Qwen35 | Self::Qwen4Exp)
+    }
+
+    /// Whether it has latent attention, Sinkhorn streams, and a shared expert without a gate.
+    pub fn is_latent(self) -> bool {
+        matches!(self, Self::DeepSeek4 | Self::Glm5Next)
     }
 
     /// Whether its queries and keys have norms.
@@ -72,6 +83,8 @@ pub struct Yarn {
 impl Yarn {
     /// As gpt-oss has it.
     pub const GPT_OSS: Self = Self { factor: 32.0, original_context: 4096 };
+    /// As DeepSeek V4 has it.
+    pub const DEEPSEEK_V4: Self = Self { factor: 16.0, original_context: 65_536 };
 }
 
 /// A model to make.
@@ -145,6 +158,17 @@ impl Spec {
         Self { architecture: Architecture::Qwen4Exp, mix: Mix::All(BlockType::Q8_0), ..Self::qwen3next() }
     }
 
+    /// A tiny DeepSeek V4 Flash in Q8_0.
+    pub fn deepseek4() -> Self {
+        let yarn = Some(Yarn { original_context: 32, ..Yarn::DEEPSEEK_V4 });
+        Self { architecture: Architecture::DeepSeek4, yarn, ..Self::qwen4exp() }
+    }
+
+    /// A tiny GLM-5.3-Flash in Q8_0.
+    pub fn glm5_next() -> Self {
+        Self { architecture: Architecture::Glm5Next, ..Self::qwen4exp() }
+    }
+
     /// The dimensions of one layer.
     pub fn size_of(&self, layer: usize) -> Size {
         let pick = |list: &[usize], usual| if list.is_empty() { usual } else { list[layer % list.len()] };
@@ -158,7 +182,7 @@ impl Spec {
 
     /// Whether a layer is a DeltaNet. The MTP block is not.
     pub(crate) fn is_recurrent(&self, layer: usize) -> bool {
-        self.architecture.is_hybrid()
+        (self.architecture.is_hybrid() || self.architecture == Architecture::Glm5Next)
             && layer < self.size.layers
             && !(layer + 1).is_multiple_of(self.size.attention_every)
     }

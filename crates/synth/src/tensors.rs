@@ -40,7 +40,9 @@ fn block(spec: &Spec, layer: usize) -> Maker<'_> {
         maker.ngrams();
     }
     maker.entry("attn_norm", "hc_attn", true);
-    if spec.is_recurrent(layer) {
+    if spec.architecture.is_latent() {
+        maker.latent_mixer(layer)
+    } else if spec.is_recurrent(layer) {
         maker.delta_net()
     } else {
         maker.attention()
@@ -48,7 +50,7 @@ fn block(spec: &Spec, layer: usize) -> Maker<'_> {
     let is_gpt_oss = spec.architecture == Architecture::GptOss;
     let ffn_norm = if spec.architecture.is_hybrid() || is_gpt_oss { "post_attention_norm" } else { "ffn_norm" };
     maker.entry(ffn_norm, "hc_ffn", true);
-    if spec.architecture.is_dense() {
+    if spec.architecture.is_dense() || spec.architecture == Architecture::Glm5Next && layer < spec.leading_layers() {
         maker.ffn("", spec.size_of(layer).ffn_width)
     } else {
         maker.moe()
@@ -66,6 +68,9 @@ impl Maker<'_> {
         match self.spec.architecture {
             Architecture::Qwen4Exp => self.hyper(stem, injects),
             _ => self.norm(norm, self.spec.size.hidden),
+        }
+        if self.spec.architecture.is_latent() {
+            self.sinkhorn(stem, injects);
         }
     }
 
@@ -139,6 +144,10 @@ impl Maker<'_> {
         if self.spec.architecture.is_hybrid() {
             self.floats("ffn_gate_inp_shexp.weight", &[hidden], 0.0, spread);
             self.ffn("_shexp", shared_width);
+        }
+        if self.spec.architecture.is_latent() {
+            self.choice_of_experts();
+            self.ffn("_shexp", expert_width);
         }
     }
 

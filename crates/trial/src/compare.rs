@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use redlite_backend::{
-    Draw, Error, Input, Inspect, KvType, PAGE_TOKENS, PageId, Snapshot, Span, StateId, Step, sampling,
+    Draw, Error, Input, Inspect, KvType, PAGE_TOKENS, PageId, Snapshot, Span, StateId, StateLayout, Step, sampling,
 };
 use redlite_model::{Model, Moe, Op, Preceding};
 use redlite_oracle::widen;
@@ -143,9 +143,8 @@ impl Trial<'_> {
 
     /// Runs a block that has an indexer where that drops half the tokens, or as far on as the context allows.
     fn selection(&mut self, sample: &Sample) -> Result<()> {
-        let Op::Attention(attention) = &self.model.blocks[sample.block].op else { return Ok(()) };
-        let Some(indexer) = &attention.indexer else { return Ok(()) };
-        self.position = (2 * indexer.shape.most_seen()).min(self.backend.plan().capacity.context - self.prompt);
+        let Some(indexer) = self.model.blocks[sample.block].op.indexer() else { return Ok(()) };
+        self.position = (2 * indexer.most_seen()).min(self.backend.plan().capacity.context - self.prompt);
         self.pages.drain(..).for_each(|page| self.backend.free_page(page));
         let mut known = self.truth.branch(sample.block, self.position)?;
         for size in [1, DISTINCT, self.prompt.min(PAGE_TOKENS + 1)] {
@@ -171,11 +170,11 @@ impl Trial<'_> {
             self.states.push(self.backend.new_state()?);
         }
         let blocks: Vec<_> = self.samples.iter().map(|sample| sample.block).collect();
-        let has_window =
-            |&block: &usize| matches!(&self.model.blocks[block].op, Op::Attention(a) if a.shape.window.is_some());
-        let windows: Vec<_> = blocks.iter().copied().filter(has_window).collect();
-        if !windows.is_empty() {
-            self.backend.write_state(self.states[0], &seeded::state(self.model, &windows, self.position))?;
+        let layout = StateLayout::new(self.model, KvType::F32);
+        let has_ring = |&block: &usize| self.model.blocks[block].op.attends() && !layout.in_state(block).is_empty();
+        let rings: Vec<_> = blocks.iter().copied().filter(has_ring).collect();
+        if !rings.is_empty() {
+            self.backend.write_state(self.states[0], &seeded::state(self.model, &rings, self.position))?;
         }
         for number in self.pages.len().min(self.position / PAGE_TOKENS)..(self.position + tokens).div_ceil(PAGE_TOKENS)
         {
@@ -238,8 +237,7 @@ impl Trial<'_> {
                 (repeated(&seeded::input(self.model, block.layer, DISTINCT), tokens.start, tokens.len()), DISTINCT)
             }
         };
-        let limits =
-            if matches!(block.op, Op::Attention(_)) { self.judge.attention_limits } else { [self.judge.limit; 2] };
+        let limits = if block.op.attends() { self.judge.attention_limits } else { [self.judge.limit; 2] };
         let limits = limits.map(|limit| limit + indexer_leeway(&block.op, self.position + tokens.end));
         for (token, found) in tokens.zip(self.added_by(sample.block, &input)?) {
             match known.get(token % period) {
@@ -259,11 +257,12 @@ impl Trial<'_> {
             let mut route = routes[token % DISTINCT].clone();
             // Of experts whose scores are equal within rounding, any will do.
             let leeway = SCORE_ROUNDING * rms(sound(&route.scores)?).max(1.0);
-            let chosen = choices.next().and_then(|listed| choice(moe, listed));
-            let Some(chosen) = chosen.filter(|chosen| shortfall(&route.scores, chosen) <= leeway) else {
+            let listed = choices.next().unwrap_or_default();
+            if !choice(moe, listed).is_some_and(|chosen| shortfall(&route.scores, &chosen) <= leeway) {
                 return Err(self.judge.differs(name, "the router chose the wrong ones"));
-            };
-            route.experts = chosen.into_iter().collect();
+            }
+            route.experts = listed.iter().map(|&expert| expert as usize).collect();
+            route.experts.sort_unstable();
             let truth = sound(self.truth.experts(block, token % DISTINCT, &route)?)?;
             self.judge.near(name, found, truth, self.judge.limit)?;
         }

@@ -101,15 +101,14 @@ impl Limit {
 /// which groups its indexer chooses. After [seeded](crate::seeded) pages, such a change moves a few times `1 / top_k` of
 /// the result.
 pub fn indexer_leeway(op: &Op, tokens: usize) -> f64 {
-    let Op::Attention(attention) = op else { return 0.0 };
-    let dropping = attention.indexer.as_ref().filter(|indexer| tokens > indexer.shape.most_seen());
-    dropping.map_or(0.0, |indexer| 5.0 / indexer.shape.top_k as f64)
+    op.indexer().filter(|indexer| tokens > indexer.most_seen()).map_or(0.0, |indexer| 5.0 / indexer.top_k as f64)
 }
 
 /// The experts that a backend lists for a token, unless no router of this mixture could choose them.
 pub fn choice(moe: &Moe, listed: &[u32]) -> Option<BTreeSet<usize>> {
     let chosen = BTreeSet::from_iter(listed.iter().map(|&expert| expert as usize));
-    (chosen.len() == moe.router.top_k && chosen.last() < Some(&moe.experts())).then_some(chosen)
+    let count = if moe.router.table().is_some() { listed.len() } else { chosen.len() };
+    (count == moe.router.top_k && chosen.last() < Some(&moe.experts())).then_some(chosen)
 }
 
 /// By how much the best expert that was passed over beats the worst that was chosen.

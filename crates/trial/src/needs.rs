@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use redlite_backend::{Options, Plan};
-use redlite_model::{Block, Model, Op, Tower};
+use redlite_model::{Block, HyperConnection, Model, Op, Tower};
 
 /// Past the steps that a device replays, and past one tile of tokens.
 const LEAST_PROMPT: usize = 70;
@@ -46,7 +46,10 @@ impl Needs {
     pub fn describe(&self, model: &Model, options: &Options) -> String {
         let blocks: String =
             self.samples.iter().map(|Sample { name, shape, .. }| format!("{name} {shape}\n")).collect();
-        let hypers = model.output_hypers().map(|hyper| (hyper.down.kind, hyper.up.kind, hyper.up.cols));
+        let hypers = model
+            .output_hypers()
+            .filter_map(HyperConnection::gated)
+            .map(|hyper| (hyper.down.kind, hyper.up.kind, hyper.up.cols));
         let ends = (
             model.embedding.kind,
             model.head.kind,
@@ -104,11 +107,15 @@ fn shape(op: &Op) -> String {
             let indexer = attention.indexer.as_ref().map(|indexer| indexer.shape);
             format!("{:?}", (attention.shape, indexer, lists, attention.linears().map(|linear| linear.bias.is_some())))
         }
+        Op::Latent(latent) => {
+            format!("{:?}", (latent.shape, op.indexer(), latent.compressors().map(|found| Some(found?.shape))))
+        }
         Op::DeltaNet(net) => format!("{:?}", net.shape),
         Op::Ffn(ffn) => format!("{:?}", (ffn.width(), ffn.activation)),
         Op::Moe(moe) => {
             let router = (moe.experts(), moe.router.top_k, moe.router.weighting, moe.router.bias.is_some());
-            format!("{:?}", (router, moe.expert_width(), moe.shared_width(), moe.activation, moe.biases.is_some()))
+            let experts = (router, moe.expert_width(), moe.shared_width(), moe.activation, moe.biases.is_some());
+            format!("{experts:?}{}", if op.reads_ids() { " by id" } else { "" })
         }
         Op::NGrams(ngrams) => format!("{:?}", (ngrams.table.kind, ngrams.key.cols, ngrams.taps, ngrams.dilation())),
         Op::Steer(_) => String::new(),

@@ -2,9 +2,9 @@
 
 use std::mem::discriminant;
 
-use redlite_backend::{Grid, KvType, PAGE_TOKENS, Picture, StateLayout, page_parts};
-use redlite_model::{Attention, DeltaNetShape, Model, Op};
-use redlite_oracle::{BlockState, Cache, Recent, Recurrent, narrow, widen};
+use redlite_backend::{Grid, KvType, PAGE_TOKENS, Picture, StateLayout, Tapes, page_parts};
+use redlite_model::{Attention, DeltaNetShape, LatentAttention, Model, Op};
+use redlite_oracle::{BlockState, Cache, Latents, Pooled, Recent, Recurrent, narrow, widen};
 use redlite_synth::Random;
 
 use crate::transfer;
@@ -37,13 +37,17 @@ pub fn page(model: &Model, blocks: &[usize], page: usize) -> Vec<f32> {
     let layout = StateLayout::new(model, KvType::F32);
     let mut numbers = vec![0.0; layout.page_len()];
     for &block in blocks {
-        if let Op::Attention(attention) = &model.blocks[block].op
-            && attention.shape.window.is_none()
-        {
-            let parts = 0..page_parts(attention).len();
-            let parts: Vec<_> = parts.map(|part| page_part(attention, rank(model, block), part, page)).collect();
-            numbers[layout.numbers(block)].copy_from_slice(&parts.concat());
-        }
+        let rank = rank(model, block);
+        let parts: Vec<_> = match &model.blocks[block].op {
+            Op::Attention(attention) if attention.shape.window.is_none() => {
+                (0..page_parts(attention).len()).map(|part| page_part(attention, rank, part, page)).collect()
+            }
+            Op::Latent(attention) => {
+                (0..TAPES).filter_map(|tape| tape_page(attention, rank, tape, page, true)).collect()
+            }
+            _ => continue,
+        };
+        numbers[layout.in_page(block)].copy_from_slice(&parts.concat());
     }
     numbers
 }
@@ -75,6 +79,7 @@ pub fn block_state(model: &Model, block: usize, position: usize) -> BlockState {
             });
             BlockState::Attention(Cache { keys, values, raw_keys, group_keys, pictures: Vec::new() })
         }
+        Op::Latent(attention) => BlockState::Latent(latents(attention, rank(model, block), position)),
         Op::NGrams(ngrams) => {
             let history =
                 Random::named(0, "history").floats(ngrams.history() * ngrams.key.rows, f32::from(position > 0));
@@ -92,15 +97,59 @@ fn rank(model: &Model, block: usize) -> usize {
     model.blocks[..block].iter().filter(|other| discriminant(&other.op) == kind).count()
 }
 
-/// Rounding changes which groups an indexer chooses. If their numbers were independent, each such change would move
+fn page_part(attention: &Attention, rank: usize, part: usize, page: usize) -> Vec<f32> {
+    let group = attention.indexer.as_ref().filter(|_| PARTS[part] != "raw keys").map(|indexer| indexer.shape.group);
+    rows_of_page((PARTS[part], rank), page_parts(attention)[part], group, page)
+}
+
+/// The latents, and then each compressor's inputs and rows.
+const TAPES: usize = 5;
+
+/// The rows that the tokens of a page write to a tape, if there is that tape. A ring gives none `if_paged`.
+fn tape_page(attention: &LatentAttention, rank: usize, number: usize, page: usize, if_paged: bool) -> Option<Vec<f32>> {
+    let (tapes, chosen) = (Tapes::new(attention), attention.indexer.as_ref().map(|indexer| indexer.shape.group));
+    let (tape, group, pooled) = match number.checked_sub(1) {
+        None => (tapes.latents, chosen.filter(|_| attention.shape.window.is_none()), 1),
+        Some(part) if part % 2 == 0 => (tapes.compressors[part / 2]?.inputs, None, 1),
+        Some(part) => (tapes.compressors[part / 2]?.rows, chosen, attention.compressors()[part / 2]?.shape.group),
+    };
+    let size = (PAGE_TOKENS / tape.every, tape.width);
+    (tape.is_paged || !if_paged).then(|| match ((page + 1) * PAGE_TOKENS).is_multiple_of(pooled) {
+        true => rows_of_page((&format!("tape {number}"), rank), size, group, page),
+        false => vec![0.0; tape.width],
+    })
+}
+
+fn latents(attention: &LatentAttention, rank: usize, position: usize) -> Latents {
+    let before = |number: usize, group: usize, width: usize| {
+        let pages = (0..).filter(|page| ((page + 1) * PAGE_TOKENS).is_multiple_of(group));
+        let all = pages.map_while(|page| tape_page(attention, rank, number, page, false)).flatten();
+        all.take(position / group * width).map(f64::from).collect()
+    };
+    let pooled = std::array::from_fn(|which| {
+        let Some(shape) = attention.compressors()[which].map(|found| found.shape) else { return Pooled::default() };
+        Pooled {
+            inputs: before(1 + 2 * which, 1, 2 * shape.width()),
+            rows: before(2 + 2 * which, shape.group, shape.dim),
+        }
+    });
+    Latents { latents: before(0, 1, attention.shape.dim), pooled }
+}
+
+/// Rows that an indexer chooses among come with the size of its `group`.
+///
+/// Rounding changes which groups it chooses. If their numbers were independent, each such change would move
 /// `√(2 / top_k)` of the result. So there a group is a point on a small sphere, of which its keys and values and the key
 /// that is scored are linear functions. The result then follows the chosen region, and hardly one group at its edge.
-fn page_part(attention: &Attention, rank: usize, part: usize, page: usize) -> Vec<f32> {
-    let ((rows, width), name) = (page_parts(attention)[part], format!("{} {rank}", PARTS[part]));
-    let Some(indexer) = attention.indexer.as_ref().filter(|_| PARTS[part] != "raw keys") else {
-        return Random::named(page as u64, &name).floats(rows * width, 1.0);
-    };
-    let groups = PAGE_TOKENS / indexer.shape.group;
+fn rows_of_page(
+    (part, rank): (&str, usize),
+    (rows, width): (usize, usize),
+    group: Option<usize>,
+    page: usize,
+) -> Vec<f32> {
+    let name = format!("{part} {rank}");
+    let Some(group) = group else { return Random::named(page as u64, &name).floats(rows * width, 1.0) };
+    let groups = PAGE_TOKENS / group;
     let (len, mut random) = (rows * width / groups, Random::named(page as u64, &format!("groups {rank}")));
     let axes = Random::named(0, &name).floats(len * TRAITS, 1.0);
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();

@@ -1,8 +1,10 @@
 //! What the oracle keeps of a block, in the layout in which backends transfer it.
 
-use redlite_backend::{PAGE_TOKENS, page_parts, ring_pages};
-use redlite_model::Op;
-use redlite_oracle::BlockState;
+use std::borrow::Cow;
+
+use redlite_backend::{PAGE_TOKENS, Tape, Tapes, page_parts, ring_pages};
+use redlite_model::{LatentAttention, Op};
+use redlite_oracle::{BlockState, Latents};
 
 /// Its numbers in a state, in the parts that are judged apart. None if it has nothing there.
 pub fn in_state(op: &Op, kept: &BlockState) -> Vec<Vec<f64>> {
@@ -20,19 +22,49 @@ pub fn in_state(op: &Op, kept: &BlockState) -> Vec<Vec<f64>> {
             }
             vec![ring.concat()]
         }
+        (Op::Latent(attention), BlockState::Latent(kept)) => {
+            let ring = |(tape, all): (Tape, Cow<[f64]>)| {
+                let mut ring = vec![0.0; tape.rows * tape.width];
+                for (position, row) in all.chunks(tape.width).enumerate().rev().take(tape.rows) {
+                    ring[tape.at(position) - tape.start..][..tape.width].copy_from_slice(row);
+                }
+                ring
+            };
+            on_tapes(attention, kept).into_iter().filter(|(tape, _)| !tape.is_paged).map(ring).collect()
+        }
         _ => Vec::new(),
     }
 }
 
 /// Its numbers in the pages, in parts: each has its rows in a page and their width, and the numbers of all the tokens so far.
-pub fn in_pages<'a>(op: &Op, kept: &'a BlockState) -> Vec<((usize, usize), &'a [f64])> {
+pub fn in_pages<'a>(op: &Op, kept: &'a BlockState) -> Vec<((usize, usize), Cow<'a, [f64]>)> {
     match (op, kept) {
         (Op::Attention(attention), BlockState::Attention(cache)) if attention.shape.window.is_none() => {
             page_parts(attention)
                 .into_iter()
-                .zip([&cache.keys[..], &cache.values, &cache.raw_keys, &cache.group_keys])
+                .zip([&cache.keys[..], &cache.values, &cache.raw_keys, &cache.group_keys].map(Cow::from))
                 .collect()
+        }
+        (Op::Latent(attention), BlockState::Latent(kept)) => {
+            let paged = on_tapes(attention, kept).into_iter().filter(|(tape, _)| tape.is_paged);
+            paged.map(|(tape, all)| ((tape.rows, tape.width), all)).collect()
         }
         _ => Vec::new(),
     }
+}
+
+/// Each tape, in order, with all the rows that have been written to it.
+fn on_tapes<'a>(attention: &LatentAttention, kept: &'a Latents) -> Vec<(Tape, Cow<'a, [f64]>)> {
+    let (tapes, tokens) = (Tapes::new(attention), kept.latents.len() / attention.shape.dim);
+    let mut all = vec![(tapes.latents, Cow::from(&kept.latents))];
+    for ((compressor, tapes), pooled) in attention.compressors().into_iter().zip(tapes.compressors).zip(&kept.pooled) {
+        let (Some(compressor), Some(tapes)) = (compressor, tapes) else { continue };
+        let Tape { width, every, .. } = tapes.rows;
+        let (mut rows, apart) = (vec![0.0; tokens / every * width], compressor.shape.group / every);
+        for (into, row) in rows.chunks_mut(width).skip(apart - 1).step_by(apart).zip(pooled.rows.chunks(width)) {
+            into.copy_from_slice(row);
+        }
+        all.extend([(tapes.inputs, Cow::from(&pooled.inputs)), (tapes.rows, rows.into())]);
+    }
+    all
 }

@@ -48,7 +48,7 @@ impl<'a> Truth<'a> {
     /// A block's branch for the first tokens, after seeded pages or from a state of zeros.
     pub fn branch(&self, block: usize, position: usize) -> Result<Vectors> {
         let (tokens, position) = match self.model.blocks[block].op {
-            Op::Attention(_) => (DISTINCT, position),
+            Op::Attention(_) | Op::Latent(_) => (DISTINCT, position),
             Op::DeltaNet(_) | Op::NGrams(_) => (DISTINCT, 0),
             // A dense FFN has most of a layer's weights, and treats every token alike.
             Op::Ffn(_) | Op::Steer(_) => (1, 0),
@@ -64,7 +64,8 @@ impl<'a> Truth<'a> {
     }
 
     pub fn routes(&self, block: usize) -> Result<Vec<Route>> {
-        self.inputs(block).iter().map(|x| self.oracle.route(block, x)).collect()
+        let ids = seeded::tokens(self.model, DISTINCT);
+        self.inputs(block).iter().zip(ids).map(|(x, id)| self.oracle.route(block, x, id)).collect()
     }
 
     /// What a block's experts add to one of its inputs.

@@ -98,6 +98,7 @@ impl From<&Model> for Audit {
         let is_non_ffn = |row: &&TensorRow| {
             row.layer.is_some_and(|n| n < layers)
                 && (!row.suffix.starts_with("ffn_") || row.suffix == "ffn_norm.weight")
+                && !row.suffix.starts_with("exp_probs_b")
         };
         let trailing: HashSet<_> = rows.iter().filter_map(|row| row.layer).filter(|&n| n >= layers).collect();
         let shared_experts = groups(model, |moe| {
@@ -105,7 +106,8 @@ impl From<&Model> for Audit {
             let matrices = shared.ffn.matrices();
             Some((
                 matrices.map(|m| m.kind),
-                matrices.iter().map(|m| m.bytes()).sum::<usize>() + shared.scalar_gate.extent.len,
+                matrices.iter().map(|m| m.bytes()).sum::<usize>()
+                    + shared.scalar_gate.as_ref().map_or(0, |gate| gate.extent.len),
             ))
         });
         Self {
@@ -115,9 +117,9 @@ impl From<&Model> for Audit {
             tensor_count: rows.len(),
             layers,
             recurrent_layers: layers_with(|op| matches!(op, Op::DeltaNet(_))),
-            attention_layers: layers_with(|op| matches!(op, Op::Attention(_))),
-            window_layers: layers_with(|op| matches!(op, Op::Attention(attention) if attention.shape.window.is_some())),
-            indexed_layers: layers_with(|op| matches!(op, Op::Attention(attention) if attention.indexer.is_some())),
+            attention_layers: layers_with(Op::attends),
+            window_layers: layers_with(|op| op.window().is_some()),
+            indexed_layers: layers_with(|op| op.indexer().is_some()),
             residual_streams: model.shape.residual_streams,
             table_bytes: model.ngrams().map_or(0, |ngrams| ngrams.table.bytes() as u64),
             trailing_blocks: trailing.len(),

@@ -65,6 +65,10 @@ cases! { $
     GptOss: conforms_in_gpt_oss = families::gpt_oss;
     /// Hyper-connections, indexers and a table of n-grams, with an MTP head.
     Qwen4Exp: conforms_in_qwen4exp = families::qwen4exp;
+    /// Sinkhorn streams, latents in a window, compressed rows and experts by token id, with an MTP head.
+    DeepSeek4: conforms_in_deepseek4 = families::deepseek4;
+    /// Sinkhorn streams, KDA, latents that an indexer chooses and dense layers first, with an MTP head.
+    Glm5Next: conforms_in_glm5_next = families::glm5_next;
     /// Each dense architecture, with its tensors merged and apart.
     Dense: conforms_in_dense_models = models::dense;
     /// RoPE that is stretched.
@@ -115,6 +119,13 @@ cases! { $
     Replay: conforms_in_a_replay = replay::replay;
 }
 
+impl Case {
+    /// Whether a GPU's backend has the kernels for it. If not, it must [refuse](Subject::assert_refused) the models.
+    pub fn runs_on_gpus(self) -> bool {
+        !matches!(self, Self::DeepSeek4 | Self::Glm5Next)
+    }
+}
+
 /// Loads the backend under test.
 pub type Load<'a> = &'a dyn Fn(&Model, &Options) -> redlite_backend::Result<Box<dyn Inspect>>;
 
@@ -146,6 +157,15 @@ impl<'a> Subject<'a> {
     #[track_caller]
     pub fn assert(&self, case: Case) {
         require(self.check(case));
+    }
+
+    /// Panics unless it says that it has no kernels for a case.
+    #[track_caller]
+    pub fn assert_refused(&self, case: Case) {
+        match self.check(case).map_err(|error| error.to_string()) {
+            Err(reason) if reason.contains("has no kernels") => println!("passed over: {reason}"),
+            outcome => panic!("it was not refused: {outcome:?}"),
+        }
     }
 
     /// Panics unless its logits for a model are the oracle's, in decoding and in steps of up to `tokens`.

@@ -20,7 +20,7 @@ use crate::{Error, Result, harness};
 #[allow(missing_docs)]
 pub enum Status {
     Pass,
-    /// A backend of this build has no device here.
+    /// A backend of this build has no device here, or no kernels for a family.
     Skip,
     Fail,
 }
@@ -74,9 +74,13 @@ pub fn run(backends: &[&str], default_kv: KvType, load: Load) -> Vec<Outcome> {
         for (case, name) in [(Case::Steering, "steering"), (Case::Mtp, "MTP head"), (Case::Kv8, "8-bit KV")] {
             report(format!("{backend} {name}"), check(&|suite| case.run(suite)));
         }
-        for spec in [Spec::gpt_oss(), Spec { size: Size { index_budget: 80, ..Size::TINY }, ..Spec::qwen4exp() }] {
-            let name = format!("{backend} {}", spec.architecture.name());
-            report(name, check(&|suite| family(suite, &spec, default_kv)));
+        for spec in [Spec::gpt_oss(), Spec::qwen4exp(), Spec::deepseek4(), Spec::glm5_next()] {
+            let spec = Spec { size: Size { index_budget: 80, ..Size::TINY }, ..spec };
+            let finding = match spec.architecture.is_latent() && *backend != "cpu" {
+                true => Err(Error::Absent("only the CPU has kernels for this family".into())),
+                false => check(&|suite| family(suite, &spec, default_kv)),
+            };
+            report(format!("{backend} {}", spec.architecture.name()), finding);
         }
     }
     outcomes

@@ -190,6 +190,7 @@ impl Wgpu {
         match &recorder.model.blocks[block].op {
             Op::Attention(attention) => recorder.attention(block, attention),
             Op::DeltaNet(net) => recorder.delta_net(block, &net.shape),
+            Op::Latent(_) => unreachable!("{}", redlite_backend::NO_GPU_KERNELS),
             Op::Ffn(ffn) => recorder.ffn(block, ffn),
             Op::Moe(moe) => {
                 let next = recorder.route(block, moe, prefetches);

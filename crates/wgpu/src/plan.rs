@@ -48,6 +48,7 @@ pub struct Design {
 
 impl Design {
     pub fn new(model: &Model, options: &Options, hardware: &Hardware) -> Result<Self> {
+        redlite_backend::require_gpu_kernels(crate::NAME, model)?;
         if model.experts_per_moe() > MOST_EXPERTS {
             return Err(unavailable(format!("the model has more than {MOST_EXPERTS} experts in a layer")));
         }

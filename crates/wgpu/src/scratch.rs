@@ -225,7 +225,7 @@ impl Scratch {
                 Op::DeltaNet(net) => nets.push(net.shape),
                 Op::Ffn(ffn) => ffn_width = ffn.width().max(ffn_width),
                 Op::Moe(moe) => moes.push(&**moe),
-                Op::NGrams(_) | Op::Steer(_) => {}
+                Op::Latent(_) | Op::NGrams(_) | Op::Steer(_) => {}
             }
         }
         let (shape, n, experts) = (model.shape, limits.tokens, model.experts_per_moe());
@@ -250,7 +250,11 @@ impl Scratch {
         let (mut join, mut hyper, mut mixer, mut ffn, mut moe) = (floats, floats, floats, floats, floats);
         let joined = if model.mtp.is_some() { width } else { 0 };
         let [previous, paired] = [joined, 2 * joined].map(|each| join.take(n * each));
-        let (rank, gated) = model.output_hyper.as_ref().map_or((0, 0), |hyper| (hyper.down.rows, width));
+        let (rank, gated) = model
+            .output_hyper
+            .as_ref()
+            .and_then(|hyper| hyper.gated())
+            .map_or((0, 0), |hyper| (hyper.down.rows, width));
         let lowered_stride = rank + streams.next_multiple_of(4);
         let [picked, lowered, raised] =
             [limits.output_rows * gated, n.max(SHORT_STEP * streams) * lowered_stride, n * gated]

@@ -157,6 +157,7 @@ impl Library {
         let activation = match product.prologue {
             Prologue::Activate(Activation::SwiGlu) => "swiglu",
             Prologue::Activate(Activation::ClampedSwiGlu) => "clamped_swiglu",
+            Prologue::Activate(Activation::LimitedSwiGlu(_)) => unreachable!("{}", redlite_backend::NO_GPU_KERNELS),
             _ => "no_activation",
         };
         constants.words(&[("ACTIVATION", activation)]);

@@ -1,8 +1,9 @@
 //! The dense weights: a buffer for each block and one for the head, or several where a device's buffers are too small.
 
+use redlite_backend::NO_GPU_KERNELS;
 use redlite_backend::Result;
 use redlite_gguf::{BlockType, Extent, Gguf};
-use redlite_model::{Block, Floats, HyperConnection, Matrix, Model, Op};
+use redlite_model::{Block, Floats, GatedStreams, HyperConnection, Matrix, Model, Op};
 
 use crate::gpu::{Buffer, Gpu, Payload};
 use crate::kernel::Terms;
@@ -131,7 +132,8 @@ impl<'a> Placer<'a> {
         self.affines(matrices.into_iter().map(|matrix| (matrix, None)))
     }
 
-    fn hyper(&mut self, HyperConnection { down, up, inject }: &HyperConnection) -> HyperWeights {
+    fn hyper(&mut self, hyper: &HyperConnection) -> HyperWeights {
+        let GatedStreams { down, up, inject } = hyper.gated().expect(NO_GPU_KERNELS);
         HyperWeights { lower: self.matrices([down].into_iter().chain(inject)), raise: self.matrices([up]) }
     }
 
@@ -191,8 +193,8 @@ impl BlockWeights {
         let plain = |matrix| (matrix, None);
         let (inputs, output): (Vec<Affine>, _) = match &block.op {
             Op::DeltaNet(net) => {
-                weights.lists = placer.lists(&[&net.conv, &net.decay_bias, &net.decay_rate, &net.norm].map(Some));
-                ([&net.qkv, &net.gate, &net.beta, &net.alpha].map(plain).into(), Some(plain(&net.output)))
+                weights.lists = placer.lists(&[&net.conv[0], &net.decay_bias, &net.decay_rate, &net.norm].map(Some));
+                (net.inputs().map(plain).collect(), Some(plain(&net.output)))
             }
             Op::Attention(a) => {
                 weights.lists = placer.lists(&[&a.query_norm, &a.key_norm, &a.sinks].map(Option::as_ref));
@@ -204,6 +206,7 @@ impl BlockWeights {
                 let [query, key, value, output] = a.linears().map(|linear| (&linear.matrix, linear.bias.as_ref()));
                 ([query, key, value].into_iter().chain(others.into_iter().map(plain)).collect(), Some(output))
             }
+            Op::Latent(_) => unreachable!("{NO_GPU_KERNELS}"),
             Op::Ffn(ffn) => ([&ffn.gate, &ffn.up].map(plain).into(), Some(plain(&ffn.down))),
             Op::Moe(moe) => {
                 let (shared, image, cols) = (moe.shared.as_ref(), weights.image, moe.router.matrix.cols);
@@ -211,7 +214,8 @@ impl BlockWeights {
                     scale: moe.routed.tensors()[matrix].scales.as_ref().map(|scales| placer.last().floats(scales)),
                     bias: moe.biases.as_ref().map(|biases| placer.last().floats(&biases[matrix])),
                 });
-                let scalar_gate = shared.map(|shared| placer.last().floats(&shared.scalar_gate));
+                let scalar_gate =
+                    shared.map(|shared| placer.last().floats(shared.scalar_gate.as_ref().expect(NO_GPU_KERNELS)));
                 let row = |at| Placed { image, at, kind: BlockType::F32, rows: 1, cols, terms: Terms::default() };
                 weights.router = placer.affines([(&moe.router.matrix, moe.router.bias.as_ref())]);
                 weights.router.extend(scalar_gate.map(row));

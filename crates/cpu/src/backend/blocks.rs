@@ -1,14 +1,15 @@
 //! Runs one block, and decides what may be left out of it or read ahead for the next.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use redlite_backend::Result;
 use redlite_experts::Filler;
 
 use super::Cpu;
-use crate::ops::attention::Past;
+use crate::ops::attention::{Kept, Past};
 use crate::pages::Part;
-use crate::weights::Op;
+use crate::weights::{Block, Op};
 
 /// Below this many misses in a mixture, predicting the next one's experts costs more than it saves.
 const MISSES_WORTH_PREFETCH: f32 = 0.25;
@@ -18,6 +19,9 @@ const WAIT_WORTH_PREFETCH: Duration = Duration::from_millis(50);
 impl Cpu {
     pub(super) fn run_block(&mut self, number: usize) -> Result<()> {
         let (block, is_last) = (&self.weights.blocks[number], self.last_whole_block() == Some(number));
+        if number == 0 {
+            self.read_listed_experts();
+        }
         ops!(self).enter(block);
         match &block.op {
             Op::Attention(attention) => match self.ring(number) {
@@ -31,6 +35,11 @@ impl Cpu {
                     }
                 },
             },
+            Op::Latent(latent) => {
+                let Part::Flat(part) = self.page_layout.part(number) else { unreachable!("latents lie flat") };
+                let (pages, states, numbers) = (&mut self.pages, &mut self.states, self.layout.in_state(number));
+                ops!(self).latent_attention((block, latent), Kept { part, pages, states, numbers }, is_last);
+            }
             Op::NGrams(ngrams) => {
                 let rows = self.table.as_mut().expect("the model has a table").wait()?;
                 ops!(self).ngrams((block, ngrams), rows, self.layout.numbers(number), &mut self.states);
@@ -55,6 +64,16 @@ impl Cpu {
         Ok(())
     }
 
+    /// Starts to read the experts that the tokens' ids decide, in the order of their use.
+    fn read_listed_experts(&self) {
+        let blocks = &self.weights.blocks[..self.end_of_reading_ahead()];
+        for (_, moe) in blocks.iter().filter_map(Block::with_moe).filter(|(_, moe)| !moe.table.is_empty()) {
+            let experts =
+                BTreeSet::from_iter(self.batch.ids.iter().filter_map(|&id| moe.listed(id)).flatten().copied());
+            self.store.read_ahead(moe.index, experts);
+        }
+    }
+
     /// The block after which only the step's wanted tokens go on, unless all of them do.
     fn last_whole_block(&self) -> Option<usize> {
         self.last_mixer.filter(|_| !self.batch.layout.keeps_hidden)
@@ -67,8 +86,14 @@ impl Cpu {
         if self.recent_misses <= MISSES_WORTH_PREFETCH || keeps_up {
             return None;
         }
-        // Few of a prompt's tokens get beyond the last mixer.
-        let end = self.last_whole_block().filter(|_| filler != Filler::Answer).unwrap_or(self.model.trunk().end);
-        (number + 1..end).find(|&next| self.weights.blocks[next].with_moe().is_some())
+        let next =
+            (number + 1..self.end_of_reading_ahead()).find(|&next| self.weights.blocks[next].with_moe().is_some());
+        // Those that ids decide have been asked for already.
+        next.filter(|&next| !self.model.blocks[next].op.reads_ids())
+    }
+
+    /// Few of a prompt's tokens get beyond the last mixer.
+    fn end_of_reading_ahead(&self) -> usize {
+        self.last_whole_block().filter(|_| self.batch.filler() != Filler::Answer).unwrap_or(self.model.trunk().end)
     }
 }

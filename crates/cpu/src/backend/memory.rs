@@ -93,7 +93,7 @@ impl Memory for Cpu {
     fn write_page(&mut self, page: PageId, values: &[f32]) -> Result<()> {
         assert_eq!(values.len(), self.layout.page_len());
         for (block, part) in self.page_layout.parts() {
-            let (page, numbers) = (self.pages.get_mut(page.0), &values[self.layout.numbers(block)]);
+            let (page, numbers) = (self.pages.get_mut(page.0), &values[self.layout.in_page(block)]);
             match part {
                 Part::Tiled(part) => part.write(page, numbers),
                 Part::Flat(part) => part.write(page, numbers),

@@ -127,7 +127,7 @@ impl Backend for Cpu {
         if !self.sizes.suits(&needed) {
             (self.scratch, self.sizes) = (Scratch::new(needed)?, needed);
         }
-        self.batch = Batch { layout: step.layout().clone() };
+        self.batch = Batch::new(step);
         (self.scratch.rope, self.waited_before) = (None, self.store.waited());
         self.rebalance();
         self.table.iter_mut().for_each(|table| table.begin(step));

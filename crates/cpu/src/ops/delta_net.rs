@@ -5,9 +5,9 @@
 
 use std::ops::Range;
 
-use redlite_model::{DeltaNetShape, OutputGate};
+use redlite_model::{DeltaNetShape, Kda, OutputGate};
 
-use super::Ops;
+use super::{Ops, Source};
 use crate::batch::Chunk;
 use crate::rows;
 use crate::simd::{F, Simd, prefetch, with_simd};
@@ -72,7 +72,7 @@ impl Heads {
 /// One key head over consecutive tokens.
 struct Task<'a> {
     key_head: usize,
-    /// `[token][qkv, gate, β, α]`.
+    /// `[token][qkv, gate, β, α]`, and with KDA the gate and α once more, raised from their low rank.
     projected: &'a [f32],
     /// `[token][slot][dim]`: the convolved inputs, of which each value is replaced by its head's output.
     work: &'a mut [f32],
@@ -87,6 +87,8 @@ struct Kernel<'a> {
     net: &'a DeltaNet,
     /// Of a token in `projected`.
     stride: usize,
+    /// Where its gate, β and α start.
+    columns: [usize; 3],
     epsilon: f32,
 }
 
@@ -94,9 +96,20 @@ impl Ops<'_> {
     /// The block has these `numbers` of each state.
     pub fn delta_net(&mut self, (block, net): (&Block, &DeltaNet), numbers: Range<usize>, states: &mut Slab) {
         let heads = &Heads::new(net.shape);
+        let start =
+            |from_last: usize| net.inputs[..net.inputs.len() - from_last].iter().map(|matrix| matrix.rows).sum();
+        let ([gate, beta, alpha, end], width) = ([3, 2, 1, 0].map(start), net.shape.value_width());
+        let (columns, stride) = match net.kda {
+            Some(_) => ([end, beta, end + width], end + 2 * width),
+            None => ([gate, beta, alpha], end),
+        };
+        let kernel = Kernel { heads, net, stride, columns, epsilon: self.model.shape.epsilon };
         for chunk in self.batch.chunks(self.chunk_room(), |_| 1) {
-            let stride = self.enter_mixer(&chunk.rows, &block.norm, &net.inputs);
-            let kernel = Kernel { heads, net, stride, epsilon: self.model.shape.epsilon };
+            let table = self.enter_table(&chunk.rows, &block.norm, &net.inputs, stride);
+            if let Some(kda) = &net.kda {
+                self.project_again(table, [gate, columns[0]], &kda.raising[..1], Source::Inner);
+                self.project_again(table, [alpha, columns[2]], &kda.raising[1..], Source::Inner);
+            }
             self.advance_heads(&kernel, &chunk, &numbers, states);
 
             let (isa, count) = (self.machine.isa, chunk.rows.len());
@@ -160,28 +173,55 @@ impl Kernel<'_> {
         let (history, matrices) = state.split_at_mut(HISTORY * width);
         self.convolve::<S>(key_head, projected, work, history);
 
+        let epsilon = if self.net.kda.is_some() { Kda::EPSILON } else { self.epsilon };
         let mut gates = Vec::with_capacity(work.len() / width);
         for token in work.chunks_exact_mut(width) {
             let (query, key) = token[..2 * dim].split_at_mut(dim);
-            rows::scale::<S>(query, ((rows::dot::<S>(query, query) + self.epsilon) * dim as f32).sqrt().recip());
-            rows::scale::<S>(key, (rows::dot::<S>(key, key) + self.epsilon).sqrt().recip());
+            rows::scale::<S>(query, ((rows::dot::<S>(query, query) + epsilon) * dim as f32).sqrt().recip());
+            rows::scale::<S>(key, (rows::dot::<S>(key, key) + epsilon).sqrt().recip());
             gates.push(Gates { decay: 0.0, beta: 0.0, key_dot_query: rows::dot::<S>(key, query) });
         }
-        let [qkv, gate, beta, _] = self.net.inputs;
+        let [_, beta, alpha] = self.columns;
         for (slot, (&head, matrix)) in
             (2..).zip(self.heads.values_of(key_head).iter().zip(matrices.chunks_mut(dim * dim)))
         {
             for (t, gates) in gates.iter_mut().enumerate() {
-                let scores = &projected[t * self.stride + qkv.rows + gate.rows + head..];
-                let alpha = scores[beta.rows] + self.net.decay_bias[head];
-                let softplus = alpha.max(0.0) + (-alpha.abs()).exp().ln_1p();
-                (gates.decay, gates.beta) = ((softplus * self.net.decay_rate[head]).exp(), rows::sigmoid(scores[0]));
+                let scores = &projected[t * self.stride + head..];
+                (gates.decay, gates.beta) = (1.0, rows::sigmoid(scores[beta]));
+                if self.net.kda.is_none() {
+                    let softplus = rows::softplus(scores[alpha] + self.net.decay_bias[head]);
+                    gates.decay = (softplus * self.net.decay_rate[head]).exp();
+                }
             }
+            let decays = match &self.net.kda {
+                Some(kda) => self.decays::<S>(head, kda.lower_bound, projected, gates.len()),
+                None => Vec::new(),
+            };
             for col in (0..dim).step_by(2 * S::LANES) {
                 let block = matrix[col / BLOCK * BLOCK * dim..][..BLOCK * dim].as_chunks_mut().0;
-                recur::<S>(block, col % BLOCK, (work, width), slot * dim + col, &gates);
+                match decays.is_empty() {
+                    true => recur::<S, false>(block, col % BLOCK, (work, width), slot * dim + col, (&gates, &[])),
+                    false => recur::<S, true>(block, col % BLOCK, (work, width), slot * dim + col, (&gates, &decays)),
+                }
             }
         }
+    }
+
+    /// KDA's decays of a head, `[token][key dimension]`.
+    #[inline(always)]
+    fn decays<S: Simd>(&self, head: usize, lower_bound: f32, projected: &[f32], tokens: usize) -> Vec<f32> {
+        let (dim, speed) = (self.heads.shape.dim, -self.net.decay_rate[head]);
+        let mut decays = vec![0.0; tokens * dim];
+        for (t, decays) in decays.chunks_exact_mut(dim).enumerate() {
+            decays.copy_from_slice(&projected[t * self.stride + self.columns[2] + head * dim..][..dim]);
+            rows::update::<S>(
+                decays,
+                &self.net.decay_bias[head * dim..],
+                #[inline(always)]
+                |alpha, bias| (((alpha + bias) * speed).sigmoid() * lower_bound).exp(),
+            );
+        }
+        decays
     }
 
     /// Writes the SiLU of each token's convolution, and moves the history on.
@@ -224,7 +264,7 @@ impl Kernel<'_> {
     /// Gathers one token's outputs from the tasks' work, which holds `tokens` tokens, then norms and gates them.
     #[inline(always)]
     fn finish<S: Simd>(&self, projected: &[f32], work: &[f32], tokens: usize, out: &mut [f32]) {
-        let (dim, gate) = (self.heads.shape.dim, &projected[self.net.inputs[0].rows..]);
+        let (dim, gate) = (self.heads.shape.dim, &projected[self.columns[0]..]);
         for key_head in 0..self.heads.shape.key_heads {
             for (slot, &head) in (2..).zip(self.heads.values_of(key_head)) {
                 let out = &mut out[head * dim..][..dim];
@@ -246,14 +286,15 @@ impl Kernel<'_> {
 /// change = β (v − decay Sᵀk)      output = decay Sᵀq + (k · q) change      S = decay S + k changeᵀ
 /// ```
 ///
-/// One pass over the matrix applies a token's change and takes the next token's two products.
+/// One pass over the matrix applies a token's change and takes the next token's two products. With `BY_ROW` the
+/// decay of the gates is 1, and that pass also applies the next token's `decays`, one for each row.
 #[inline(always)]
-fn recur<S: Simd>(
+fn recur<S: Simd, const BY_ROW: bool>(
     block: &mut [[f32; BLOCK]],
     col: usize,
     (work, width): (&mut [f32], usize),
     values: usize,
-    gates: &[Gates],
+    (gates, decays): (&[Gates], &[f32]),
 ) {
     let dim = block.len();
     let (mut decay, mut change) = (F::<S>::splat(1.0), [F::<S>::splat(0.0); 2]);
@@ -261,6 +302,7 @@ fn recur<S: Simd>(
         let last_key = &work[t.saturating_sub(1) * width + dim..][..dim];
         let (query, key) = work[t.min(gates.len() - 1) * width..][..2 * dim].split_at(dim);
         let (mut recalled, mut answered) = ([F::<S>::splat(0.0); 2], [F::<S>::splat(0.0); 2]);
+        let decays = if BY_ROW { &decays[t.min(gates.len() - 1) * dim..][..dim] } else { key };
         let upcoming = block.as_ptr_range().end;
         for (i, row) in block.iter_mut().enumerate() {
             let (last_key, key, query) = (F::splat(last_key[i]), F::splat(key[i]), F::splat(query[i]));
@@ -268,7 +310,12 @@ fn recur<S: Simd>(
                 let cells = &mut row[col + v * S::LANES..];
                 let mut cell = F::<S>::load(cells);
                 if t > 0 {
-                    cell = last_key.mul_add(change[v], cell * decay);
+                    cell = last_key.mul_add(change[v], if BY_ROW { cell } else { cell * decay });
+                }
+                if BY_ROW && t < gates.len() {
+                    cell = cell * decays[i];
+                }
+                if BY_ROW || t > 0 {
                     cell.store(cells);
                 }
                 if t < gates.len() {

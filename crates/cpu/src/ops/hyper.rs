@@ -2,13 +2,13 @@
 
 use redlite_gguf::BlockType;
 
-use super::Ops;
+use super::{Ops, sinkhorn};
 use crate::matmul::{Output, Product, multiply};
 use crate::rows;
-use crate::scratch::{Scratch, Streams};
+use crate::scratch::{Scratch, Streams, gains_len};
 use crate::sheet::Sheet;
 use crate::simd::{F, Simd, with_simd};
-use crate::weights::{Block, Hyper};
+use crate::weights::{Block, Gated, Hyper};
 use crate::workspace::Workspace;
 
 impl Ops<'_> {
@@ -21,13 +21,16 @@ impl Ops<'_> {
 
     /// Adds that block's branch to each stream.
     pub fn leave(&mut self, block: &Block) {
-        let (Some(_), Scratch { hidden, streams: Some(streams), .. }) = (&block.hyper, &mut *self.scratch) else {
+        let (Some(hyper), Scratch { hidden, streams: Some(streams), .. }) = (&block.hyper, &mut *self.scratch) else {
             return;
         };
         let (shape, isa) = (self.model.shape, self.machine.isa);
         let tokens = streams.all.chunks_mut(shape.residual_width()).zip(hidden.chunks(shape.hidden));
-        let tokens = tokens.zip(streams.gains.chunks(shape.residual_streams)).take(self.batch.tokens());
+        let tokens = tokens.zip(streams.gains.chunks(gains_len(shape.residual_streams))).take(self.batch.tokens());
         self.machine.pool.for_each(tokens, |((streams, branch), gains)| {
+            if let Hyper::Sinkhorn(_) = hyper {
+                return with_simd!(isa, S => sinkhorn::spread::<S>(streams, branch, gains));
+            }
             for (stream, &gain) in streams.chunks_mut(shape.hidden).zip(*gains) {
                 with_simd!(isa, S => rows::add_scaled::<S>(stream, gain, branch));
             }
@@ -42,6 +45,14 @@ impl Ops<'_> {
         norm: &[f32],
         hyper: &Hyper,
     ) {
+        match hyper {
+            Hyper::Gated(gated) => self.read_gated(count, row, norm, gated),
+            Hyper::Sinkhorn(sinkhorn) => self.read_sum(count, &row, norm, Some(sinkhorn)),
+            Hyper::Mean => self.read_sum(count, &row, norm, None),
+        }
+    }
+
+    fn read_gated(&mut self, count: usize, row: impl Fn(usize) -> usize + Sync, norm: &[f32], hyper: &Gated) {
         let (shape, isa, room) = (self.model.shape, self.machine.isa, self.chunk_room());
         let (width, share) = (shape.residual_width(), (shape.residual_streams as f32).recip());
         let Scratch { hidden: branch, streams, work, .. } = &mut *self.scratch;
@@ -50,7 +61,7 @@ impl Ops<'_> {
         let mut outputs = input
             .chunks_mut(shape.hidden)
             .zip(branch.chunks_mut(shape.hidden))
-            .zip(gains.chunks_mut(shape.residual_streams));
+            .zip(gains.chunks_mut(gains_len(shape.residual_streams)));
         for first in (0..count).step_by(room) {
             let tokens = &counting[..room.min(count - first)];
             normed.fill(self.machine, (tokens.len(), width), [hyper.down.kind, BlockType::F32], |i, normed| {

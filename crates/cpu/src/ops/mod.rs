@@ -8,6 +8,7 @@ mod hyper;
 mod moe;
 mod ngrams;
 mod router;
+mod sinkhorn;
 
 use std::ops::Range;
 
@@ -31,6 +32,22 @@ pub(crate) struct Ops<'a> {
     pub weights: &'a Resident,
     pub batch: &'a Batch,
     pub scratch: &'a mut Scratch,
+}
+
+/// The rows of `projected`, one for each token.
+#[derive(Clone, Copy)]
+struct Table {
+    count: usize,
+    stride: usize,
+}
+
+/// What some matrices multiply.
+#[derive(Clone, Copy, PartialEq)]
+enum Source {
+    Normed,
+    Inner,
+    /// Each has its own rows of `inner`, which is `[block][token]`.
+    Blocks,
 }
 
 /// Adds a multiple of a vector to each row of its width.
@@ -66,25 +83,53 @@ impl Ops<'_> {
         });
     }
 
-    /// Multiplies rows of `normed` by matrices, into `projected` side by side. Gives the width of that.
-    fn project(&mut self, rows: Range<usize>, matrices: &[Dense]) -> usize {
-        let Workspace { normed, projected, counting, .. } = &mut self.scratch.work;
+    /// Multiplies `count` rows of `normed` by matrices, into `projected` side by side. Gives the width of that.
+    fn project(&mut self, count: usize, matrices: &[Dense]) -> usize {
         let width = matrices.iter().map(|matrix| matrix.rows).sum();
-        let mut out = Sheet::new(projected, rows.len(), width);
-        let products = matrices.iter().map(|&matrix| Product {
+        self.project_into(Table { count, stride: width }, 0, matrices, Source::Normed);
+        width
+    }
+
+    /// The same for any source, into the columns of a table from `to` on.
+    fn project_into(&mut self, Table { count, stride }: Table, to: usize, matrices: &[Dense], source: Source) {
+        let Workspace { normed, inner, projected, counting, .. } = &mut self.scratch.work;
+        let mut out = Sheet::new(projected, count, stride);
+        out.take_cols(to);
+        let products = matrices.iter().enumerate().map(|(block, &matrix)| Product {
             weights: self.weights.arena.get(matrix),
-            input: normed,
-            tokens: &counting[rows.clone()],
+            input: if source == Source::Normed { normed } else { inner },
+            tokens: &counting[if source == Source::Blocks { block * count } else { 0 }..][..count],
             out: out.take_cols(matrix.rows),
         });
         multiply(self.machine, products, Output::Scaled(1.0));
-        width
+    }
+
+    /// Makes the columns of a table from `from` on the source of some matrices.
+    fn fill_inner(&mut self, Table { count, stride }: Table, from: usize, matrices: &[Dense], source: Source) {
+        let Workspace { inner, projected, .. } = &mut self.scratch.work;
+        let (cols, blocks) = (matrices[0].cols, if source == Source::Blocks { matrices.len() } else { 1 });
+        inner.fill(self.machine, (blocks * count, cols), matrices.iter().map(|matrix| matrix.kind), |row, inner| {
+            inner.copy_from_slice(&projected[row % count * stride + from + row / count * cols..][..cols]);
+        });
+    }
+
+    /// Multiplies some columns of a table by matrices, into others.
+    fn project_again(&mut self, table: Table, [from, to]: [usize; 2], matrices: &[Dense], source: Source) {
+        self.fill_inner(table, from, matrices, source);
+        self.project_into(table, to, matrices, source);
     }
 
     /// The first half of any mixer: norms rows of the residual stream and projects them.
     fn enter_mixer(&mut self, rows: &Range<usize>, norm: &[f32], matrices: &[Dense]) -> usize {
+        self.enter_table(rows, norm, matrices, matrices.iter().map(|matrix| matrix.rows).sum()).stride
+    }
+
+    /// The same, where a token's row may have room for more.
+    fn enter_table(&mut self, rows: &Range<usize>, norm: &[f32], matrices: &[Dense], stride: usize) -> Table {
+        let table = Table { count: rows.len(), stride };
         self.norm(rows.len(), |i| rows.start + i, norm, matrices.iter().map(|matrix| matrix.kind));
-        self.project(0..rows.len(), matrices)
+        self.project_into(table, 0, matrices, Source::Normed);
+        table
     }
 
     /// The last step of any mixer: multiplies `inner` by a matrix and adds that to rows of the residual stream.

@@ -31,8 +31,12 @@ impl Ops<'_> {
     ) -> Result<()> {
         let mut choices: Vec<_> = (0..routing.experts.len()).collect();
         choices.sort_by_key(|&choice| routing.experts[choice]);
+        // A table may list an expert twice for a token.
+        let is_same = |a: usize, b: usize| routing.experts[a] == routing.experts[b] && a / moe.top_k == b / moe.top_k;
+        let weight = |same: &[usize]| same.iter().map(|&choice| routing.weights[choice]).sum::<f32>();
+        let factors: Vec<_> = choices.chunk_by(|&a, &b| is_same(a, b)).map(|same| weight(same) * block.scale).collect();
+        choices.dedup_by(|a, b| is_same(*a, *b));
         let tokens: Vec<_> = choices.iter().map(|&choice| (choice / moe.top_k) as u32).collect();
-        let factors: Vec<_> = choices.iter().map(|&choice| routing.weights[choice] * block.scale).collect();
         let shared_factors: Vec<_> = routing.shared_gates.iter().map(|gate| gate * block.scale).collect();
         let every_token: Vec<_> = (0..self.batch.tokens() as u32).collect();
 

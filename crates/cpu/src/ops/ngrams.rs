@@ -32,7 +32,7 @@ impl Ops<'_> {
                     rows::scale::<S>(joined, ngrams.scale);
                 });
             });
-            let stride = self.project(0..count, &ngrams.inputs);
+            let stride = self.project(count, &ngrams.inputs);
             let Scratch { streams, work, .. } = &mut *self.scratch;
             let streams = &mut streams.as_mut().expect("a table comes with several streams").all[first * width..]
                 [..count * width];

@@ -38,13 +38,9 @@ impl Ops<'_> {
                     experts = (0..moe.top_k as u32).map(|expert| (expert, f32::NAN)).collect();
                 }
                 routing.experts.extend(experts.iter().map(|&(expert, _)| expert));
-                match moe.weighting {
-                    Weighting::Softmax => {
-                        let odds = experts.iter().map(|&(_, score)| (score - experts[0].1).exp());
-                        let total: f32 = odds.clone().sum();
-                        routing.weights.extend(odds.map(|odds| odds / total));
-                    }
-                }
+                let odds = experts.iter().map(|&(_, score)| odds(moe.weighting, score, experts[0].1));
+                let total: f32 = odds.clone().sum();
+                routing.weights.extend(odds.map(|odds| odds / total.max(f32::MIN_POSITIVE) * moe.total_weight));
                 routing.shared_gates.extend(shared_gate);
             }
         }
@@ -62,22 +58,27 @@ impl Ops<'_> {
     ) -> Vec<Choice> {
         let (isa, router) = (self.machine.isa, moe.router);
         let places = (moe.top_k + SPARE_PLACES).next_multiple_of(CHOSEN_ROWS);
-        let lists = Input::pairs(self.machine, router.kind) && places * LISTED_SHARE <= moe.experts;
+        let is_by_score = moe.choice_bias.is_empty() && moe.table.is_empty();
+        let lists = is_by_score && Input::pairs(self.machine, router.kind) && places * LISTED_SHARE <= moe.experts;
         // Exact scores and the shared expert's gate take the floats as they are.
         let rounded_for = (lists || !router.kind.is_float()).then_some(router.kind);
-        self.norm(count, row, &block.norm, rounded_for.into_iter().chain([BlockType::F32]));
-        let width = self.project(0..count, &[router]);
+        self.norm(count, &row, &block.norm, rounded_for.into_iter().chain([BlockType::F32]));
+        let width = self.project(count, &[router]);
+        let ids = &self.batch.ids;
         let (normed, weights) = (&self.scratch.work.normed, (self.weights.arena.get(router), &moe.router_bias[..]));
         self.machine.pool.map(self.scratch.work.projected.chunks_mut(width).take(count).enumerate(), |(i, scores)| {
             rows::add_bias(scores, &moe.router_bias);
             let (scores, input) = (&scores[..moe.experts], normed.floats(i));
             let experts = match lists {
                 true => with_simd!(isa, S => best_of::<S>(&short_list(scores, places), weights, input, moe.top_k)),
-                false => best(scores, moe.top_k),
+                false if is_by_score => best(scores, moe.top_k),
+                false => listed_or_biased(moe, scores, ids[row(i)]),
             };
-            let gate =
-                moe.shared.as_ref().map(|shared| with_simd!(isa, S => rows::dot::<S>(input, &shared.scalar_gate)));
-            Choice { experts, shared_gate: gate.map(rows::sigmoid) }
+            let gate = |gate: &Vec<f32>| rows::sigmoid(with_simd!(isa, S => rows::dot::<S>(input, gate)));
+            Choice {
+                experts,
+                shared_gate: moe.shared.as_ref().map(|shared| shared.scalar_gate.as_ref().map_or(1.0, gate)),
+            }
         })
     }
 
@@ -95,6 +96,25 @@ impl Ops<'_> {
         let count = votes.iter().filter(|&&votes| votes > 0.0).count();
         best(&votes, count).into_iter().map(|(expert, _)| expert).collect()
     }
+}
+
+/// What an expert is weighed in proportion to. `top` is the best score.
+fn odds(weighting: Weighting, score: f32, top: f32) -> f32 {
+    match weighting {
+        Weighting::Softmax => (score - top).exp(),
+        Weighting::Sigmoid => rows::sigmoid(score),
+        Weighting::SqrtSoftplus => rows::softplus(score).sqrt(),
+    }
+}
+
+/// The experts of a router that does not choose by score alone, with their scores.
+fn listed_or_biased(moe: &Moe, scores: &[f32], id: u32) -> Vec<(u32, f32)> {
+    let with_score = |expert: u32| (expert, scores[expert as usize]);
+    if let Some(listed) = moe.listed(id) {
+        return listed.iter().copied().map(with_score).collect();
+    }
+    let biased = scores.iter().zip(&moe.choice_bias).map(|(&score, bias)| odds(moe.weighting, score, 0.0) + bias);
+    best(&Vec::from_iter(biased), moe.top_k).into_iter().map(|(expert, _)| with_score(expert)).collect()
 }
 
 /// The experts with about the highest scores, in the order of their numbers. It has no branches to mispredict.

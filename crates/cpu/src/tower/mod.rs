@@ -100,19 +100,8 @@ impl Norm {
 
     #[inline(always)]
     fn apply<S: Simd>(&self, x: &[f32], out: &mut [f32]) {
-        let mut sum = F::<S>::splat(0.0);
-        for x in x.chunks_exact(S::LANES) {
-            sum = sum + F::load(x);
-        }
-        let mean = sum.sum() / x.len() as f32;
-        rows::update::<S>(
-            out,
-            x,
-            #[inline(always)]
-            |_, x| x - mean,
-        );
-        rows::rms_norm::<S>(out, &self.weights, self.epsilon);
-        rows::add_bias(out, &self.bias);
+        out.copy_from_slice(x);
+        rows::layer_norm::<S>(out, [&self.weights, &self.bias], self.epsilon);
     }
 }
 

@@ -1,16 +1,20 @@
 //! The weights that always stay in memory.
 
 mod arena;
+mod hyper;
+mod latent;
 mod loader;
 
 use redlite_backend::{Progress, Result};
 use redlite_gguf::BlockType;
 use redlite_model::{
-    self as model, Activation, AttentionShape, DeltaNetShape, Floats, HyperConnection, IndexerShape, Matrix, Model,
-    RoutedExperts, Weighting,
+    self as model, Activation, AttentionShape, Choice, DeltaNetShape, Floats, HyperConnection, IndexerShape, Matrix,
+    Model, RoutedExperts, Weighting,
 };
 
 pub(crate) use arena::{Arena, Dense, SLICE_WIDTH};
+pub(crate) use hyper::{Gated, Hyper, Sinkhorn};
+pub(crate) use latent::{Columns, Compressor, Latent, Norm};
 pub(crate) use loader::Loader;
 
 use crate::matmul::Form;
@@ -29,15 +33,9 @@ pub(crate) struct Block {
     pub scale: f32,
 }
 
-pub(crate) struct Hyper {
-    pub down: Dense,
-    pub up: Dense,
-    /// `[stream][input]`, as floats, since it has far fewer rows than a kernel takes at once. Empty before a head.
-    pub inject: Vec<f32>,
-}
-
 pub(crate) enum Op {
     Attention(Box<Attention>),
+    Latent(Box<Latent>),
     NGrams(Box<NGrams>),
     DeltaNet(Box<DeltaNet>),
     Ffn(Ffn),
@@ -83,13 +81,20 @@ pub(crate) struct NGrams {
 pub(crate) struct DeltaNet {
     pub shape: DeltaNetShape,
     /// Queries, keys and values; the gate; β; α.
-    pub inputs: [Dense; 4],
+    pub inputs: Vec<Dense>,
     /// `[tap][channel]`.
     pub conv: Vec<f32>,
     pub decay_bias: Vec<f32>,
     pub decay_rate: Vec<f32>,
     pub norm: Vec<f32>,
     pub output: Dense,
+    pub kda: Option<Kda>,
+}
+
+pub(crate) struct Kda {
+    /// From the low ranks of the gate and of α.
+    pub raising: [Dense; 2],
+    pub lower_bound: f32,
 }
 
 pub(crate) struct Ffn {
@@ -107,6 +112,11 @@ pub(crate) struct Moe {
     pub experts: usize,
     pub top_k: usize,
     pub weighting: Weighting,
+    pub total_weight: f32,
+    /// Added to the odds for the choice; empty if there is none.
+    pub choice_bias: Vec<f32>,
+    /// `[id][top_k]`; empty unless the choice is by id.
+    pub table: Vec<u32>,
     pub routed: RoutedExperts,
     /// For each routed expert.
     pub scales: Vec<[f32; 3]>,
@@ -118,7 +128,7 @@ pub(crate) struct Moe {
 }
 
 pub(crate) struct SharedExpert {
-    pub scalar_gate: Vec<f32>,
+    pub scalar_gate: Option<Vec<f32>>,
     /// Gate, up and down.
     pub matrices: [Dense; 3],
 }
@@ -148,6 +158,11 @@ impl Block {
 }
 
 impl Moe {
+    /// The experts of a token, if its id decides them.
+    pub fn listed(&self, id: u32) -> Option<&[u32]> {
+        self.table.chunks(self.top_k).nth(id as usize)
+    }
+
     pub fn biases_of(&self, expert: u32) -> Option<[&[f32]; 3]> {
         let rows = |all: &[f32]| all.len() / self.experts;
         Some(self.biases.as_ref()?.each_ref().map(|all| &all[expert as usize * rows(all)..][..rows(all)]))
@@ -159,7 +174,8 @@ impl Resident {
     pub fn planned_bytes(model: &Model, pack: bool) -> u64 {
         let hypers = model.blocks.iter().flat_map(|block| &block.hyper).chain(model.output_hypers());
         let matrices = model.blocks.iter().flat_map(|block| block.op.dense_matrices()).chain([&model.head]);
-        let matrices = matrices.chain(hypers.flat_map(|hyper| [&hyper.down, &hyper.up]));
+        let matrices =
+            matrices.chain(hypers.filter_map(HyperConnection::gated).flat_map(|hyper| [&hyper.down, &hyper.up]));
         let matrices = matrices.chain(model.mtp.iter().map(|mtp| &mtp.join));
         let bytes =
             |matrix: &Matrix| Dense::new(matrix, Form::for_dense(matrix.kind, pack, true)).bytes() + MATRIX_ALIGN;
@@ -183,15 +199,26 @@ impl Resident {
 }
 
 fn vector_bytes(model: &Model) -> u64 {
+    let numbers = |matrix: &Matrix| matrix.rows * matrix.cols;
     let of_op = |op: &model::Op| match op {
-        model::Op::DeltaNet(net) => net.conv.count(),
+        model::Op::DeltaNet(net) => {
+            net.conv.iter().chain(net.kda.iter().map(|_| &net.decay_bias)).map(Floats::count).sum()
+        }
         model::Op::Attention(a) => a.linears().iter().flat_map(|linear| &linear.bias).map(Floats::count).sum(),
-        model::Op::Moe(moe) => moe.biases.iter().flatten().map(Floats::count).sum(),
+        model::Op::Latent(a) => a.compressors().iter().flatten().map(|found| numbers(&found.position_bias)).sum(),
+        model::Op::Moe(moe) => {
+            let table = moe.router.table().map_or(0, |_| model.shape.vocab * moe.router.top_k);
+            table + moe.biases.iter().flatten().map(Floats::count).sum::<usize>()
+        }
         model::Op::NGrams(ngrams) => ngrams.conv.count() + ngrams.conv_norm.count(),
         model::Op::Ffn(_) | model::Op::Steer(_) => 0,
     };
     // Two rows hold a block's norm and its shorter lists.
-    let rows = |block: &model::Block| 2 + block.hyper.as_ref().map_or(0, |_| model.shape.residual_streams);
+    let rows = |block: &model::Block| match &block.hyper {
+        Some(HyperConnection::Gated(_)) => 2 + model.shape.residual_streams,
+        Some(HyperConnection::Sinkhorn(sinkhorn)) => 2 + sinkhorn.mix.rows,
+        Some(HyperConnection::Mean) | None => 2,
+    };
     let floats = model.blocks.iter().map(|block| rows(block) * model.shape.residual_width() + of_op(&block.op));
     (floats.sum::<usize>() * size_of::<f32>()) as u64
 }
@@ -217,6 +244,7 @@ impl<'a> Loader<'a> {
     ) -> Result<Block> {
         let op = match &block.op {
             model::Op::Attention(attention) => Op::Attention(self.attention(attention)?.into()),
+            model::Op::Latent(attention) => Op::Latent(self.latent(attention)?.into()),
             model::Op::NGrams(ngrams) => Op::NGrams(self.ngrams(ngrams)?.into()),
             model::Op::DeltaNet(net) => Op::DeltaNet(self.delta_net(net)?.into()),
             model::Op::Ffn(ffn) => Op::Ffn(self.ffn(ffn)),
@@ -226,21 +254,18 @@ impl<'a> Loader<'a> {
         Ok(Block { norm: self.or_empty(&block.norm)?, hyper: self.hyper(&block.hyper)?, op, scale: block.scale })
     }
 
-    fn hyper(&mut self, hyper: &'a Option<HyperConnection>) -> Result<Option<Hyper>> {
-        let Some(HyperConnection { down, up, inject: matrix }) = hyper else { return Ok(None) };
-        let mut inject = Vec::new();
-        if let Some(matrix) = matrix {
-            let (stored, scale) = (matrix.read(&self.model.file)?, matrix.read_scale(&self.model.file)?);
-            inject.resize(matrix.rows * matrix.cols, 0.0);
-            with_simd!(self.machine.isa, S => decode_row::<S>(matrix.kind, &stored, &mut inject));
-            inject.iter_mut().for_each(|weight| *weight *= scale);
-        }
-        Ok(Some(Hyper { down: self.place(down), up: self.place(up), inject }))
+    /// All of a matrix as floats, with its scale.
+    fn decoded(&self, matrix: &Matrix) -> Result<Vec<f32>> {
+        let (stored, scale) = (matrix.read(&self.model.file)?, matrix.read_scale(&self.model.file)?);
+        let mut weights = vec![0.0; matrix.rows * matrix.cols];
+        with_simd!(self.machine.isa, S => decode_row::<S>(matrix.kind, &stored, &mut weights));
+        weights.iter_mut().for_each(|weight| *weight *= scale);
+        Ok(weights)
     }
 
     /// A convolution's weights as `[tap][channel]`.
-    fn by_tap(&self, conv: &Floats, taps: usize) -> Result<Vec<f32>> {
-        let conv = self.floats(conv)?;
+    fn by_tap(&self, parts: &[Floats], taps: usize) -> Result<Vec<f32>> {
+        let conv = parts.iter().map(|part| self.floats(part)).collect::<Result<Vec<_>>>()?.concat();
         Ok((0..taps).flat_map(|tap| conv[tap..].iter().step_by(taps)).copied().collect())
     }
 
@@ -251,7 +276,7 @@ impl<'a> Loader<'a> {
             inputs: [&ngrams.key, &ngrams.value].map(|matrix| self.place(matrix)),
             key_norm: self.floats(&ngrams.key_norm)?,
             conv_norm: self.floats(&ngrams.conv_norm)?,
-            conv: self.by_tap(&ngrams.conv, ngrams.taps)?,
+            conv: self.by_tap(std::slice::from_ref(&ngrams.conv), ngrams.taps)?,
             dilation: ngrams.dilation(),
         })
     }
@@ -279,14 +304,22 @@ impl<'a> Loader<'a> {
     }
 
     fn delta_net(&mut self, net: &'a model::DeltaNet) -> Result<DeltaNet> {
+        let mut decay_rate = self.floats(&net.decay_rate)?;
+        if net.kda.as_ref().is_some_and(|kda| kda.has_log_rate) {
+            decay_rate.iter_mut().for_each(|rate| *rate = -rate.exp());
+        }
         Ok(DeltaNet {
             shape: net.shape,
-            inputs: [&net.qkv, &net.gate, &net.beta, &net.alpha].map(|matrix| self.place(matrix)),
+            inputs: net.inputs().map(|matrix| self.place(matrix)).collect(),
             conv: self.by_tap(&net.conv, DeltaNetShape::TAPS)?,
             decay_bias: self.floats(&net.decay_bias)?,
-            decay_rate: self.floats(&net.decay_rate)?,
+            decay_rate,
             norm: self.floats(&net.norm)?,
             output: self.place(&net.output),
+            kda: net.kda.as_ref().map(|kda| Kda {
+                raising: [&kda.gate_up, &kda.alpha_up].map(|matrix| self.place(matrix)),
+                lower_bound: kda.lower_bound,
+            }),
         })
     }
 
@@ -303,10 +336,15 @@ impl<'a> Loader<'a> {
         let shared = moe.shared.as_ref().map(|shared| {
             assert_eq!(shared.ffn.activation, moe.activation);
             let matrices = shared.ffn.matrices().map(|matrix| self.place(matrix));
-            self.floats(&shared.scalar_gate).map(|scalar_gate| SharedExpert { scalar_gate, matrices })
+            self.optional(&shared.scalar_gate).map(|scalar_gate| SharedExpert { scalar_gate, matrices })
         });
         let biases =
             moe.biases.as_ref().map(|[gate, up, down]| Ok([self.floats(gate)?, self.floats(up)?, self.floats(down)?]));
+        let (choice_bias, table) = match &moe.router.choice {
+            Choice::Best => Default::default(),
+            Choice::Biased(bias) => (self.floats(bias)?, Vec::new()),
+            Choice::ById(table) => (Vec::new(), table.read(&self.model.file, &moe.router, 0..self.model.shape.vocab)?),
+        };
         Ok(Moe {
             index,
             router,
@@ -315,6 +353,9 @@ impl<'a> Loader<'a> {
             experts: moe.experts(),
             top_k: moe.router.top_k,
             weighting: moe.router.weighting,
+            total_weight: moe.router.total_weight,
+            choice_bias,
+            table,
             routed: moe.routed.clone(),
             scales: moe.routed.read_scales(&self.model.file)?,
             activation: moe.activation,

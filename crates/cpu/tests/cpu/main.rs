@@ -2,6 +2,7 @@
 
 mod damage;
 mod executor;
+mod files;
 mod memory;
 mod models;
 mod products;
@@ -34,6 +35,8 @@ fn conforms(case: Case) {
                     | Case::Pressure
                     | Case::GptOss
                     | Case::Qwen4Exp
+                    | Case::DeepSeek4
+                    | Case::Glm5Next
                     | Case::Scales
             )
         {

@@ -71,9 +71,11 @@ fn check(spec: &Spec, isa: Isa, kv: KvType, len: usize) {
     }
 }
 
-/// On every instruction set and type of page, with the architectures that are dense, or the others, in turn.
+/// On every instruction set and type of page, with the architectures that are dense, or the others without latents, in turn.
 fn check_everywhere(base: &Spec, mixes: &[Mix]) {
-    let kin = Architecture::ALL.into_iter().filter(|other| other.is_dense() == base.architecture.is_dense());
+    let kin = Architecture::ALL
+        .into_iter()
+        .filter(|other| other.is_dense() == base.architecture.is_dense() && !other.is_latent());
     let (architectures, mut seed): (Vec<_>, usize) = (kin.collect(), 0);
     for isa in Isa::available() {
         for (i, kv) in [KvType::F16, KvType::Q8, KvType::F16, KvType::F32].into_iter().enumerate() {
@@ -140,6 +142,18 @@ fn with_an_indexer_that_chooses_more_than_one_task_takes() {
     spec.layout.mtp = Mtp::Stored;
     for (isa, kv) in Isa::available().into_iter().zip([KvType::F16, KvType::Q8].into_iter().cycle()) {
         check(&spec, isa, kv, 500);
+    }
+}
+
+#[test]
+fn with_latents_compressors_and_kda() {
+    let size = Size { layers: 3, heads: 10, index_budget: 120, ..Size::MICRO };
+    let kinds = [(KvType::F16, Mix::All(BlockType::Q8_0)), (KvType::Q8, Mix::GlmQ2), (KvType::F32, Mix::DeepSeekQ2)];
+    for (seed, (isa, (kv, mix))) in (0..).zip(Isa::available().into_iter().zip(kinds.into_iter().cycle())) {
+        for mut spec in [Spec::deepseek4(), Spec::glm5_next()].map(|spec| Spec { size, mix, seed, ..spec }) {
+            spec.layout.mtp = if seed % 2 == 0 { Mtp::Stored } else { Mtp::Absent };
+            check(&spec, isa, kv, 300);
+        }
     }
 }
 

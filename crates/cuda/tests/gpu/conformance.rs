@@ -34,6 +34,9 @@ fn conforms(case: Case) {
     if no_gpu() {
         return;
     }
+    if !case.runs_on_gpus() {
+        return with_subject((WHOLE_GPU, None), |subject| subject.assert_refused(case));
+    }
     for configuration in configurations(case) {
         with_subject(configuration, |subject| subject.assert(case));
     }

@@ -6,11 +6,11 @@ use redlite_synth::{Size, Spec};
 
 use crate::*;
 
-/// Windows, an indexer's groups and the ids before a span must all follow a conversation through what the engine does.
+/// Windows, an indexer's groups, compressors and the ids before a span must all follow a conversation through what the engine does.
 #[test]
 fn answers_are_the_same_after_drafts_a_shared_prefix_and_a_restart() {
     let size = Size { layers: 3, attention_every: 3, ..Size::MICRO };
-    for spec in [Spec::gpt_oss(), Spec::qwen4exp()] {
+    for spec in [Spec::gpt_oss(), Spec::qwen4exp(), Spec::deepseek4(), Spec::glm5_next()] {
         let (file, folder) = (Spec { size, ..spec }.temp(), tempfile::tempdir().unwrap());
         let model = Model::open(file.path()).unwrap();
         let load = |state_dir| {

@@ -58,7 +58,7 @@ fn the_heads_logits_match_the_oracle_in_any_chunks() {
 /// Which drafts are right depends on every hidden state, key and value that the head has been given.
 #[test]
 fn the_head_is_right_exactly_when_the_oracles_is() {
-    for architecture in [Architecture::Qwen3Next, Architecture::Qwen3Moe, Architecture::Qwen4Exp] {
+    for architecture in [Architecture::Qwen3Next, Architecture::Qwen3Moe, Architecture::Qwen4Exp, Architecture::DeepSeek4, Architecture::Glm5Next] {
         let (model, prompt, count) = (with_head(architecture), text(2, 40), 50);
         let engine = load(&model, 1);
         let (plain, _) = answer(&engine, Request { cache: false, ..varied(Speculation::Off, &prompt, count) });
@@ -66,7 +66,7 @@ fn the_head_is_right_exactly_when_the_oracles_is() {
         assert_eq!(drafted, plain);
         wait_until(|| engine.expert_map().layers > 0);
         let map = engine.expert_map();
-        assert_eq!((map.layers, map.cached.len()), (3, model.routed_experts()));
+        assert_eq!((map.layers, map.cached.len()), (model.moes().count(), model.routed_experts()));
 
         let all = [&prompt[..], &plain].concat();
         let (mut known, mut expected, mut longest) = (prompt.len() + 1, (0, 0), 0);

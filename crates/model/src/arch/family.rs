@@ -6,10 +6,10 @@ use std::sync::Arc;
 use redlite_gguf::{Gguf, Metadata};
 
 use super::hyper;
-use super::layer::{ATTENTION_SIGNATURE, Layer};
+use super::layer::Layer;
 use super::sizes::Sizes;
 use crate::directory::Directory;
-use crate::{Attention, AttentionShape, Block, DeltaNet, Model, Op, Recommended};
+use crate::{Block, Model, Op, Recommended};
 
 const MAX_LAYERS: usize = 1024;
 /// The tensor by which a multi-token-prediction layer is known.
@@ -31,8 +31,7 @@ pub(super) struct Family {
     pub ffn_norm: &'static [&'static str],
     /// Any blocks that a layer starts with.
     pub before_mixer: fn(&Layer) -> Option<Vec<Block>>,
-    pub attention: fn(&Layer, AttentionShape) -> Option<Attention>,
-    pub delta_net: Option<fn(&Layer) -> Option<DeltaNet>>,
+    pub mixer: fn(&Layer) -> Option<Op>,
     pub feed_forward: fn(&Layer) -> Option<Op>,
 }
 
@@ -61,10 +60,7 @@ impl Family {
             true => directory.matrix("output.weight", shape.hidden, shape.vocab),
             false => embedding.clone(),
         };
-        let output_norm = match sizes.hyper_rank {
-            Some(rank) => hyper::of_head(directory, shape, rank, "output_hc"),
-            None => directory.floats("output_norm.weight", &[shape.hidden]).map(|norm| (norm, None)),
-        };
+        let output_norm = hyper::of_head(directory, sizes, "output_norm.weight", "output_hc");
         let layers: Vec<_> = (0..layer_count).map(|number| self.blocks(&Layer { directory, sizes, number })).collect();
 
         // A tensor that nothing uses (a bias, say) would change the answers if it were honoured.
@@ -95,7 +91,10 @@ impl Family {
     fn layer_count(&self, directory: &Directory) -> Option<usize> {
         let blocks = directory.count("block_count", None, 1..=MAX_LAYERS)?;
         let trailing = (0..blocks).rev().take_while(|&number| holds_mtp(directory.file, number)).count();
-        let layers = blocks - directory.count("nextn_predict_layers", Some(trailing), 0..=blocks - 1)?;
+        let declared = directory.count("nextn_predict_layers", Some(trailing), 0..=blocks - 1)?;
+        // Files of DeepSeek V4 may declare a head that they neither hold nor count.
+        let ends_in_trunk = trailing == 0 && directory.has(&format!("blk.{}.hc_attn_fn.weight", blocks - 1));
+        let layers = if ends_in_trunk { blocks } else { blocks - declared };
 
         let present: BTreeSet<_> = directory.file.tensors().iter().filter_map(|t| layer_number(&t.name)).collect();
         for number in present.range(blocks..) {
@@ -106,29 +105,11 @@ impl Family {
 
     /// A layer's mixer and its feed-forward block, with any before them.
     pub fn blocks(&self, layer: &Layer) -> Option<Vec<Block>> {
-        let prefix = layer.name("");
-        let roles: Vec<_> =
-            layer.directory.file.tensors().iter().filter_map(|t| t.name.strip_prefix(&prefix)).collect();
         let number = layer.number;
-        layer.directory.require(!roles.is_empty(), || format!("layer {number} has no tensors"))?;
-
-        let recurrent = roles.iter().find(|role| role.starts_with("ssm_"));
-        let attention = roles.iter().find(|role| ATTENTION_SIGNATURE.contains(role));
-        let mixer = match (recurrent, attention, self.delta_net) {
-            (None, Some(_), _) => match layer.sizes.attention.of(number) {
-                Some(shape) => (self.attention)(layer, shape).map(Box::new).map(Op::Attention),
-                None => layer.problem("has attention tensors, but a head count of 0".into()),
-            },
-            (Some(_), None, Some(delta_net)) => delta_net(layer).map(Box::new).map(Op::DeltaNet),
-            (Some(_), None, None) => layer.problem(format!("is recurrent, which no {} layer is", self.name)),
-            (Some(a), Some(b), _) => layer.problem(format!("mixes recurrent and attention tensors ({a:?}, {b:?})")),
-            (None, None, _) => layer.problem("is of an unknown kind: it has no recurrent or attention tensors".into()),
-        };
+        layer.directory.require(layer.roles().next().is_some(), || format!("layer {number} has no tensors"))?;
+        let mixer = (self.mixer)(layer);
         let block = |norm: &str, stem: &str, op: Option<Op>| {
-            let (norm, hyper) = match layer.sizes.hyper_rank {
-                Some(rank) => hyper::of_block(layer, rank, stem)?,
-                None => (layer.floats(norm, &[layer.sizes.shape.hidden])?, None),
-            };
+            let (norm, hyper) = hyper::of_block(layer, norm, stem)?;
             Some(Block { layer: number, norm: Some(norm), hyper, op: op?, scale: layer.sizes.residual_scale })
         };
         let mixer = block("attn_norm.weight", "hc_attn", mixer);

@@ -2,12 +2,9 @@
 
 use super::family::Family;
 use super::layer::Layer;
-use super::sizes::{FeedForward, Sizes};
+use super::sizes::{FeedForward, MAX_WINDOW, Sizes};
 use crate::directory::Directory;
 use crate::{Activation, Attention, AttentionShape, Linear, Op, Recommended, RopePairs};
-
-/// A window lies in every state, and so in every snapshot.
-const MAX_WINDOW: usize = 4096;
 
 pub(super) const FAMILY: Family = Family {
     name: "gpt-oss",
@@ -16,8 +13,7 @@ pub(super) const FAMILY: Family = Family {
     sizes,
     ffn_norm: &["post_attention_norm.weight"],
     before_mixer: |_| Some(Vec::new()),
-    attention,
-    delta_net: None,
+    mixer: |layer| layer.mixer(attention, None),
     feed_forward,
 };
 

@@ -13,8 +13,7 @@ pub(super) const FAMILY: Family = Family {
     sizes,
     ffn_norm: &["ffn_norm.weight"],
     before_mixer: |_| Some(Vec::new()),
-    attention: |layer, shape| layer.attention(shape, shape.query_width()),
-    delta_net: None,
+    mixer: |layer| layer.mixer(|layer, shape| layer.attention(shape, shape.query_width()), None),
     feed_forward: |layer| layer.feed_forward(),
 };
 

@@ -64,5 +64,6 @@ pub(super) fn delta_net(
     let output = layer.output("ssm_out.weight", shape.value_width())?;
     let ((qkv, gate), (beta, alpha)) = (qkv_and_gate?, beta_and_alpha?);
     let (conv, decay_bias, decay_rate, norm) = (conv?, decay_bias?, decay_rate?, norm?);
-    Some(DeltaNet { shape, qkv, gate, beta, alpha, conv, decay_bias, decay_rate, norm, output })
+    let (qkv, conv) = (vec![qkv], vec![conv]);
+    Some(DeltaNet { shape, qkv, gate, beta, alpha, conv, decay_bias, decay_rate, norm, output, kda: None })
 }

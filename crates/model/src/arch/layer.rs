@@ -1,15 +1,15 @@
 //! The tensors of one layer, under the names that architectures share.
 
+use super::family::holds_mtp;
 use super::sizes::{FeedForward, Sizes};
 use crate::directory::Directory;
 use crate::{
-    Activation, Attention, AttentionShape, ExpertTensor, Ffn, Floats, Linear, Matrix, Moe, Op, RoutedExperts, Router,
-    SharedExpert, Weighting,
+    Activation, Attention, AttentionShape, Choice, DeltaNet, ExpertTensor, Ffn, Floats, Linear, Matrix, Moe, Op,
+    RoutedExperts, Router, SharedExpert, Weighting,
 };
 
 /// A layer with any of these is an attention layer.
-pub(super) const ATTENTION_SIGNATURE: &[&str] =
-    &["attn_q.weight", "attn_k.weight", "attn_v.weight", "attn_output.weight"];
+const ATTENTION_SIGNATURE: &[&str] = &["attn_q.weight", "attn_k.weight", "attn_v.weight", "attn_output.weight"];
 
 /// Looks up the tensors of one layer.
 pub(super) struct Layer<'a> {
@@ -31,6 +31,37 @@ impl Layer<'_> {
         self.directory.has(&self.name(role))
     }
 
+    /// Those of all its tensors.
+    pub fn roles(&self) -> impl Iterator<Item = &str> {
+        let prefix = self.name("");
+        self.directory.file.tensors().iter().filter_map(move |tensor| tensor.name.strip_prefix(&prefix))
+    }
+
+    pub fn is_mtp(&self) -> bool {
+        holds_mtp(self.directory.file, self.number)
+    }
+
+    /// Attention or DeltaNet, as its tensors say.
+    pub fn mixer(
+        &self,
+        attention: fn(&Layer, AttentionShape) -> Option<Attention>,
+        delta_net: Option<fn(&Layer) -> Option<DeltaNet>>,
+    ) -> Option<Op> {
+        let recurrent = self.roles().find(|role| role.starts_with("ssm_"));
+        match (recurrent, self.roles().find(|role| ATTENTION_SIGNATURE.contains(role)), delta_net) {
+            (None, Some(_), _) => match self.sizes.attention.of(self.number) {
+                Some(shape) => attention(self, shape).map(Box::new).map(Op::Attention),
+                None => self.problem("has attention tensors, but a head count of 0".into()),
+            },
+            (Some(_), None, Some(delta_net)) => delta_net(self).map(Box::new).map(Op::DeltaNet),
+            (Some(_), None, None) => {
+                self.problem(format!("is recurrent, which no {} layer is", self.directory.architecture))
+            }
+            (Some(a), Some(b), _) => self.problem(format!("mixes recurrent and attention tensors ({a:?}, {b:?})")),
+            (None, None, _) => self.problem("is of an unknown kind: it has no recurrent or attention tensors".into()),
+        }
+    }
+
     /// The one that it has of several names for a tensor, or else the first.
     pub fn stored_as<'r>(&self, roles: &[&'r str]) -> &'r str {
         roles.iter().find(|role| self.has(role)).unwrap_or(&roles[0])
@@ -40,9 +71,13 @@ impl Layer<'_> {
         self.directory.floats(&self.name(role), shape)
     }
 
+    pub fn matrix(&self, role: &str, cols: usize, rows: usize) -> Option<Matrix> {
+        self.directory.matrix(&self.name(role), cols, rows)
+    }
+
     /// A matrix that reads the residual stream.
     pub fn input(&self, role: &str, rows: usize) -> Option<Matrix> {
-        self.directory.matrix(&self.name(role), self.sizes.shape.hidden, rows)
+        self.matrix(role, self.sizes.shape.hidden, rows)
     }
 
     /// Several, each with its role and rows. A file may hold them one after another in a tensor called `merged`.
@@ -58,7 +93,7 @@ impl Layer<'_> {
         parts: [(&str, usize); N],
     ) -> [Option<Matrix>; N] {
         let part = |whole: &Matrix, first, rows| whole.gather(1, &[(first, rows)]);
-        self.parts(merged, parts, |role, rows| self.directory.matrix(&self.name(role), cols, rows), part)
+        self.parts(merged, parts, |role, rows| self.matrix(role, cols, rows), part)
     }
 
     /// The same for their biases.
@@ -85,7 +120,7 @@ impl Layer<'_> {
 
     /// A matrix that writes the residual stream.
     pub fn output(&self, role: &str, cols: usize) -> Option<Matrix> {
-        self.directory.matrix(&self.name(role), cols, self.sizes.shape.hidden)
+        self.matrix(role, cols, self.sizes.shape.hidden)
     }
 
     /// Attention with no gate and no norms, whose `attn_q` has `query_rows` rows.
@@ -124,13 +159,14 @@ impl Layer<'_> {
                 let (matrix, routed) =
                     (self.input("ffn_gate_inp.weight", experts), self.routed_experts(experts, width));
                 let shared = if let Some(width) = shared_width { Some(self.shared_expert(width)?) } else { None };
-                let router = Router { matrix: matrix?, bias: None, top_k, weighting: Weighting::Softmax };
+                let (weighting, choice) = (Weighting::Softmax, Choice::Best);
+                let router = Router { matrix: matrix?, bias: None, top_k, weighting, total_weight: 1.0, choice };
                 Op::Moe(Box::new(Moe { router, routed: routed?, biases: None, activation: Activation::SwiGlu, shared }))
             }
         })
     }
 
-    fn ffn(&self, suffix: &str, width: usize) -> Option<Ffn> {
+    pub fn ffn(&self, suffix: &str, width: usize) -> Option<Ffn> {
         if width == 0 {
             return self.problem("has a feed-forward length of 0".into());
         }
@@ -157,6 +193,6 @@ impl Layer<'_> {
     fn shared_expert(&self, width: usize) -> Option<SharedExpert> {
         let scalar_gate = self.floats("ffn_gate_inp_shexp.weight", &[self.sizes.shape.hidden]);
         let ffn = self.ffn("_shexp", width)?;
-        Some(SharedExpert { scalar_gate: scalar_gate?, ffn })
+        Some(SharedExpert { scalar_gate: Some(scalar_gate?), ffn })
     }
 }

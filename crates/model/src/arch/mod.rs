@@ -1,6 +1,9 @@
 //! The architectures, a file for each family.
 
+mod deepseek;
+mod deepseek4;
 mod family;
+mod glm5_next;
 mod gpt_oss;
 mod granitemoe;
 mod hybrid;
@@ -34,6 +37,9 @@ const FAMILIES: &[Family] = &[
     granitemoe::FAMILY,
     gpt_oss::FAMILY,
     qwen4exp::FAMILY,
+    deepseek4::FAMILY,
+    glm5_next::FAMILY,
+    glm5_next::OLDER,
 ];
 
 pub(crate) fn names() -> String {

@@ -5,13 +5,25 @@ use std::sync::Arc;
 use redlite_gguf::Gguf;
 
 use super::family::{Family, MTP_JOIN, holds_mtp};
-use super::hyper;
+use super::hyper::{self, Streams};
 use super::layer::Layer;
 use super::sizes::Sizes;
 use crate::directory::Directory;
-use crate::{Block, Error, Floats, Model, Mtp, Op};
+use crate::{Block, Error, Model, Mtp};
 
 const OUTPUT_NORM: &str = "nextn.shared_head_norm.weight";
+const OUTPUT_HYPER: &str = "nextn.hc_head";
+
+/// What a tensor of a head's own file is called beside the model's, if it is taken. DeepSeek V4's has the head's last
+/// hyper-connection under the name of the model's.
+fn name_in_head(layer: usize, name: &str) -> Option<String> {
+    match name.strip_prefix("output_hc") {
+        Some(part @ ("_fn.weight" | "_base.weight" | "_scale.weight")) => {
+            Some(format!("blk.{layer}.{OUTPUT_HYPER}{part}"))
+        }
+        _ => name.starts_with(&format!("blk.{layer}.")).then(|| name.to_owned()),
+    }
+}
 
 impl Family {
     pub fn with_mtp(&self, mut model: Model, apart: Option<Gguf>) -> Result<Model, Error> {
@@ -21,13 +33,13 @@ impl Family {
         match apart {
             Some(apart) => {
                 self.check_fit(&apart, sizes, number).map_err(unfit)?;
-                model.file = Arc::new(model.file.with_tensors_of(&apart, &format!("blk.{number}."))?);
+                model.file = Arc::new(model.file.with_tensors_of(&apart, |name| name_in_head(number, name))?);
             }
             None if !model.stores_mtp() => return Err(Error::NoMtp { path }),
             None => {}
         }
         let directory = Directory::new(&model.file, self.name);
-        let found = self.mtp(&Layer { directory: &directory, sizes, number }, &model.output_norm);
+        let found = self.mtp(&Layer { directory: &directory, sizes, number });
         let (blocks, mtp) = found.ok_or_else(|| unfit(directory.into_problems().swap_remove(0)))?;
         model.blocks.truncate(model.trunk().end);
         model.blocks.extend(blocks);
@@ -54,20 +66,22 @@ impl Family {
         if suits { Ok(()) } else { Err("its sizes or constants differ from the model's".into()) }
     }
 
-    fn mtp(&self, layer: &Layer, model_norm: &Floats) -> Option<(Vec<Block>, Mtp)> {
+    fn mtp(&self, layer: &Layer) -> Option<(Vec<Block>, Mtp)> {
         let (blocks, shape, hidden) = (self.blocks(layer)?, layer.sizes.shape, layer.sizes.shape.hidden);
-        if !matches!(blocks[0].op, Op::Attention(_)) {
+        if !blocks[0].op.attends() {
             return layer.problem("is recurrent".into());
         }
-        let (output_norm, output_hyper) = match layer.sizes.hyper_rank {
-            Some(rank) => hyper::of_head(layer.directory, shape, rank, &layer.name("nextn.hc_head"))?,
-            None if layer.has(OUTPUT_NORM) => (layer.floats(OUTPUT_NORM, &[hidden])?, None),
-            None => (model_norm.clone(), None),
-        };
+        // What the head lacks of these is the model's.
+        let is_gated = matches!(layer.sizes.streams, Streams::Gated { .. });
+        let own = |has: bool, role: &str, models: &str| if has { layer.name(role) } else { models.to_owned() };
+        let norm = own(layer.has(OUTPUT_NORM), OUTPUT_NORM, "output_norm.weight");
+        let stem = own(is_gated || layer.has(&format!("{OUTPUT_HYPER}_fn.weight")), OUTPUT_HYPER, "output_hc");
+        let (output_norm, output_hyper) = hyper::of_head(layer.directory, layer.sizes, &norm, &stem)?;
         let mtp = Mtp {
             blocks: blocks.len(),
             embedding_norm: layer.floats("nextn.enorm.weight", &[hidden])?,
-            hidden_norm: layer.floats("nextn.hnorm.weight", &[shape.residual_width()])?,
+            hidden_norm: layer
+                .floats("nextn.hnorm.weight", &[if is_gated { shape.residual_width() } else { hidden }])?,
             join: layer.output(MTP_JOIN, 2 * hidden)?,
             output_norm,
             output_hyper,

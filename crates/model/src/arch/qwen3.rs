@@ -17,8 +17,7 @@ pub(super) const MOE: Family = Family {
     },
     ffn_norm: &["ffn_norm.weight"],
     before_mixer: |_| Some(Vec::new()),
-    attention: |layer, shape| layer.normed_attention(shape, shape.query_width()),
-    delta_net: None,
+    mixer: |layer| layer.mixer(|layer, shape| layer.normed_attention(shape, shape.query_width()), None),
     feed_forward: |layer| layer.feed_forward(),
 };
 

@@ -13,8 +13,7 @@ pub(super) const MOE: Family = Family {
     sizes: |directory| hybrid::sizes(directory, hybrid::moe(directory), HeadOrder::Tiled),
     ffn_norm: hybrid::FFN_NORM,
     before_mixer: |_| Some(Vec::new()),
-    attention: hybrid::attention,
-    delta_net: Some(delta_net),
+    mixer: |layer| layer.mixer(hybrid::attention, Some(delta_net)),
     feed_forward: |layer| layer.feed_forward(),
 };
 
@@ -24,7 +23,7 @@ pub(super) const DENSE: Family = Family {
     ..MOE
 };
 
-fn delta_net(layer: &Layer) -> Option<DeltaNet> {
+pub(super) fn delta_net(layer: &Layer) -> Option<DeltaNet> {
     let heads = layer.sizes.delta_net.value_heads;
     let [beta, alpha] =
         layer.inputs("ssm_beta_alpha.weight", [("ssm_beta.weight", heads), ("ssm_alpha.weight", heads)]);

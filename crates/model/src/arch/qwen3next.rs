@@ -12,8 +12,12 @@ pub(super) const FAMILY: Family = Family {
     sizes: |directory| hybrid::sizes(directory, hybrid::moe(directory), HeadOrder::Grouped),
     ffn_norm: hybrid::FFN_NORM,
     before_mixer: |_| Some(Vec::new()),
-    attention: hybrid::attention,
-    delta_net: Some(|layer| hybrid::delta_net(layer, qkv_and_gate(layer), beta_and_alpha(layer))),
+    mixer: |layer| {
+        layer.mixer(
+            hybrid::attention,
+            Some(|layer| hybrid::delta_net(layer, qkv_and_gate(layer), beta_and_alpha(layer))),
+        )
+    },
     feed_forward: |layer| layer.feed_forward(),
 };
 

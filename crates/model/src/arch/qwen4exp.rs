@@ -1,8 +1,9 @@
 //! Qwen3.8-Flash-Next, for text: Qwen3.5's layers on several residual streams, with indexers and a table of n-grams.
 
 use super::family::Family;
+use super::hyper::Streams;
 use super::layer::Layer;
-use super::sizes::{MAX_HEAD_DIM, MAX_HEADS, MAX_WIDTH, Sizes};
+use super::sizes::{MAX_HEADS, MAX_WIDTH, Sizes, check_group, indexer_sizes};
 use super::{hybrid, qwen35};
 use crate::directory::Directory;
 use crate::{
@@ -11,9 +12,6 @@ use crate::{
 };
 
 const MAX_STREAMS: usize = 16;
-/// A group lies within one page of a backend.
-const MAX_GROUP: usize = 64;
-const MAX_SEEN: usize = 1 << 16;
 const MAX_TAPS: usize = 16;
 const MAX_ROW_LEN: usize = 1024;
 const TABLE: &str = "per_layer_token_embd.weight";
@@ -27,7 +25,7 @@ pub(super) const FAMILY: Family = Family {
         ..qwen35::MOE.recommended
     }),
     sizes,
-    attention,
+    mixer: |layer| layer.mixer(attention, Some(qwen35::delta_net)),
     before_mixer: ngrams,
     ..qwen35::MOE
 };
@@ -36,7 +34,7 @@ fn sizes(directory: &Directory) -> Option<Sizes> {
     let streams = directory.count("hyper_connection.count", None, 2..=MAX_STREAMS);
     let rank = directory.width("hyper_connection.low_rank", None, MAX_WIDTH);
     let mut sizes = hybrid::sizes(directory, hybrid::moe(directory), HeadOrder::Tiled)?;
-    (sizes.shape.residual_streams, sizes.hyper_rank) = (streams?, Some(rank?));
+    (sizes.shape.residual_streams, sizes.streams) = (streams?, Streams::Gated { rank: rank? });
     // No key says so.
     sizes.delta_net.output_gate = OutputGate::Sigmoid;
     Some(sizes)
@@ -50,19 +48,13 @@ fn attention(layer: &Layer, shape: AttentionShape) -> Option<Attention> {
 /// The outer `None` is for a problem. A layer whose groups have 0 tokens sees everything, but still has the tensors.
 fn indexer(layer: &Layer, attention: AttentionShape) -> Option<Option<Indexer>> {
     let directory = layer.directory;
-    let heads = directory.count("attention.indexer.head_count", None, 1..=MAX_HEADS);
-    let dim = directory.width("attention.indexer.key_length", None, MAX_HEAD_DIM);
-    let seen = directory.count("attention.indexer.top_k", None, 1..=MAX_SEEN);
-    let (key, heads, dim, seen) = ("attention.compress_ratios", heads?, dim?, seen?);
+    let (key, [heads, dim, seen]) = ("attention.compress_ratios", indexer_sizes(directory, attention.rope.dims)?);
     let groups = if directory.has_key(key) { directory.list(key)? } else { Vec::new() };
     // The list may end before an MTP head that has a file of its own.
     let group = groups.get(layer.number).or(groups.iter().max()).map_or(0, |&group| group as usize);
-    let is_sound = group == 0 || (group.is_power_of_two() && group <= MAX_GROUP && seen.is_multiple_of(group));
-    directory.require(is_sound, || {
-        format!("{} lists {group}, not a power of two up to {MAX_GROUP} that divides {seen}", directory.key(key))
-    })?;
-    let turned = attention.rope.dims;
-    directory.require(turned <= dim, || format!("an indexer's heads of {dim} cannot turn {turned} dimensions"))?;
+    if group > 0 {
+        check_group(directory, key, group, seen)?;
+    }
 
     let [query, key] = [("indexer.q_proj.weight", heads * dim), ("indexer.k_proj.weight", dim)]
         .map(|(role, rows)| layer.input(role, rows));

@@ -1,5 +1,6 @@
 //! The sizes and constants that a file's keys give, under the names that architectures share.
 
+use super::hyper::Streams;
 use super::keys::{refuse_unknown_arithmetic, sections};
 use crate::directory::{Directory, PerLayer};
 use crate::{AttentionShape, DeltaNetShape, Rope, RopePairs, Router, Scales, Shape, Yarn};
@@ -12,6 +13,11 @@ const MAX_EXPERTS: usize = 1 << 12;
 pub(super) const MAX_HEADS: usize = 512;
 /// Kernels keep one head in registers or shared memory.
 pub(super) const MAX_HEAD_DIM: usize = 256;
+/// A window lies in every state, and so in every snapshot.
+pub(super) const MAX_WINDOW: usize = 4096;
+/// An indexer's group lies within one page of a backend.
+const MAX_GROUP: usize = 64;
+const MAX_CHOSEN: usize = 1 << 16;
 
 /// All that a model's blocks take their shapes from.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,8 +30,7 @@ pub(super) struct Sizes {
     pub feed_forward: FeedForward,
     /// Multiplies each branch before it is added to the residual stream.
     pub residual_scale: f32,
-    /// Of the hyper-connections, where there are several residual streams.
-    pub hyper_rank: Option<usize>,
+    pub streams: Streams,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -56,6 +61,19 @@ impl FeedForward {
 impl Sizes {
     /// Those of a plain transformer.
     pub fn transformer(directory: &Directory, feed_forward: Option<FeedForward>, pairs: RopePairs) -> Option<Self> {
+        Self::with_attention(directory, feed_forward, |hidden, yarn| attention(directory, hidden, pairs, yarn))
+    }
+
+    /// Those of one whose layers read the keys of their attention themselves.
+    pub fn without_attention(directory: &Directory, feed_forward: Option<FeedForward>) -> Option<Self> {
+        Self::with_attention(directory, feed_forward, |_, _| Some(PerLayer::all(None)))
+    }
+
+    fn with_attention(
+        directory: &Directory,
+        feed_forward: Option<FeedForward>,
+        attention: impl FnOnce(usize, Option<Yarn>) -> Option<PerLayer<Option<AttentionShape>>>,
+    ) -> Option<Self> {
         refuse_unknown_arithmetic(directory);
         let hidden = directory.width("embedding_length", None, MAX_WIDTH);
         let context = directory.count("context_length", None, 1..=MAX_CONTEXT);
@@ -72,12 +90,12 @@ impl Sizes {
         let stretched = yarn.map_or(0, |yarn| (yarn.original_context as f32 * yarn.factor) as usize);
         let (context, scales) = (context?.max(stretched).min(MAX_CONTEXT), Scales { embedding: 1.0, logits: 1.0 });
         Some(Self {
-            attention: attention(directory, hidden?, pairs, yarn)?,
+            attention: attention(hidden?, yarn)?,
             shape: Shape { hidden: hidden?, residual_streams: 1, vocab: vocab?, context, epsilon: epsilon?, scales },
             delta_net: DeltaNetShape::default(),
             feed_forward: feed_forward?,
             residual_scale: 1.0,
-            hyper_rank: None,
+            streams: Streams::One,
         })
     }
 
@@ -106,10 +124,7 @@ fn attention(
     let head_dim = directory.width("attention.key_length", Some(hidden / most.max(1)), MAX_HEAD_DIM)?;
     directory.count("attention.value_length", Some(head_dim), head_dim..=head_dim)?;
 
-    let dims = directory.count("rope.dimension_count", Some(head_dim), 2..=head_dim)?;
-    directory.require(dims.is_multiple_of(2), || format!("{} is odd", directory.key("rope.dimension_count")))?;
-    let base = directory.factor("rope.freq_base", Some(10_000.0))?;
-    let rope = Rope { dims, base, pairs, yarn, sections: sections(directory) };
+    let rope = rope(directory, head_dim, pairs, yarn)?;
     let score_scale = directory.factor("attention.scale", Some((head_dim as f32).sqrt().recip()))?;
 
     heads.longer(&kv_heads).try_map(|layer, _| {
@@ -121,8 +136,32 @@ fn attention(
     })
 }
 
+pub(super) fn rope(directory: &Directory, head_dim: usize, pairs: RopePairs, yarn: Option<Yarn>) -> Option<Rope> {
+    let dims = directory.count("rope.dimension_count", Some(head_dim), 2..=head_dim)?;
+    directory.require(dims.is_multiple_of(2), || format!("{} is odd", directory.key("rope.dimension_count")))?;
+    let base = directory.factor("rope.freq_base", Some(10_000.0))?;
+    Some(Rope { dims, base, pairs, yarn, sections: sections(directory) })
+}
+
+/// An indexer's heads, their width, of which RoPE turns so much, and how many tokens or rows it chooses.
+pub(super) fn indexer_sizes(directory: &Directory, turned: usize) -> Option<[usize; 3]> {
+    let heads = directory.count("attention.indexer.head_count", None, 1..=MAX_HEADS);
+    let dim = directory.width("attention.indexer.key_length", None, MAX_HEAD_DIM);
+    let chosen = directory.count("attention.indexer.top_k", None, 1..=MAX_CHOSEN);
+    let sizes @ [_, dim, _] = [heads?, dim?, chosen?];
+    directory.require(turned <= dim, || format!("an indexer's heads of {dim} cannot turn {turned} dimensions"))?;
+    Some(sizes)
+}
+
+/// Checks the size of an indexer's groups, which a key gave, against the tokens that it chooses.
+pub(super) fn check_group(directory: &Directory, key: &str, group: usize, tokens: usize) -> Option<()> {
+    directory.require(group.is_power_of_two() && group <= MAX_GROUP && tokens.is_multiple_of(group), || {
+        format!("{} lists {group}, not a power of two up to {MAX_GROUP} that divides {tokens}", directory.key(key))
+    })
+}
+
 /// The outer `None` is for a problem.
-fn yarn(directory: &Directory, context: usize) -> Option<Option<Yarn>> {
+pub(super) fn yarn(directory: &Directory, context: usize) -> Option<Option<Yarn>> {
     let metadata = directory.file.metadata();
     let factor = metadata.f32(&directory.key("rope.scaling.factor")).filter(|factor| factor.is_finite());
     let is_yarn = metadata.str(&directory.key("rope.scaling.type")) == Some("yarn");

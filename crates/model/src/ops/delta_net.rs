@@ -7,16 +7,16 @@ use crate::weights::{Floats, Matrix};
 pub struct DeltaNet {
     /// Its sizes.
     pub shape: DeltaNetShape,
-    /// All query heads, then all key heads, then all value heads.
-    pub qkv: Matrix,
+    /// All query heads, then all key heads, then all value heads: in one matrix, or with [`Kda`] in three.
+    pub qkv: Vec<Matrix>,
     /// `z`, by value head. The normed output is multiplied by its [`OutputGate`].
     pub gate: Matrix,
     /// One row for each value head: `β = sigmoid(row · y)`.
     pub beta: Matrix,
     /// One row for each value head: `decay = exp(softplus(row · y + decay_bias) × decay_rate)`.
     pub alpha: Matrix,
-    /// `[channel][tap]`.
-    pub conv: Floats,
+    /// `[channel][tap]`, for each of `qkv`.
+    pub conv: Vec<Floats>,
     /// By value head.
     pub decay_bias: Floats,
     /// By value head; negative.
@@ -25,6 +25,38 @@ pub struct DeltaNet {
     pub norm: Floats,
     /// Back to the residual stream.
     pub output: Matrix,
+    /// Changes what `gate`, `alpha` and `decay_bias` mean.
+    pub kda: Option<Kda>,
+}
+
+impl DeltaNet {
+    /// The matrices that read the block's input.
+    pub fn inputs(&self) -> impl Iterator<Item = &Matrix> {
+        self.qkv.iter().chain([&self.gate, &self.beta, &self.alpha])
+    }
+}
+
+/// Kimi Delta Attention: each row of a head's matrix has a decay of its own, and there is a key head for each value
+/// head. [`DeltaNet::gate`] and [`DeltaNet::alpha`] only lead to a low rank, and `decay_bias` is by channel:
+///
+/// ```text
+/// decay = exp(lower_bound × sigmoid(−decay_rate × (alpha_up · alpha · y + decay_bias)))
+/// ```
+#[derive(Clone, Debug)]
+pub struct Kda {
+    /// From the low rank to `z`.
+    pub gate_up: Matrix,
+    /// From the low rank to every key channel.
+    pub alpha_up: Matrix,
+    /// Of the decay's logarithm; negative.
+    pub lower_bound: f32,
+    /// Whether the file has `ln(−decay_rate)` in place of that.
+    pub has_log_rate: bool,
+}
+
+impl Kda {
+    /// Of its L2 norms, whatever the model's is.
+    pub const EPSILON: f32 = 1e-6;
 }
 
 /// Gated DeltaNet. Each value head keeps a `dim × dim` state.

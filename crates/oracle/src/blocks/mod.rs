@@ -18,6 +18,7 @@ pub fn decode_into(kind: BlockType, stored: &[u8], weights: &mut [f64]) {
     assert!(weights.len().is_multiple_of(kind.block_len()) && stored.len() == kind.bytes_for(weights.len()));
     match kind {
         BlockType::F32 => each(stored, weights, |b, [w]| *w = f32::from_le_bytes(*b).into()),
+        BlockType::I32 => each(stored, weights, |b, [w]| *w = i32::from_le_bytes(*b).into()),
         BlockType::F16 => each(stored, weights, |b: &[u8; 2], [w]| *w = f16(b)),
         BlockType::BF16 => each(stored, weights, |&[low, high], [w]| *w = f32::from_le_bytes([0, 0, low, high]).into()),
         BlockType::F8_E4M3 => each(stored, weights, |&[byte], [w]| *w = e4m3(byte)),

@@ -24,7 +24,9 @@ fn main() -> Result<()> {
         Part::ControlVector => spec.control_vector().write(out),
         Part::Tower => options.tower(spec.size.hidden).plan().write(out),
         _ if options.dequantize => {
-            let decoded = |_, runs: Vec<_>| (BlockType::F32, runs.into_iter().map(Decoded).collect());
+            let decoded = |kind, runs: Vec<_>| {
+                (if kind == BlockType::I32 { kind } else { BlockType::F32 }, runs.into_iter().map(Decoded).collect())
+            };
             write(&plan(&spec, &options)?.map(decoded), &options)
         }
         _ => write(&plan(&spec, &options)?, &options),
@@ -67,13 +69,18 @@ fn plan(spec: &Spec, options: &Options) -> Result<Draft<Rows>> {
     Ok(plan)
 }
 
-/// Rows that are written as F32.
+/// Rows whose weights are written as F32.
 #[derive(Clone)]
 struct Decoded(Rows);
 
 impl Data for Decoded {
     fn write(runs: &[Self], out: &mut impl Write) -> io::Result<()> {
         let floats = |weights: Vec<f64>| weights.iter().map(|&w| (w as f32).to_le_bytes()).collect::<Vec<_>>();
-        runs.iter().try_for_each(|run| run.0.draw(|kind, row| out.write_all(floats(decode(kind, row)).as_flattened())))
+        runs.iter().try_for_each(|run| {
+            run.0.draw(|kind, row| match kind {
+                BlockType::I32 => out.write_all(row),
+                _ => out.write_all(floats(decode(kind, row)).as_flattened()),
+            })
+        })
     }
 }

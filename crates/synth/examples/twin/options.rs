@@ -13,6 +13,8 @@ const EXAMPLES: &str = "Examples:
   twin short.gguf --set layers=8       3 GiB, at full width
   twin oss.gguf --family gpt-oss       59 GiB, as ggml-org's MXFP4 file of gpt-oss-120b
   twin flash.gguf --family qwen4exp    62 GiB, as ISTA's Q2_0 file of Qwen3.8-Flash-Next
+  twin ds.gguf --family deepseek4      81 GiB, as antirez's Q2 file of DeepSeek V4 Flash
+  twin glm.gguf --family glm5-next     88 GiB, as his Q2 file of GLM-5.3-Flash, less its MTP block
   twin tiny.gguf --family qwen35moe --size tiny --mix every --layout mtp";
 
 /// Write a twin of a published model: its tensors, types and sizes, with random weights
@@ -24,7 +26,7 @@ const EXAMPLES: &str = "Examples:
 pub struct Options {
     /// The file to write
     pub out: PathBuf,
-    /// qwen3next, qwen3moe, qwen35moe, granitemoe, qwen3, qwen35, gpt-oss or qwen4exp
+    /// qwen3next, qwen3moe, qwen35moe, granitemoe, qwen3, qwen35, gpt-oss, qwen4exp, deepseek4 or glm5-next
     #[arg(long, default_value = "qwen3next", value_parser = family)]
     family: Architecture,
     /// The dimensions to start from
@@ -34,7 +36,8 @@ pub struct Options {
     #[arg(long, value_name = "NAME=N[,N...]", value_parser = pair)]
     set: Vec<(String, String)>,
     /// The matrices' types: target (or iq2xxs), q4km, alternating (the target's two sets of types, by turns),
-    /// mxfp4-moe, ista, every, or one type, such as Q8_0 [default: mxfp4-moe for gpt-oss, ista for qwen4exp, else target]
+    /// mxfp4-moe, ista, deepseek-q2, glm-q2, every, or one type, such as Q8_0 [default: that of the family's example, or
+    /// else target]
     #[arg(long, value_parser = mix)]
     mix: Option<Mix>,
     /// Give a type to the matrices whose names contain TEXT; the first match counts
@@ -72,7 +75,7 @@ pub struct Options {
 #[derive(Clone, Copy, ValueEnum)]
 enum Preset {
     /// Qwen3-Next-80B-A3B, Qwen3-30B-A3B, Qwen3.5-35B-A3B, Granite 3.1 1B-A400M, Qwen3-8B, Qwen3.5-9B,
-    /// gpt-oss-120b or Qwen3.8-Flash-Next
+    /// gpt-oss-120b, Qwen3.8-Flash-Next, DeepSeek V4 Flash or GLM-5.3-Flash
     Full,
     /// Eight layers as wide as those of Qwen3.5-397B-A17B
     Wide,
@@ -149,6 +152,8 @@ fn mix(name: &str) -> Result<Mix> {
         "alternating" => Mix::Target,
         "mxfp4-moe" => Mix::Mxfp4,
         "ista" => Mix::Ista,
+        "deepseek-q2" => Mix::DeepSeekQ2,
+        "glm-q2" => Mix::GlmQ2,
         "every" => Mix::Every,
         _ => Mix::All(block_type(name)?),
     })
@@ -165,6 +170,8 @@ impl Preset {
             (Self::Full, Architecture::Qwen35) => Size::QWEN3_5_9B,
             (Self::Full, Architecture::GptOss) => Size::GPT_OSS_120B,
             (Self::Full, Architecture::Qwen4Exp) => Size::FLASH_NEXT,
+            (Self::Full, Architecture::DeepSeek4) => Size::DEEPSEEK_V4_FLASH,
+            (Self::Full, Architecture::Glm5Next) => Size::GLM_5_3_FLASH,
             (Self::Wide, _) => Size {
                 layers: 8,
                 hidden: 4096,
@@ -199,6 +206,8 @@ impl Options {
         let (mix, yarn) = match architecture {
             Architecture::GptOss => (Mix::Mxfp4, Some(Yarn::GPT_OSS)),
             Architecture::Qwen4Exp => (Mix::Ista, None),
+            Architecture::DeepSeek4 => (Mix::DeepSeekQ2, Some(Yarn::DEEPSEEK_V4)),
+            Architecture::Glm5Next => (Mix::GlmQ2, None),
             _ => (Mix::Iq2Xxs, None),
         };
         let (mix, seed) = (self.mix.unwrap_or(mix), self.seed);
@@ -255,7 +264,7 @@ fn set(spec: &mut Spec, name: &str, counts: &str) -> Result<()> {
     }
     let sizes = fields!(spec.size; layers attention_every hidden heads kv_heads head_dim window key_heads value_heads state_dim
         experts top_k expert_width shared_width ffn_width vocab context hyper_rank index_heads index_dim index_budget
-        ngram_heads ngram_dim ngram_rows);
+        ngram_heads ngram_dim ngram_rows query_rank latent_dim output_groups output_rank leading_layers swiglu_limit);
     let names = sizes.each_ref().map(|(name, _)| *name).join(", ");
     let Some((_, size)) = sizes.into_iter().find(|(known, _)| *known == name) else {
         bail!("the dimensions are {names}");
@@ -273,6 +282,9 @@ fn check(spec: &Spec) -> Result<()> {
     let grouped = |size: Size| size.heads.is_multiple_of(size.kv_heads);
     ensure!((0..=layers).all(|layer| grouped(spec.size_of(layer))), "heads must be a multiple of kv_heads");
     ensure!(value_heads.is_multiple_of(key_heads), "value_heads must be a multiple of key_heads");
+    let has_groups =
+        spec.architecture != Architecture::DeepSeek4 || spec.size.heads.is_multiple_of(spec.size.output_groups);
+    ensure!(has_groups, "heads must be a multiple of output_groups");
     ensure!(top_k <= experts, "top_k must be at most experts");
     ensure!(vocab >= vocabulary::SMALLEST, "vocab must be at least {}", vocabulary::SMALLEST);
     Ok(())

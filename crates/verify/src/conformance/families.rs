@@ -2,8 +2,9 @@
 
 use redlite_backend::{Input, KvType, Span};
 use redlite_gguf::BlockType;
+use redlite_model::ExpertTable;
 use redlite_oracle::Oracle;
-use redlite_synth::{Size, Spec, TensorLayout};
+use redlite_synth::{Mix, Size, Spec, TensorLayout};
 
 use super::fixtures::{self, MICRO, SMALL, steady, steered};
 use super::suite::{EVERY_KV, POSITION, Suite};
@@ -49,19 +50,54 @@ pub fn qwen4exp(suite: &mut Suite) -> Result<()> {
         conversations(suite, &spec(steady(few)), "blk.1.ple_key.weight")
     })?;
     conversations(suite, &spec(steady(Size { attention_every: 2, ..all })), "blk.0.hc_ffn_down.weight")?;
-    features::stages_and_steps(suite, &steered(&spec(all), -1.5)?, &[Stage::Block])?;
-    for size in [all, few] {
-        let model = open(&spec(size).draft())?.with_mtp(Some(written(&spec(size).mtp_file())?.path()))?;
-        let check = |suite: &mut Suite| features::stages_and_steps(suite, &model, &[Stage::Mtp]);
-        if size == few { suite.exactly(check)? } else { check(suite)? }
-    }
+    steering_and_drafts(suite, &spec(all), &spec(few))?;
     stand_in(suite, &spec(few))
 }
 
-/// For the table, a token that is given as an embedding has the id that the file names.
+pub fn deepseek4(suite: &mut Suite) -> Result<()> {
+    // A layer has only a window, one has an indexer, and one has rows of 128 tokens. The first two choose by id.
+    let spec = Spec { size: Size { layers: 3, leading_layers: 2, ..LATENT }, ..Spec::deepseek4() };
+    latent(suite, &spec, Mix::DeepSeekQ2, "blk.1.attn_kv.weight")?;
+    stand_in(suite, &spec)
+}
+
+pub fn glm5_next(suite: &mut Suite) -> Result<()> {
+    let spec = Spec { size: Size { layers: 2, ..LATENT }, ..Spec::glm5_next() };
+    latent(suite, &spec, Mix::GlmQ2, "blk.0.ssm_f_b.weight")
+}
+
+/// Heads that are no whole number of tasks.
+const LATENT: Size = Size { heads: 6, index_heads: 5, index_dim: 32, ..MICRO };
+
+/// As for Flash-Next, rounded arithmetic is judged where the indexer chooses many groups, or all.
+fn latent(suite: &mut Suite, few: &Spec, published: Mix, tensor: &str) -> Result<()> {
+    let spec = |size| Spec { size, ..few.clone() };
+    let [many, all] = [200, few.size.context].map(|index_budget| Size { index_budget, ..few.size });
+    stages(suite, &spec(many))?;
+    let heads =
+        Size { heads: 64, latent_dim: 512, head_dim: 256, output_groups: 8, index_heads: 64, index_dim: 128, ..all };
+    let heads = steady(Size { layers: 2, hidden: 256, expert_width: 256, ..heads });
+    models::whole(suite, &Spec { mix: published, ..spec(heads) }, 10)?;
+    suite.exactly(|suite| conversations(suite, few, tensor))?;
+    conversations(suite, &spec(steady(all)), tensor)?;
+    steering_and_drafts(suite, &spec(all), few)
+}
+
+/// For a family whose indexer drops no tokens in one spec, and most in the other.
+fn steering_and_drafts(suite: &mut Suite, all: &Spec, few: &Spec) -> Result<()> {
+    features::stages_and_steps(suite, &steered(all, -1.5)?, &[Stage::Block])?;
+    for spec in [all, few] {
+        let model = open(&spec.draft())?.with_mtp(Some(written(&spec.mtp_file())?.path()))?;
+        let check = |suite: &mut Suite| features::stages_and_steps(suite, &model, &[Stage::Mtp]);
+        if spec == few { suite.exactly(check)? } else { check(suite)? }
+    }
+    Ok(())
+}
+
+/// For a table, a token that is given as an embedding has the id that stands in for it.
 fn stand_in(suite: &mut Suite, spec: &Spec) -> Result<()> {
     let model = open(&spec.draft())?;
-    let tokens = [model.ngrams().expect("the family has a table").hash.stand_in; 5];
+    let tokens = [model.ngrams().map_or(ExpertTable::STAND_IN, |ngrams| ngrams.hash.stand_in); 5];
     let (embeddings, truth) = (fixtures::embeddings(&model, &tokens)?, Oracle::new(&model).logits(&tokens)?);
     suite.each(&model, &[KvType::F32], |suite, backend| {
         let conversation = Conversation::new(backend, tokens.len())?;

@@ -30,7 +30,8 @@ impl Truth {
             for (block, kept) in model.blocks.iter().zip(&state.blocks) {
                 numbers.extend(transfer::in_state(&block.op, kept).concat());
                 if logits.len() == PAGE_TOKENS {
-                    first_page.extend(transfer::in_pages(&block.op, kept).into_iter().flat_map(|(_, all)| all));
+                    first_page
+                        .extend(transfer::in_pages(&block.op, kept).into_iter().flat_map(|(_, all)| all.into_owned()));
                 }
             }
             states.push(numbers);

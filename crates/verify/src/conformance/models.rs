@@ -30,8 +30,9 @@ fn whole_model(suite: &mut Suite, spec: &Spec, model: &Model, count: usize) -> R
 }
 
 pub fn families(suite: &mut Suite) -> Result<()> {
-    let has_own_case =
-        |architecture: &Architecture| matches!(architecture, Architecture::GptOss | Architecture::Qwen4Exp);
+    let has_own_case = |architecture: &Architecture| {
+        architecture.is_latent() || matches!(architecture, Architecture::GptOss | Architecture::Qwen4Exp)
+    };
     for architecture in Architecture::ALL.into_iter().filter(|found| !found.is_dense() && !has_own_case(found)) {
         let size = Size { layers: 2, ..SMALL };
         // Granite's head is tied.

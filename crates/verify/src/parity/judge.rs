@@ -72,9 +72,9 @@ impl Judge<'_> {
                     *x = add(x, &self.oracle.branch(block, x, &mut state)?);
                     continue;
                 };
-                let mut route = self.oracle.route(block, x)?;
+                let mut route = self.oracle.route(block, x, ids[token])?;
                 if stage != Stage::Shared {
-                    remarks.extend(self.reconcile((block, moe), traced, token, &mut route)?);
+                    remarks.extend(self.reconcile((block, moe), traced, (token, ids[token]), &mut route)?);
                 }
                 *x = match stage {
                     Stage::Router => x.clone(),
@@ -116,7 +116,7 @@ impl Judge<'_> {
         &self,
         (block, moe): (usize, &Moe),
         traced: &LayerTrace,
-        token: usize,
+        (token, id): (usize, u32),
         route: &mut Route,
     ) -> Result<Option<(Verdict, String)>> {
         let rounding = if self.check.fast { SCORE_ROUNDING } else { Limit::of(false, false).value() };
@@ -130,7 +130,7 @@ impl Judge<'_> {
             return Ok(None);
         }
         // Drift from earlier layers may move the scores, but the choice must still be right for the backend's own input.
-        let rescored = self.oracle.route(block, &self.hidden(&traced.router_input)[token])?.scores;
+        let rescored = self.oracle.route(block, &self.hidden(&traced.router_input)[token], id)?.scores;
         let (gap, own_gap) = (shortfall(&route.scores, &theirs), shortfall(&rescored, &theirs));
         let size = rms(&route.scores).max(1.0);
         let is_tie = gap <= size * self.limit.value() * 2.0 && own_gap <= size * rounding;
@@ -153,12 +153,12 @@ impl Judge<'_> {
 
     /// Compares what a mixer has left for later tokens.
     fn state(&mut self, block: usize, state: BlockState) {
-        let numbers = StateLayout::new(self.model, KvType::F32).numbers(block);
+        let layout = StateLayout::new(self.model, KvType::F32);
         let (Block { op, layer, .. }, position) = (&self.model.blocks[block], self.check.position);
         let (mut what, mut backend, mut oracle) = ("state", Vec::new(), transfer::in_state(op, &state));
-        let mut stored = self.trace.state.get(numbers.clone()).unwrap_or_default();
+        let mut stored = self.trace.state.get(layout.in_state(block)).unwrap_or_default();
         backend.extend(oracle.iter().map(|part| widen(stored.split_off(..part.len()).unwrap_or_default())));
-        let mut start = numbers.start;
+        let mut start = layout.in_page(block).start;
         for ((rows, width), all) in transfer::in_pages(op, &state) {
             let len = rows * width;
             let stored = self.trace.pages.iter().filter_map(|page| page.get(start..start + len)).flatten();

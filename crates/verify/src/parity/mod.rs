@@ -107,14 +107,16 @@ fn last_layer(model: &Model) -> usize {
     model.blocks.last().map_or(0, |block| block.layer)
 }
 
-/// The same model with another number of routed experts for each token.
+/// The same model with another number of routed experts for each token, where no table lists them.
 pub fn with_top_k(mut model: Model, top_k: usize) -> Result<Model> {
     match model.experts_per_moe() {
         0 => return Err(Error::NoExperts("leave out --top-k")),
         experts => within("--top-k", top_k, 1..=experts.min(Router::MAX_TOP_K))?,
     };
     for block in &mut model.blocks {
-        if let Op::Moe(moe) = &mut block.op {
+        if let Op::Moe(moe) = &mut block.op
+            && moe.router.table().is_none()
+        {
             moe.router.top_k = top_k;
         }
     }

@@ -138,7 +138,7 @@ fn selftest_passes_skips_and_fails() {
         "absent" => Err(Error::Absent("no device".into())),
         _ => Err(Error::Load("no memory".into())),
     });
-    let expected = [&[Status::Pass; 10][..], &[Status::Skip], &[Status::Fail; 7]].concat();
+    let expected = [&[Status::Pass; 12][..], &[Status::Skip], &[Status::Fail; 7], &[Status::Skip; 2]].concat();
     assert!(outcomes.iter().map(|outcome| outcome.status).eq(expected), "{outcomes:#?}");
 }
 

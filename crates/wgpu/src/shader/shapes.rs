@@ -108,6 +108,7 @@ pub fn of_block(
             // Its function in `routing.wgsl`.
             let weighting = match moe.router.weighting {
                 Weighting::Softmax => "softmax",
+                Weighting::Sigmoid | Weighting::SqrtSoftplus => unreachable!("{}", redlite_backend::NO_GPU_KERNELS),
             };
             constants.words(&[("WEIGHTING", weighting)]);
             constants.integers(&[("TOP_K", moe.router.top_k)]);
@@ -118,6 +119,7 @@ pub fn of_block(
             constants.integers(&[("TAPS", ngrams.taps), ("DILATION", ngrams.dilation()), ("KEPT", ngrams.history())]);
             constants.floats(&[("LEAST_MATCH", NGrams::LEAST_MATCH)]);
         }
+        Op::Latent(_) => unreachable!("{}", redlite_backend::NO_GPU_KERNELS),
         Op::Ffn(_) | Op::Steer(_) => {}
     }
     constants

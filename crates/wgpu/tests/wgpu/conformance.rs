@@ -33,7 +33,8 @@ fn conforms(case: Case, adjust: fn(Hardware) -> Hardware, cache: Cache, kv_types
     let takes_bytes = hardware.integer_dots && hardware.matrices.is_none();
     let gemv = if hardware.integer_dots { BYTES.gemv } else { 4e-5 };
     let bounds = if takes_bytes { BYTES } else { Bounds { gemv, gemm: 1.5e-3, ..Bounds::HALVES } };
-    Subject { kv_types, ..Subject::new(&load, options(true), bounds) }.assert(case);
+    let subject = Subject { kv_types, ..Subject::new(&load, options(true), bounds) };
+    if case.runs_on_gpus() { subject.assert(case) } else { subject.assert_refused(case) }
 }
 
 fn run(case: Case) {

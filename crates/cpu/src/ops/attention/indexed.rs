@@ -1,12 +1,10 @@
 //! Attention over the tokens that an indexer chooses. Each token chooses its own, and so has tasks of its own.
 
-use redlite_backend::sampling::best;
-use redlite_backend::{PAGE_TOKENS, SpanLayout};
+use redlite_backend::PAGE_TOKENS;
 use redlite_model::{AttentionShape, IndexerShape};
 
-use super::scattered::Tile;
+use super::sparse::{self, Chooser, Row, Token, tokens_of};
 use super::{Partials, set_turns, softmax, turn};
-use crate::batch::Chunk;
 use crate::flat::FlatPart;
 use crate::machine::Machine;
 use crate::ops::Ops;
@@ -16,20 +14,8 @@ use crate::simd::{Simd, with_simd};
 use crate::slab::Slab;
 use crate::weights::{Attention, Block, Indexer};
 
-/// Groups that one task scores.
-const GROUPS_PER_TASK: usize = 512;
-/// How many rows ahead of its use a key or a value is fetched.
-const AHEAD: usize = 8;
-
-/// One token of a chunk.
-struct Token<'a> {
-    span: &'a SpanLayout,
-    position: usize,
-    /// Its queries, keys, values and gate, then the indexer's queries and raw key.
-    projected: &'a [f32],
-}
-
-/// What the tasks of a block share.
+/// What the tasks of a block share. A token's row has its queries, keys, values and gate, then the indexer's queries and
+/// raw key.
 struct Kernel<'a> {
     shape: AttentionShape,
     index: IndexerShape,
@@ -46,7 +32,7 @@ impl Ops<'_> {
         is_last: bool,
     ) {
         let (shape, indexer) = (weights.shape, weights.indexer.as_ref().expect("it has an indexer"));
-        let token_len = shape.heads * partial_len(&shape);
+        let token_len = shape.heads * partial_len(shape.head_dim);
         self.prepare_turns(shape.rope);
         for chunk in self.batch.chunks(self.chunk_room(), |_| 1) {
             let stride = self.enter_mixer(&chunk.rows, &block.norm, &weights.inputs);
@@ -70,17 +56,6 @@ impl Ops<'_> {
     }
 }
 
-fn tokens_of<'a>(chunk: &Chunk<'a>, projected: &'a [f32], stride: usize) -> Vec<Token<'a>> {
-    let places = chunk
-        .pieces
-        .iter()
-        .flat_map(|piece| piece.tokens.clone().map(|token| (piece.span, piece.span.position + token)));
-    places
-        .zip(projected.chunks(stride))
-        .map(|((span, position), projected)| Token { span, position, projected })
-        .collect()
-}
-
 /// Where a page's keys, values, raw keys and groups' keys start.
 fn starts(shape: AttentionShape, index: IndexerShape) -> [usize; 4] {
     [0, shape.kv_width(), 2 * shape.kv_width(), 2 * shape.kv_width() + index.dim].map(|before| before * PAGE_TOKENS)
@@ -98,7 +73,7 @@ fn store<S: Simd>(
     let [keys, values, raw_keys, group_keys] = starts(shape, indexer.shape);
     let (frequencies, [mut mean, mut raw, mut turns]) =
         (shape.rope.frequencies(), [dim, dim, shape.rope.dims].map(|len| vec![0.0; len]));
-    for &Token { span, position, projected } in tokens {
+    for &Token { span, position, projected, .. } in tokens {
         let (page, slot) = (pages.get_mut(span.pages[position / PAGE_TOKENS].0), position % PAGE_TOKENS);
         part.store::<S>(page, keys + slot * width, &projected[shape.query_width()..][..width]);
         part.store::<S>(page, values + slot * width, &projected[shape.query_width() + width..][..width]);
@@ -120,62 +95,15 @@ fn store<S: Simd>(
 impl Kernel<'_> {
     /// The positions that each token sees, in order. A score that is not a number leaves it none, and so spoils its result.
     fn select(&self, machine: &Machine, tokens: &[Token]) -> Vec<Vec<u32>> {
-        let IndexerShape { group, top_k, .. } = self.index;
-        let to_score = |token: &Token| Some((token.position + 1) / group).filter(|&groups| groups > top_k).unwrap_or(0);
-        let mut scores: Vec<_> = tokens.iter().map(|token| vec![0.0; to_score(token)]).collect();
-        let tasks = tokens.iter().zip(&mut scores).flat_map(|(token, scores)| {
-            (0..).step_by(GROUPS_PER_TASK).zip(scores.chunks_mut(GROUPS_PER_TASK)).map(move |task| (token, task))
-        });
-        machine.pool.for_each(
-            tasks,
-            |(token, (first, scores))| with_simd!(machine.isa, S => self.score::<S>(token, *first, scores)),
-        );
-        machine.pool.map(tokens.iter().zip(scores), |(token, scores)| {
-            if scores.iter().any(|score| score.is_nan()) {
-                return Vec::new();
-            }
-            let mut chosen: Vec<_> = best(&scores, top_k).into_iter().map(|(number, _)| number as usize).collect();
-            chosen.sort_unstable();
-            let chosen = chosen.into_iter().flat_map(|number| number * group..(number + 1) * group);
-            chosen.chain(scores.len() * group..=token.position).map(|position| position as u32).collect()
-        })
-    }
-
-    /// Scores consecutive groups, from number `first`.
-    #[inline(always)]
-    fn score<S: Simd>(&self, token: &Token, first: usize, scores: &mut [f32]) {
-        let IndexerShape { heads, dim, group, .. } = self.index;
-        let (start, shift) = (starts(self.shape, self.index)[3], group.ilog2());
-        let queries = &token.projected[token.projected.len() - (heads + 1) * dim..][..heads * dim];
-        let (mut tile, mut products, last) = (Tile::new(), vec![[0.0; PAGE_TOKENS]; heads], first + scores.len() - 1);
-        for (first, scores) in (first..).step_by(PAGE_TOKENS).zip(scores.chunks_mut(PAGE_TOKENS)) {
-            tile.score::<S>(
-                queries,
-                scores.len(),
-                #[inline(always)]
-                |i, key| {
-                    let [now, soon] = [first + i, last.min(first + i + AHEAD)].map(|number| number << shift);
-                    self.part.prefetch(self.page(token, soon), start + ((soon % PAGE_TOKENS) >> shift) * dim, dim);
-                    self.part.load::<S>(self.page(token, now), start + ((now % PAGE_TOKENS) >> shift) * dim, key);
-                },
-                &mut products,
-            );
-            for products in &products {
-                for (score, &product) in scores.iter_mut().zip(products) {
-                    *score += if product < 0.0 { 0.0 } else { product };
-                }
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn page(&self, token: &Token, position: usize) -> &[f32] {
-        self.pages.get(token.span.pages[position / PAGE_TOKENS].0)
+        let (shape, keys) = (self.index, starts(self.shape, self.index)[3]);
+        let queries = tokens[0].projected.len() - (shape.heads + 1) * shape.dim;
+        let chooser = Chooser { shape, part: &self.part, pages: self.pages, keys, queries, weights: None };
+        chooser.choose(machine, tokens, |token, groups| chooser.positions(token, groups).map(|at| at as u32).collect())
     }
 
     /// Writes `[token][head][partial_len]`.
     fn attend_to(&self, machine: &Machine, tokens: &[Token], seen: &[Vec<u32>], results: &mut [f32]) {
-        let (dim, len, isa) = (self.shape.head_dim, partial_len(&self.shape), machine.isa);
+        let (dim, len, isa) = (self.shape.head_dim, partial_len(self.shape.head_dim), machine.isa);
         let token_len = self.shape.heads * len;
         let mut parts: Vec<_> =
             seen.iter().map(|seen| vec![0.0; seen.len().div_ceil(SEEN_PER_TASK) * token_len]).collect();
@@ -202,44 +130,17 @@ impl Kernel<'_> {
     /// The query heads of one KV head, over some positions.
     #[inline(always)]
     fn attend<S: Simd>(&self, token: &Token, kv_head: usize, seen: &[u32], partials: &mut [f32]) {
-        let (dim, len) = (self.shape.head_dim, partial_len(&self.shape));
+        let (dim, len) = (self.shape.head_dim, partial_len(self.shape.head_dim));
         let (heads, [keys, values, ..]) = (partials.len() / len, starts(self.shape, self.index));
         let queries = &token.projected[kv_head * heads * dim..][..heads * dim];
-        let (mut tile, mut scores) = (Tile::new(), vec![[0.0; PAGE_TOKENS]; heads]);
-        partials.chunks_mut(len).for_each(|partial| softmax::clear(partial, dim));
-        let place = |&position: &u32| {
-            let position = position as usize;
-            (self.page(token, position), position % PAGE_TOKENS * self.shape.kv_width() + kv_head * dim)
+        let key = |&position: &u32| {
+            let (position, start) = (position as usize, keys + kv_head * dim);
+            Row::Paged(
+                &self.part,
+                token.page(self.pages, position),
+                start + position % PAGE_TOKENS * self.shape.kv_width(),
+            )
         };
-        // The last stands for those that would be fetched beyond the end.
-        let places: Vec<_> = seen.iter().chain(&[seen[seen.len() - 1]; AHEAD]).map(place).collect();
-        for first in (0..seen.len()).step_by(PAGE_TOKENS) {
-            let count = PAGE_TOKENS.min(seen.len() - first);
-            tile.score::<S>(
-                queries,
-                count,
-                #[inline(always)]
-                |i, key| {
-                    let [(page, at), (later, soon)] = [places[first + i], places[first + i + AHEAD]];
-                    self.part.prefetch(later, keys + soon, dim);
-                    self.part.load::<S>(page, keys + at, key);
-                },
-                &mut scores,
-            );
-            for (scores, partial) in scores.iter_mut().zip(partials.chunks_exact_mut(len)) {
-                softmax::weigh::<S>(scores, 0..count, partial, dim);
-            }
-            tile.blend::<S>(
-                &scores,
-                (count, dim),
-                #[inline(always)]
-                |i, value| {
-                    let [(page, at), (later, soon)] = [places[first + i], places[first + i + AHEAD]];
-                    self.part.prefetch(later, values + soon, dim);
-                    self.part.load::<S>(page, values + at, value);
-                },
-                partials,
-            );
-        }
+        sparse::attend::<S>(queries, dim, (&Vec::from_iter(seen.iter().map(key)), values - keys), partials);
     }
 }

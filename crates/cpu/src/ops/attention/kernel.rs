@@ -76,7 +76,7 @@ impl Kernel<'_> {
             for part in 0..parts {
                 for kv_head in 0..self.shape.kv_heads {
                     tasks.extend((0..rows).step_by(share).map(|first_row| {
-                        let len = share.min(rows - first_row) * partial_len(&self.shape);
+                        let len = share.min(rows - first_row) * partial_len(self.shape.head_dim);
                         let partials = results.split_off_mut(..len).expect("the chunk was cut to fit");
                         Task { piece, kv_head, first_row, splits: part * each..(part + 1) * each, partials }
                     }));
@@ -88,7 +88,7 @@ impl Kernel<'_> {
 
     #[inline(always)]
     pub fn attend<S: Simd, E: Element>(&self, task: &mut Task) {
-        let (dim, len, group) = (self.shape.head_dim, partial_len(&self.shape), self.group());
+        let (dim, len, group) = (self.shape.head_dim, partial_len(self.shape.head_dim), self.group());
         let (count, paired) = (task.partials.len() / len, is_paired::<S, E>());
         let (mut queries, mut positions) = ([&[][..]; ROWS], [0; ROWS]);
         let [mut rounded_queries, mut rounded_weights] =
@@ -150,7 +150,7 @@ pub(super) fn finish<S: Simd>(
     gate: Option<&[f32]>,
     out: &mut [f32],
 ) {
-    let (dim, len, group) = (shape.head_dim, partial_len(shape), shape.heads / shape.kv_heads);
+    let (dim, len, group) = (shape.head_dim, partial_len(shape.head_dim), shape.heads / shape.kv_heads);
     for (head, out) in out.chunks_exact_mut(dim).enumerate() {
         let partials = &partials[((head / group * count + token) * group + head % group) * len..];
         out.copy_from_slice(&partials[..dim]);
@@ -158,8 +158,7 @@ pub(super) fn finish<S: Simd>(
         for other in partials.chunks(count * shape.heads * len).skip(1) {
             so_far = softmax::merge::<S>(out, so_far, other);
         }
-        let sink = sinks.get(head).map_or(0.0, |sink| (sink - so_far[0]).exp());
-        rows::scale::<S>(out, (so_far[1] + sink).recip());
+        softmax::normalize::<S>(out, so_far, sinks.get(head));
     }
     if let Some(gate) = gate {
         rows::gate_by_sigmoid::<S>(out, gate);

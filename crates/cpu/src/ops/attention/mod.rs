@@ -3,10 +3,13 @@
 mod floats;
 mod indexed;
 mod kernel;
+mod latent;
 mod past;
 mod scattered;
 mod shorts;
 mod softmax;
+mod sparse;
+mod tapes;
 
 use std::ops::Range;
 
@@ -22,6 +25,7 @@ use crate::simd::{Simd, with_simd};
 use crate::weights::{Attention, Block, Indexer};
 use kernel::{Kernel, finish, parts};
 pub(crate) use past::Past;
+pub(crate) use tapes::Kept;
 
 /// Where a token's partial results lie.
 struct Partials {
@@ -77,7 +81,7 @@ impl Ops<'_> {
             pool.for_each(tasks, |task| with_element!(isa, past.part().kv, S, E => kernel.attend::<S, E>(task)));
             for piece in round {
                 let (count, first) = (piece.tokens.len(), end);
-                end += parts(&shape, piece.span, piece.tokens.end) * count * shape.heads * partial_len(&shape);
+                end += parts(&shape, piece.span, piece.tokens.end) * count * shape.heads * partial_len(shape.head_dim);
                 tokens.extend((0..count).map(|token| Partials { piece: first..end, token, count }));
             }
         }

@@ -11,7 +11,7 @@ use crate::simd::{F, Simd};
 const ROWS: usize = 16;
 /// Keys whose products are summed side by side.
 const KEYS: usize = 4;
-const WIDEST_HEAD: usize = 256;
+const WIDEST_HEAD: usize = redlite_model::LatentShape::MAX_DIM;
 
 #[repr(align(64))]
 pub(super) struct Tile([f32; ROWS * WIDEST_HEAD]);

@@ -89,3 +89,9 @@ pub(super) fn weigh<S: Simd>(scores: &mut PageRow, visible: Range<usize>, partia
     }
     partial[dim + 1] += total.sum();
 }
+
+/// Makes a head's result of its sums, whose largest score and sum of weights are given.
+#[inline(always)]
+pub(super) fn normalize<S: Simd>(sums: &mut [f32], [top, total]: [f32; 2], sink: Option<&f32>) {
+    rows::scale::<S>(sums, (total + sink.map_or(0.0, |sink| (sink - top).exp())).recip());
+}
