@@ -20,6 +20,8 @@ CPU_ONLY = ["deepseek4", "glm5-next"]
 # between an indexer's scores in another way, which so many heads make rare.
 AS_LLAMA = {"gpt-oss": ["--key=rope.scaling.yarn_truncate=true"]}
 AS_LLAMA |= {family: ["--set=index_heads=24"] for family in ["qwen4exp", *CPU_ONLY]}
+# It crashes if a latent is as wide as an indexer's key.
+AS_LLAMA["deepseek4"] += ["--set=latent_dim=128"]
 
 
 def skip_without_kernels(family: str, backend: Sequence[str]) -> None:

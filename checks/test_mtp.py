@@ -20,7 +20,9 @@ IDS = random_ids(83, 512)
 def test_llama_cpp_agrees(tmp_path, backend, architecture, apart):
     skip_without_kernels(architecture, backend)
     twin = [architecture, *AS_LLAMA.get(architecture, [])]
-    [model] = write_model(tmp_path / "model.gguf", *twin, "--layout", "mtp-counted" if apart else "mtp")
+    # DeepSeek's own file does not count a head that it lacks.
+    layout = [] if apart and architecture == "deepseek4" else ["--layout", "mtp-counted" if apart else "mtp"]
+    [model] = write_model(tmp_path / "model.gguf", *twin, *layout)
     [head] = write_model(tmp_path / "head.gguf", *twin, "--part", "mtp") if apart else [model]
     truth = command_logits(IDS, llama_program("mtp_ref", newer=True), model, head, "IDS", "OUT")
     options = ["--draft", "--exact", *backend, *["--mtp", head] * apart]

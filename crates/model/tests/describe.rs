@@ -238,7 +238,15 @@ fn no_tensor_is_optional_and_all_missing_ones_are_listed() {
 fn fuzz_gguf() {
     let size = Size { hidden: 32, heads: 1, output_groups: 1, experts: 2, top_k: 1, vocab: 266, ..Size::MICRO };
     let fused = TensorLayout { fused_ssm_in: true, fused_gate_up: true, mtp: Mtp::Stored, ..TensorLayout::default() };
-    let specs = [micro(), Spec { layout: fused, ..micro() }, Spec::granitemoe(), Spec::gpt_oss(), Spec::qwen4exp(), Spec::deepseek4(), Spec::glm5_next()];
+    let specs = [
+        micro(),
+        Spec { layout: fused, ..micro() },
+        Spec::granitemoe(),
+        Spec::gpt_oss(),
+        Spec::qwen4exp(),
+        Spec::deepseek4(),
+        Spec::glm5_next(),
+    ];
     let samples = specs.map(|spec| {
         let mut draft = Spec { size, ..spec }.draft();
         // Long lists would draw most of the mutations.
@@ -457,7 +465,8 @@ fn every_bad_key_of_flash_next_is_named() {
 #[test]
 fn deepseek_and_glm_have_their_kinds_of_layers() {
     let size = Size { layers: 5, attention_every: 4, leading_layers: 2, ..Size::MICRO };
-    let [deepseek, glm] = [Spec::deepseek4(), Spec::glm5_next()].map(|spec| open(&Spec { size, ..spec }.draft()).unwrap());
+    let [deepseek, glm] =
+        [Spec::deepseek4(), Spec::glm5_next()].map(|spec| open(&Spec { size, ..spec }.draft()).unwrap());
     let groups = deepseek.blocks.iter().filter_map(|block| match &block.op {
         Op::Latent(attention) => Some(attention.compressors().map(|found| found.map_or(0, |found| found.shape.group))),
         _ => None,
@@ -493,7 +502,9 @@ fn every_bad_key_and_type_of_deepseek_and_glm_is_named() {
         let found = problems(&draft);
         assert!(found[0].contains(expected), "{found:?} lacks {expected:?}");
     }
-    for (name, kind, expected) in [("tid2eid", F32, "has type F32, not I32"), ("inp", I32, "which is not for weights")] {
+    for (name, kind, expected) in
+        [("tid2eid", F32, "has type F32, not I32"), ("inp", BlockType::I32, "which is not for weights")]
+    {
         let mut draft = deepseek.clone();
         draft.tensor(&format!("blk.0.ffn_gate_{name}.weight")).kind = kind;
         assert!(problems(&draft)[0].contains(expected), "{name}");

@@ -35,8 +35,11 @@ fn router_parts(architecture: Architecture) -> [f32; 3] {
         Architecture::GptOss => [0.78, 0.44, 0.48],
         // Likewise, over 36 layers: 67% in an eighth, and 81% in a quarter. The first few alone hit less.
         Architecture::Qwen4Exp => [0.38, 0.58, 0.76],
-        Architecture::DeepSeek4 => [0.78, 0.44, 0.62],
-        Architecture::Glm5Next => [0.78, 0.44, 0.62],
+        // DeepSeek V4.1 Flash hits 59, 72, 86 and 95% in 7, 13, 26 and 52% of its experts. A narrow twin of 24 layers
+        // hits 55, 75, 89 and 95%, in those that do not choose by id.
+        Architecture::DeepSeek4 => [0.35, 0.7, 0.6],
+        // GLM-5.2 hits 24, 51 and 60% in 5, 12 and 18%. Such a twin hits 24, 49 and 60%.
+        Architecture::Glm5Next => [0.35, 0.7, 0.72],
         // Fitted to what is published of Qwen3-Next-80B: those, and the distinct experts after so many tokens.
         _ => [0.78, 0.44, 0.62],
     }

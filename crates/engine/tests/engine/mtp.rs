@@ -58,7 +58,13 @@ fn the_heads_logits_match_the_oracle_in_any_chunks() {
 /// Which drafts are right depends on every hidden state, key and value that the head has been given.
 #[test]
 fn the_head_is_right_exactly_when_the_oracles_is() {
-    for architecture in [Architecture::Qwen3Next, Architecture::Qwen3Moe, Architecture::Qwen4Exp, Architecture::DeepSeek4, Architecture::Glm5Next] {
+    for architecture in [
+        Architecture::Qwen3Next,
+        Architecture::Qwen3Moe,
+        Architecture::Qwen4Exp,
+        Architecture::DeepSeek4,
+        Architecture::Glm5Next,
+    ] {
         let (model, prompt, count) = (with_head(architecture), text(2, 40), 50);
         let engine = load(&model, 1);
         let (plain, _) = answer(&engine, Request { cache: false, ..varied(Speculation::Off, &prompt, count) });

@@ -133,3 +133,15 @@ fn ffns_as_wide_as_qwen3_32b_s_are_planned_within_the_least_buffers_that_vulkan_
     recommend_for(&hardware, &model, &options).unwrap();
     assert!(matches!(plan_for(&card(16), &model, &options), Err(Error::Unavailable { .. })));
 }
+
+#[test]
+fn a_family_without_kernels_is_left_to_the_cpu() {
+    let (hardware, options) = mac(128);
+    for spec in [Spec::deepseek4(), Spec::glm5_next()] {
+        let model = open(&Spec { size: Size::MICRO, ..spec });
+        for refusal in [plan_for(&hardware, &model, &options).err(), recommend_for(&hardware, &model, &options).err()] {
+            let Some(Error::Unavailable { reason, .. }) = refusal else { panic!("{refusal:?}") };
+            assert!(reason.contains(&format!("no kernels for {}", model.architecture)), "{reason}");
+        }
+    }
+}
