@@ -36,8 +36,11 @@ pub fn in_state(op: &Op, kept: &BlockState) -> Vec<Vec<f64>> {
     }
 }
 
-/// Its numbers in the pages, in parts: each has its rows in a page and their width, and the numbers of all the tokens so far.
-pub fn in_pages<'a>(op: &Op, kept: &'a BlockState) -> Vec<((usize, usize), Cow<'a, [f64]>)> {
+/// Its rows in a page and their width, and the numbers of all the tokens so far.
+pub type PagedPart<'a> = ((usize, usize), Cow<'a, [f64]>);
+
+/// Its numbers in the pages, in parts.
+pub fn in_pages<'a>(op: &Op, kept: &'a BlockState) -> Vec<PagedPart<'a>> {
     match (op, kept) {
         (Op::Attention(attention), BlockState::Attention(cache)) if attention.shape.window.is_none() => {
             page_parts(attention)
