@@ -28,6 +28,6 @@ pub struct Routing {
     pub experts: Vec<u32>,
     /// `[token][top_k]`.
     pub weights: Vec<f32>,
-    /// `[token]`: the shared expert's scalar gate after its sigmoid, or 1 if it has none. Empty without a shared expert.
+    /// `[token]`: the shared expert's scalar gate after its sigmoid, or 1 if it has none. Empty without that expert.
     pub shared_gates: Vec<f32>,
 }

@@ -152,8 +152,8 @@ impl Gguf {
         }
     }
 
-    /// The same model, with those tensors of another file to which `name_of` gives a name, in place of any that have it.
-    /// That file's shards follow these, so every extent stays valid.
+    /// The same model, with those tensors of another file to which `name_of` gives a name, in place of any that have
+    /// it. That file's shards follow these, so every extent stays valid.
     pub fn with_tensors_of(&self, other: &Self, name_of: impl Fn(&str) -> Option<String>) -> Result<Self, Error> {
         let share = |shard: &Shard| {
             let file = shard.file.try_clone().map_err(|error| Fault::from(error).at(&shard.path))?;

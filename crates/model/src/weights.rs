@@ -14,7 +14,8 @@ pub struct Matrix {
     pub rows: usize,
     /// Inputs.
     pub cols: usize,
-    /// Runs of whole rows, in order. There are several when the file interleaves this matrix with another.
+    /// Runs of whole rows, in order. There are several when the file interleaves this matrix with another. Where two
+    /// tensors lie side by side in it, each run is half a row.
     pub extents: Vec<Extent>,
     /// One number that multiplies every weight, as NVFP4 and F8_E4M3 matrices have.
     pub scale: Option<Floats>,
@@ -51,6 +52,13 @@ impl Matrix {
     /// Reads the scale, which is 1 if there is none.
     pub fn read_scale(&self, file: &Gguf) -> Result<f32, Error> {
         self.scale.as_ref().map_or(Ok(1.0), |scale| Ok(scale.read(file)?[0]))
+    }
+
+    /// A whole tensor with another of its shape and type beside it, which takes the second half of the inputs.
+    pub(crate) fn beside(&self, other: &Self) -> Self {
+        let len = self.row_bytes();
+        let halves = (0..self.rows).flat_map(|row| [self, other].map(|part| part.extents[0].slice(row * len, len)));
+        Self { cols: 2 * self.cols, extents: halves.collect(), ..self.clone() }
     }
 
     /// Sees a whole tensor as `groups` equal groups of rows, and takes each of `parts` (first row, count) from

@@ -16,15 +16,20 @@ impl Oracle<'_> {
         assert_eq!(x.len(), matrix.cols);
         let step = ROWS_PER_READ * matrix.row_bytes();
         let split = |run: Extent| (0..run.len).step_by(step).map(move |at| run.slice(at, step.min(run.len - at)));
-        let pieces: Vec<_> = matrix.extents.iter().copied().flat_map(split).collect();
+        let runs: Vec<_> = matrix.extents.iter().copied().flat_map(split).collect();
+        let runs_per_piece = if runs[0].len < matrix.row_bytes() { 2 * ROWS_PER_READ } else { 1 };
         let scale = f64::from(matrix.read_scale(&self.model.file)?);
-        let products = pieces.into_par_iter().map(|piece| {
+        let products = runs.par_chunks(runs_per_piece).map(|piece| {
             let mut row = vec![0.0; matrix.cols];
             let product = |stored| {
                 decode_into(matrix.kind, stored, &mut row);
                 scale * dot(&row, x)
             };
-            Ok(self.read(piece)?.chunks(matrix.row_bytes()).map(product).collect())
+            let stored = match piece {
+                &[run] => self.read(run)?,
+                halves => halves.iter().map(|&half| self.read(half)).collect::<Result<Vec<_>>>()?.concat(),
+            };
+            Ok(stored.chunks(matrix.row_bytes()).map(product).collect())
         });
         Ok(products.collect::<Result<Vec<Vec<f64>>>>()?.concat())
     }

@@ -2,7 +2,7 @@
 
 use redlite_gguf::{BlockType, Metadata};
 use redlite_oracle::Oracle;
-use redlite_synth::{Draft, Mtp, Random, Size, Spec};
+use redlite_synth::{Draft, Mtp, Random, Size, Spec, Tensor};
 
 use crate::*;
 
@@ -84,6 +84,36 @@ fn ds4_s_layout_is_the_same_model() {
     assert!(!draft.tensors.iter().any(|tensor| tensor.name.contains("ssm_")));
     assert!(exact_logits(&draft).iter().zip(&truth).all(|(found, truth)| error(found, truth) < 1e-5));
     assert!(harness::open(&draft).unwrap().with_mtp(None).is_ok());
+}
+
+#[test]
+fn ds4_s_file_of_a_head_is_the_same_head() {
+    let spec = micro(Spec::deepseek4());
+    let (usual, mut theirs) = (spec.mtp_file(), spec.mtp_file());
+    theirs.metadata = Metadata::default();
+    let join = theirs.remove("blk.3.nextn.eh_proj.weight").unwrap();
+    theirs.tensors.retain(|tensor| tensor.name.starts_with("blk.") || tensor.name.starts_with("output_hc"));
+    for tensor in &mut theirs.tensors {
+        let role =
+            tensor.name.trim_start_matches("blk.3.").trim_start_matches("nextn.").trim_start_matches("shared_head_");
+        tensor.name = format!("mtp.0.{}", role.replace("output_hc", "hc_head"));
+    }
+    for (half, name) in ["mtp.0.e_proj.weight", "mtp.0.h_proj.weight"].into_iter().enumerate() {
+        let data = join.data.chunks(join.kind.bytes_for(64)).skip(half).step_by(2).flatten().copied().collect();
+        theirs.tensors.push(Tensor { name: name.into(), kind: join.kind, shape: vec![64, 64], data });
+    }
+    let with_head = |head: &Draft| harness::open(&spec.draft()).unwrap().with_mtp(Some(head.temp().path()));
+    let (tokens, previous) = ([5, 6, 7], Random::new(1).floats(3 * 4 * 64, 1.0));
+    let [truth, found] = [&usual, &theirs].map(|head| {
+        let model = with_head(head).unwrap();
+        let backend = &mut *load(fastest(), &model, &options(false));
+        let conversation = Conversation::new(backend, 3).unwrap();
+        let drafts = harness::mtp_step(backend, &model, &[conversation.span(&tokens)], &previous).unwrap();
+        (drafts, Oracle::new(&model).mtp_logits(&tokens, 3).unwrap())
+    });
+    assert!(found == truth);
+    theirs.remove("mtp.0.h_proj.weight");
+    assert!(with_head(&theirs).is_err_and(|error| error.to_string().contains("has shape [64, 64], not [128, 64]")));
 }
 
 #[test]

@@ -71,7 +71,8 @@ fn check(spec: &Spec, isa: Isa, kv: KvType, len: usize) {
     }
 }
 
-/// On every instruction set and type of page, with the architectures that are dense, or the others without latents, in turn.
+/// On every instruction set and type of page, with the architectures that are dense, or the others without latents,
+/// in turn.
 fn check_everywhere(base: &Spec, mixes: &[Mix]) {
     let kin = Architecture::ALL
         .into_iter()

@@ -6,7 +6,8 @@ use redlite_synth::{Size, Spec};
 
 use crate::*;
 
-/// Windows, an indexer's groups, compressors and the ids before a span must all follow a conversation through what the engine does.
+/// Windows, an indexer's groups, compressors and the ids before a span must all follow a conversation through what the
+/// engine does.
 #[test]
 fn answers_are_the_same_after_drafts_a_shared_prefix_and_a_restart() {
     let size = Size { layers: 3, attention_every: 3, ..Size::MICRO };

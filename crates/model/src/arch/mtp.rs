@@ -4,19 +4,33 @@ use std::sync::Arc;
 
 use redlite_gguf::Gguf;
 
+use super::deepseek4;
 use super::family::{Family, MTP_JOIN, holds_mtp};
 use super::hyper::{self, Streams};
 use super::layer::Layer;
 use super::sizes::Sizes;
 use crate::directory::Directory;
-use crate::{Block, Error, Model, Mtp};
+use crate::{Block, Error, Matrix, Model, Mtp};
 
 const OUTPUT_NORM: &str = "nextn.shared_head_norm.weight";
 const OUTPUT_HYPER: &str = "nextn.hc_head";
+/// The half of the join that takes the hidden state, where [`MTP_JOIN`] is only the other.
+const JOIN_OF_HIDDEN: &str = "nextn.h_proj.weight";
+/// What the tensors' names start with in the file that antirez's ds4 has for DeepSeek V4's head.
+const DS4: &str = "mtp.0.";
 
 /// What a tensor of a head's own file is called beside the model's, if it is taken. DeepSeek V4's has the head's last
 /// hyper-connection under the name of the model's.
-fn name_in_head(layer: usize, name: &str) -> Option<String> {
+fn name_in_head(layer: usize, name: &str, is_ds4: bool) -> Option<String> {
+    if let Some(role) = name.strip_prefix(DS4).filter(|_| is_ds4) {
+        let role = match role {
+            "e_proj.weight" => MTP_JOIN,
+            "norm.weight" => OUTPUT_NORM,
+            role => role,
+        };
+        let is_bare = ["h_proj", "enorm", "hnorm", "hc_head"].iter().any(|stem| role.starts_with(stem));
+        return Some(format!("blk.{layer}.{}{role}", if is_bare { "nextn." } else { "" }));
+    }
     match name.strip_prefix("output_hc") {
         Some(part @ ("_fn.weight" | "_base.weight" | "_scale.weight")) => {
             Some(format!("blk.{layer}.{OUTPUT_HYPER}{part}"))
@@ -32,8 +46,13 @@ impl Family {
         let sizes = &self.sizes_of(&model.file).map_err(unfit)?;
         match apart {
             Some(apart) => {
-                self.check_fit(&apart, sizes, number).map_err(unfit)?;
-                model.file = Arc::new(model.file.with_tensors_of(&apart, |name| name_in_head(number, name))?);
+                // That file need have none of the model's keys, so only its tensors' shapes tell whether it fits.
+                let is_ds4 =
+                    self.name == deepseek4::FAMILY.name && apart.tensor(&format!("{DS4}e_proj.weight")).is_some();
+                if !is_ds4 {
+                    self.check_fit(&apart, sizes, number).map_err(unfit)?;
+                }
+                model.file = Arc::new(model.file.with_tensors_of(&apart, |name| name_in_head(number, name, is_ds4))?);
             }
             None if !model.stores_mtp() => return Err(Error::NoMtp { path }),
             None => {}
@@ -82,10 +101,22 @@ impl Family {
             embedding_norm: layer.floats("nextn.enorm.weight", &[hidden])?,
             hidden_norm: layer
                 .floats("nextn.hnorm.weight", &[if is_gated { shape.residual_width() } else { hidden }])?,
-            join: layer.output(MTP_JOIN, 2 * hidden)?,
+            join: join(layer)?,
             output_norm,
             output_hyper,
         };
         Some((blocks, mtp))
     }
+}
+
+fn join(layer: &Layer) -> Option<Matrix> {
+    let hidden = layer.sizes.shape.hidden;
+    if !layer.has(JOIN_OF_HIDDEN) {
+        return layer.output(MTP_JOIN, 2 * hidden);
+    }
+    let [first, second] = [layer.output(MTP_JOIN, hidden)?, layer.output(JOIN_OF_HIDDEN, hidden)?];
+    if first.kind != second.kind || first.scale.is_some() || second.scale.is_some() {
+        return layer.problem("has an e_proj and an h_proj that differ in type, or have scales".into());
+    }
+    Some(first.beside(&second))
 }

@@ -62,7 +62,7 @@ impl LatentAttention {
         [self.compressor.as_ref(), self.indexer.as_ref().map(|indexer| &indexer.keys)]
     }
 
-    /// The matrices that read the block's input: `query_down`, `latent`, each compressor's two, and the indexer's weights.
+    /// Those that read the block's input: `query_down`, `latent`, each compressor's two, and the indexer's weights.
     pub fn inputs(&self) -> impl Iterator<Item = &Matrix> {
         let pooled = self.compressors().into_iter().flatten().flat_map(|found| [&found.value, &found.gate]);
         [&self.query_down, &self.latent]

@@ -36,8 +36,8 @@ pub struct Options {
     #[arg(long, value_name = "NAME=N[,N...]", value_parser = pair)]
     set: Vec<(String, String)>,
     /// The matrices' types: target (or iq2xxs), q4km, alternating (the target's two sets of types, by turns),
-    /// mxfp4-moe, ista, deepseek-q2, glm-q2, every, or one type, such as Q8_0 [default: that of the family's example, or
-    /// else target]
+    /// mxfp4-moe, ista, deepseek-q2, glm-q2, every, or one type, such as Q8_0 [default: that of the family's example,
+    /// or else target]
     #[arg(long, value_parser = mix)]
     mix: Option<Mix>,
     /// Give a type to the matrices whose names contain TEXT; the first match counts

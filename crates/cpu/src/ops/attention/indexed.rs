@@ -14,8 +14,8 @@ use crate::simd::{Simd, with_simd};
 use crate::slab::Slab;
 use crate::weights::{Attention, Block, Indexer};
 
-/// What the tasks of a block share. A token's row has its queries, keys, values and gate, then the indexer's queries and
-/// raw key.
+/// What the tasks of a block share. A token's row has its queries, keys, values and gate, then the indexer's queries
+/// and raw key.
 struct Kernel<'a> {
     shape: AttentionShape,
     index: IndexerShape,

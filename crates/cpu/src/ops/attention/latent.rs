@@ -92,7 +92,8 @@ impl Ops<'_> {
             for (head, out) in (block * first.cols / dim..).zip(out.chunks_exact_mut(dim)) {
                 let partial = &work.results[(token * heads + head) * partial_len(dim)..];
                 out.copy_from_slice(&partial[..dim]);
-                with_simd!(isa, S => softmax::normalize::<S>(out, [partial[dim], partial[dim + 1]], latent.sinks.get(head)));
+                let so_far = [partial[dim], partial[dim + 1]];
+                with_simd!(isa, S => softmax::normalize::<S>(out, so_far, latent.sinks.get(head)));
                 turn_last(out, &back, rope);
             }
         });

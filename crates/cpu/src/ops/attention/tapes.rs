@@ -76,7 +76,7 @@ impl Kept<'_> {
         }
     }
 
-    /// Makes `sums`, which are zeros, the row of the group that a token finishes, by a running softmax for each channel.
+    /// Makes `sums`, which are zeros, the row of the group that a token finishes, with a running softmax.
     #[inline(always)]
     fn pool<S: Simd>(&self, compressor: &Compressor, token: &Token, sums: &mut [f32], epsilon: f32) {
         let shape @ CompressorShape { dim, group, .. } = compressor.shape;
