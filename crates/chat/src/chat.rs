@@ -114,7 +114,7 @@ impl Language {
         let mut sampling = request.sampling.clone();
         sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(copy));
         if request.tool_choice == ToolChoice::None {
-            let opener = self.dialect().and_then(|dialect| self.tokenizer.special(dialect.openers().first()?));
+            let opener = self.dialect().and_then(|dialect| self.tokenizer.special(dialect.call_token()?));
             sampling.bias.retain(|&(token, _)| Some(token) != opener);
             sampling.bias.extend(opener.map(|token| (token, BANNED)));
         }

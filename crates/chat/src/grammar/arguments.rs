@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::compiler::Compiler;
 use super::lark::{ANYTHING, Lark, literal, one_of, repeated};
-use crate::markup::{FUNCTION_END, PARAMETER, PARAMETER_END};
+use crate::markup::{AS_JSON, AS_STRING, Tags};
 use crate::schema::{Alternative, NUMBER_KEYWORDS, Object, STRING_KEYWORDS, Schema};
 
 /// At most one space, since a model that may write more can go on doing so for ever.
@@ -24,22 +24,25 @@ const MAX_TUPLE: usize = 32;
 pub(super) struct Arguments<'a> {
     lark: &'a mut Lark,
     compiler: &'a Compiler,
+    tags: &'a Tags,
     schema: Schema<'a>,
     /// The rule of each shape, which also ends recursion.
     shapes: HashMap<Vec<*const Value>, String>,
     /// The rule of each JSON scalar or bare string by its definition; none if that does not compile.
     leaves: HashMap<String, Option<String>>,
+    /// The same for the choices that parameters have in common.
+    shared: HashMap<String, String>,
     depth: usize,
     /// Values may be any JSON once the grammar has this many bytes.
     max_bytes: usize,
 }
 
 impl<'a> Arguments<'a> {
-    pub fn new(lark: &'a mut Lark, compiler: &'a Compiler, parameters: &'a Value) -> Self {
+    pub fn new(lark: &'a mut Lark, compiler: &'a Compiler, tags: &'a Tags, parameters: &'a Value) -> Self {
         // Nested unions can make a grammar of any size from a small schema.
         let max_bytes = lark.bytes() + (16 << 10) + 8 * parameters.to_string().len();
-        let (shapes, leaves) = Default::default();
-        Self { lark, compiler, schema: Schema::new(parameters), shapes, leaves, depth: 0, max_bytes }
+        let (shapes, leaves, shared) = Default::default();
+        Self { lark, compiler, tags, schema: Schema::new(parameters), shapes, leaves, shared, depth: 0, max_bytes }
     }
 
     /// One JSON object.
@@ -49,7 +52,13 @@ impl<'a> Arguments<'a> {
 
     /// Tagged parameters, and the tag that ends the function.
     pub fn xml(mut self) -> String {
-        let objects = self.forms();
+        let (objects, tags) = (self.forms(), self.tags);
+        // A terminal of its own, or the lexer would follow every key through each of its bytes.
+        let before_key = literal(tags.key);
+        let (after_key, unlisted) = match tags.is_typed() {
+            true => (format!("{} ", tags.key_end), r#"/[^<>"\n]+/"#),
+            false => ([tags.key_end, tags.value[0], tags.padding].concat(), r"/[^<>\n]+/"),
+        };
         // The lexer cannot follow a bare string and JSON at once, so a parameter that may be either takes any text.
         let mut kinds: HashMap<_, (bool, bool)> = HashMap::default();
         for member in objects.iter().flat_map(|object| &object.members) {
@@ -58,15 +67,15 @@ impl<'a> Arguments<'a> {
         }
         let mut form = |object: &Object<'a>| {
             let (items, required) = self.members(object, |this, key, schemas| {
-                let value = this.bare(schemas, kinds[key] == (true, true))?;
-                Some(format!("{} {value}", literal(&format!("{PARAMETER}{key}>\n"))))
+                let value = this.tagged(schemas, kinds[key] == (true, true))?;
+                Some(format!("{before_key} {} {value}", literal(&[key, &after_key].concat())))
             });
             let other = object.others.as_ref().and_then(|schemas| {
-                let name = except(r"/[^<>\n]+/", object.members.iter().map(|member| literal(member.key)));
-                let tag = self.lark.define("KEY", &format!(r#"{} {name} ">\n""#, literal(PARAMETER)));
-                Some(format!("{tag} {}", self.bare(schemas, self.kinds(schemas) == (true, true))?))
+                let name = except(unlisted, object.members.iter().map(|member| literal(member.key)));
+                let key = self.lark.define("KEY", &format!("{name} {}", literal(&after_key)));
+                Some(format!("{before_key} {key} {}", self.tagged(schemas, self.kinds(schemas) == (true, true))?))
             });
-            self.lark.any_order(&items, required, other, "", &literal(FUNCTION_END))
+            self.lark.any_order(&items, required, other, "", &literal(tags.function_end))
         };
         one_of(objects.iter().map(&mut form))
     }
@@ -209,6 +218,11 @@ impl<'a> Arguments<'a> {
         self.leaves.entry(definition).or_insert_with_key(compile).clone()
     }
 
+    /// One rule for all that have this definition, which must compile.
+    fn shared(&mut self, definition: String, define: fn(&mut Lark, &str) -> String) -> String {
+        self.shared.entry(definition).or_insert_with_key(|definition| define(self.lark, definition)).clone()
+    }
+
     /// Whether a bare value may be a string that is not listed, and whether it may be a number, a list or an object.
     fn kinds(&self, all: &[&'a Value]) -> (bool, bool) {
         let shapes = self.schema.shapes(all);
@@ -216,16 +230,29 @@ impl<'a> Arguments<'a> {
         (may_be("string"), ["integer", "array", "object"].into_iter().any(may_be))
     }
 
-    /// A parameter's value and its closing tag. Strings are bare, and all else is JSON.
-    fn bare(&mut self, all: &[&'a Value], any_text: bool) -> Option<String> {
-        if any_text || self.lark.bytes() > self.max_bytes {
+    /// What follows a parameter's name. `any_text` applies where nothing there tells a string from JSON.
+    fn tagged(&mut self, all: &[&'a Value], any_text: bool) -> Option<String> {
+        if !self.tags.is_typed() {
+            return if any_text { Some(self.text(&Alternative::default())) } else { self.bare(all, |_| true) };
+        }
+        let marked = |mark| {
+            let value = self.bare(all, |is_string| is_string == (mark == AS_STRING))?;
+            Some(format!("{} {value}", literal(mark)))
+        };
+        let forms: Vec<_> = [AS_STRING, AS_JSON].into_iter().filter_map(marked).collect();
+        (!forms.is_empty()).then(|| self.shared(one_of(forms), |lark, forms| lark.define("marked", forms)))
+    }
+
+    /// A value and its closing tag. Strings are bare, and all else is JSON. `wanted` chooses among those two.
+    fn bare(&mut self, all: &[&'a Value], wanted: impl Fn(bool) -> bool) -> Option<String> {
+        if self.lark.bytes() > self.max_bytes {
             return Some(self.text(&Alternative::default()));
         }
-        let closing = literal(&format!("\n{PARAMETER_END}\n"));
+        let closing = literal(&[self.tags.padding, self.tags.value_end, self.tags.gap].concat());
         let (mut forms, mut words) = (Vec::new(), Vec::new());
         for shape in self.schema.shapes(all) {
             let mut listed: Vec<Value> = shape.literals().into_iter().flatten().cloned().collect();
-            for kind in shape.types().into_iter().filter(|_| !shape.is_listed()) {
+            for kind in shape.types().into_iter().filter(|&kind| !shape.is_listed() && wanted(kind == "string")) {
                 match kind {
                     "null" => listed.push(Value::Null),
                     "boolean" => listed.extend([true.into(), false.into()]),
@@ -233,8 +260,8 @@ impl<'a> Arguments<'a> {
                     _ => forms.push(format!("{} {closing}", self.of_type(&shape, kind))),
                 }
             }
-            for value in listed {
-                // Templates show the constants as Python prints them, so models write them that way too.
+            for value in listed.into_iter().filter(|value| wanted(value.is_string())) {
+                // Some templates show the constants as Python prints them, so models write them that way too.
                 match value {
                     Value::Null => words.extend(["null", "None"].map(literal)),
                     Value::Bool(true) => words.extend(["true", "True"].map(literal)),
@@ -246,7 +273,7 @@ impl<'a> Arguments<'a> {
             }
         }
         if !words.is_empty() {
-            forms.push(self.lark.shortest(&format!("{} {closing}", one_of(words))));
+            forms.push(self.shared(format!("{} {closing}", one_of(words)), Lark::shortest));
         }
         (!forms.is_empty()).then(|| one_of(forms))
     }
@@ -254,14 +281,15 @@ impl<'a> Arguments<'a> {
     /// A bare string of a shape's length and pattern, and its closing tag.
     fn text(&mut self, shape: &Alternative) -> String {
         let (least, most) = shape.bounds("minLength", "maxLength");
-        let (length, closing) = (repeated("/(?s:.)/", least, most), literal(&format!("{PARAMETER_END}\n")));
+        let (length, padding) = (repeated("/(?s:.)/", least, most), literal(self.tags.padding));
+        let closing = literal(&[self.tags.value_end, self.tags.gap].concat());
         let matching = shape.values("pattern").find_map(Value::as_str).map(|pattern| match (least, most) {
-            (0, None) => format!(r#"{} "\n" {closing}"#, containing(pattern)),
-            _ => format!(r#"({} & {length}) "\n" {closing}"#, containing(pattern)),
+            (0, None) => format!("{} {padding} {closing}", containing(pattern)),
+            _ => format!("({} & {length}) {padding} {closing}", containing(pattern)),
         });
         // An empty string may be written with no line at all.
-        let counted = format!(r#"({length} "\n"){} {closing}"#, if least == 0 { "?" } else { "" });
-        let mut definitions = matching.into_iter().chain([counted, format!(r#"{ANYTHING} "\n" {closing}"#)]);
+        let counted = format!("({length} {padding}){} {closing}", if least == 0 { "?" } else { "" });
+        let mut definitions = matching.into_iter().chain([counted, format!("{ANYTHING} {padding} {closing}")]);
         definitions.find_map(|definition| self.checked(definition, Lark::shortest)).expect("any text compiles")
     }
 }

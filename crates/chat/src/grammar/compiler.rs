@@ -53,9 +53,13 @@ impl Compiler {
         control.map_or_else(|| literal(spelling), |token| format!("<[{token}]>"))
     }
 
+    fn bytes(&self, tokens: &[u32]) -> usize {
+        tokens.iter().map(|&token| self.tokenizer.spelling(token).len()).sum()
+    }
+
     /// A matcher that has taken `tokens`, and what it allows next.
     fn replay(&self, grammar: &str, tokens: &[u32]) -> Result<(Matcher, SimpleVob), String> {
-        let bytes: usize = tokens.iter().map(|&token| self.tokenizer.spelling(token).len()).sum();
+        let bytes = self.bytes(tokens);
         let attempt = |raises: u32| {
             let max_lexer_states = (LEXER_STATES << raises) + bytes.min(REPLAYED_STATES);
             let limits = ParserLimits { max_lexer_states, ..self.factory.limits().clone() };
@@ -97,6 +101,11 @@ impl Progress {
 
     pub fn allowed(&self) -> &[u32] {
         self.mask.as_slice()
+    }
+
+    /// How much text it has taken.
+    pub fn bytes(&self, compiler: &Compiler) -> usize {
+        compiler.bytes(&self.tokens)
     }
 
     /// Takes a token. True if nothing can follow it.

@@ -9,7 +9,7 @@ use super::compiler::{Compiler, Progress};
 use super::lark::Lark;
 use crate::Dialect;
 use crate::harmony::{Header, Mark};
-use crate::markup::{FUNCTION, THINK, THINK_END};
+use crate::markup::{THINK, THINK_END};
 use crate::request::MAX_NAME_BYTES;
 
 /// Enough of the latest text to hold a tool's name and the markup around it.
@@ -36,23 +36,22 @@ impl Guide {
     /// The grammar of the arguments that come after a token, if some do.
     fn arguments(&self, token: u32) -> Option<Result<Progress, String>> {
         let calls = self.calls.as_ref()?;
-        let parameters = match &self.header {
+        match &self.header {
             Some(_) if self.compiler.tokenizer.mark(token) != Some(Mark::Message) => None,
-            Some(header) => calls.tools.parameters(&header.tool(calls.tools.names())?),
-            None => calls.named_by(&self.tail),
-        };
-        Some(calls.arguments(&self.compiler, parameters?))
+            Some(header) => calls.arguments(&self.compiler, &header.tool(calls.tools.names())?),
+            None => calls.arguments(&self.compiler, calls.named_by(&self.tail)?),
+        }
     }
 
     /// The grammar of a call that the model has opened with this token, if it has.
     fn opened(&self, token: u32) -> Option<Result<Progress, String>> {
         let calls = self.calls.as_ref()?;
-        let mut openers = calls.dialect.openers().iter().filter(|&&opener| opener != FUNCTION);
+        let mut openers = calls.dialect.openers().iter().filter(|&&opener| opener != calls.dialect.tags().function);
         let is_open = self.header.as_ref().is_some_and(Header::awaits_recipient)
             || openers.any(|opener| self.tail.trim_ascii_end().ends_with(opener.as_bytes()));
         if !is_open {
-            // A function's tag opens a call even with no other tag before it, and a token may reach past `to=`.
-            return matches!(calls.dialect, Dialect::Xml | Dialect::Harmony).then(|| self.arguments(token))?;
+            // A function's tag opens a call even with no other tag before it, and a token may reach past an opener.
+            return (!matches!(calls.dialect, Dialect::Json | Dialect::List)).then(|| self.arguments(token))?;
         }
         let mut lark = Lark::default();
         let start = calls.after_opener(&mut lark, &self.compiler);
@@ -87,12 +86,15 @@ impl Constraint for Guide {
                     let looser = self.calls.as_ref().map(|calls| calls.any_arguments(&self.compiler));
                     looser.and_then(|grammar| progress.switch(&self.compiler, grammar).ok()).ok_or(error)
                 })?;
-                if !finished {
+                // A name whose opener came under this same grammar is only quoted, in reasoning or in a value.
+                let unmarked = self.calls.as_ref().filter(|calls| calls.dialect == Dialect::Glm);
+                let name = unmarked.and_then(|calls| calls.named_by(&self.tail));
+                if !finished && name.is_none_or(|name| progress.bytes(&self.compiler) > name.len()) {
                     return Ok(false);
                 }
                 // The finished matcher is freed before the next is made.
                 self.stage = Stage::Free { in_reasoning: false };
-                let Some(next) = self.arguments(token) else { return Ok(true) };
+                let Some(next) = self.arguments(token).or_else(|| self.opened(token)) else { return Ok(true) };
                 Some(next)
             }
         };

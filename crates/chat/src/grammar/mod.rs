@@ -17,7 +17,7 @@ use redlite_engine::Constraint;
 use serde_json::{Value, json};
 
 use crate::harmony::Header;
-use crate::markup::{THINK, THINK_END};
+use crate::markup::{THINK, THINK_END, thought_spacing};
 use crate::toolbox::Toolbox;
 use crate::{Conversation, Dialect, Error, Prompt, Request, Tokenizer};
 use calls::Calls;
@@ -61,7 +61,8 @@ impl Grammars {
         let stage = if is_bound {
             let what = if request.grammar.is_some() { "grammar" } else { "schema" };
             let refuse = |reason| Error::Request(format!("the {what} cannot be enforced: {reason}"));
-            Stage::Bound(Box::new(first_stage(request, prompt, calls.as_ref(), harmony, &compiler).map_err(refuse)?))
+            let first = first_stage(request, prompt, dialect, calls.as_ref(), harmony, &compiler);
+            Stage::Bound(Box::new(first.map_err(refuse)?))
         } else {
             Stage::Free { in_reasoning: prompt.in_reasoning }
         };
@@ -73,6 +74,7 @@ impl Grammars {
 fn first_stage(
     request: &Request,
     prompt: &Prompt,
+    dialect: Option<Dialect>,
     calls: Option<&Calls>,
     harmony: Option<&Conversation>,
     compiler: &Compiler,
@@ -90,7 +92,8 @@ fn first_stage(
         return Progress::new(compiler, lark.finish(&start));
     }
     forms.extend(calls.map(|calls| calls.opening(&mut lark, compiler)));
-    let mut rest_of_thought = || lark.shortest(&format!("{ANYTHING} {}", literal(THINK_END))) + r#" "\n\n""#;
+    let [_, after] = thought_spacing(dialect).map(literal);
+    let mut rest_of_thought = || lark.shortest(&format!("{ANYTHING} {}", literal(THINK_END))) + " " + &after;
     let thought = match request.conversation().and_then(|conversation| conversation.thinking) {
         _ if prompt.in_reasoning => rest_of_thought(),
         Some(true) if compiler.tokenizer.special(THINK).is_some() => {

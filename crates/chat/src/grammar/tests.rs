@@ -62,6 +62,10 @@ fn the_charge_covers_what_is_held() {
     let words = "Some words, and some more. ".repeat(20);
     let json_call = format!(r#"<tool_call>{{"name": "server__tool_0", "arguments": {{"parameter_0": "{words}"}}}}"#);
     let xml_call = format!("<tool_call>\n<function=server__tool_0>\n<parameter=parameter_0>\n{words}\n</parameter>\n");
+    let dsml_call = format!(
+        "<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"server__tool_0\">\n<｜DSML｜parameter name=\"parameter_0\" string=\"true\">{words}"
+    );
+    let glm_call = format!("<tool_call>server__tool_0<arg_key>parameter_0</arg_key><arg_value>{words}</arg_value>");
     let answer = format!(r#"{{"parameter_0": "{words}"}}"#);
     let plain = |n: usize| json!({"type": (["string", "integer", "boolean"][n % 3]), "description": "What it is for."});
     let bounded = |n: usize| json!({"type": "string", "maxLength": 1000 + n});
@@ -86,6 +90,8 @@ fn the_charge_covers_what_is_held() {
     ] {
         cases.push((forcing(tools, &schema), Dialect::Json, &json_call));
         cases.push((forcing(tools, &schema), Dialect::Xml, &xml_call));
+        cases.push((forcing(tools, &schema), Dialect::Dsml, &dsml_call));
+        cases.push((forcing(tools, &schema), Dialect::Glm, &glm_call));
         cases.push((Request { schema: Some(schema), ..Request::new(Conversation::default()) }, Dialect::Json, &answer));
     }
     let choices: String = (0..500).map(|n| format!(" | \"choice {n}\" root")).collect();

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::literal::{self, Miss};
 use super::typing::{self, Written};
 use super::xml;
-use crate::markup::FUNCTION;
+use crate::markup::Tags;
 use crate::toolbox::Toolbox;
 use crate::{ToolCall, new_id};
 
@@ -16,15 +16,19 @@ pub(super) fn typed(name: &str, arguments: &Map<String, Value>, written: Written
 }
 
 /// The calls in the text after an opening tag, and what follows them. `ended` says that the turn has.
-pub(super) fn read<'t>(text: &'t str, tools: &Toolbox, ended: bool) -> Result<(Vec<ToolCall>, &'t str), Miss> {
+pub(super) fn read<'t>(
+    text: &'t str,
+    tags: &Tags,
+    tools: &Toolbox,
+    ended: bool,
+) -> Result<(Vec<ToolCall>, &'t str), Miss> {
     let call = |name: &str, arguments: &Map<String, Value>, written| typed(name, arguments, written, tools);
     let body = text.trim_start();
-    if let Some(function) = body.strip_prefix(FUNCTION) {
-        let (name, arguments, rest) = xml::read(function, tools, ended)?;
-        return Ok((vec![call(name, &arguments, Written::Bare)], rest));
-    }
     if !body.starts_with(['{', '[']) {
-        return Err(if FUNCTION.starts_with(body) { Miss::Unfinished } else { Miss::Never });
+        let function = body.strip_prefix(tags.function).ok_or_else(|| Miss::of(body, &[tags.function]))?;
+        let (name, arguments, rest) = xml::read(function, tags, tools, ended)?;
+        let written = if tags.is_typed() { Written::Json } else { Written::Bare };
+        return Ok((vec![call(name, &arguments, written)], rest));
     }
     // One object with `name` and `arguments`, or a list of them.
     let (objects, rest) = match literal::read(body)? {

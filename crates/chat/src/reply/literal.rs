@@ -12,6 +12,20 @@ pub(super) enum Miss {
     Never,
 }
 
+impl Miss {
+    /// Of a text that starts with none of these tags.
+    pub fn of(text: &str, tags: &[&str]) -> Self {
+        if tags.iter().any(|tag| tag.starts_with(text)) { Self::Unfinished } else { Self::Never }
+    }
+}
+
+/// The value of any type that a whole text stands for.
+pub(super) fn whole(text: &str) -> Option<Value> {
+    let text = text.trim();
+    let python = || read(text).ok().filter(|(_, rest)| rest.is_empty()).map(|(parsed, _)| parsed);
+    serde_json::from_str(constant(text)).ok().or_else(python)
+}
+
 /// The list or object with which a text starts, and what follows it.
 pub(super) fn read(text: &str) -> Result<(Value, &str), Miss> {
     let mut values = serde_json::Deserializer::from_str(text).into_iter();

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::literal::Miss;
 use super::{calls, scan};
-use crate::markup::{CALL_END, Dialect, FUNCTION, THINK, THINK_END};
+use crate::markup::{Dialect, THINK, THINK_END, Tags};
 use crate::toolbox::Toolbox;
 use crate::{Event, ToolCall};
 
@@ -44,7 +44,10 @@ pub(super) struct Parser {
     after_tag: bool,
     /// Some of the answer has been given out since its start, or since the last call.
     in_prose: bool,
+    /// No closing tag has followed the last call, so the next may share its opening tag.
+    unclosed: bool,
     openers: &'static [&'static str],
+    tags: &'static Tags,
     tools: Arc<Toolbox>,
 }
 
@@ -58,7 +61,9 @@ impl Parser {
             gap: String::new(),
             after_tag: state == State::NewReasoning,
             in_prose: false,
+            unclosed: false,
             openers,
+            tags: dialect.map_or(&Tags::XML, Dialect::tags),
             tools,
         }
     }
@@ -93,7 +98,10 @@ impl Parser {
                 self.optional_tag(THINK, end).map(|found| if found { State::Reasoning } else { State::Answer })
             }
             State::NewReasoning => Some(State::Reasoning),
-            State::AfterCall => self.optional_tag(CALL_END, end).map(|_| State::Answer),
+            State::AfterCall => self.optional_tag(self.tags.call_end, end).map(|found| {
+                self.unclosed = !found;
+                State::Answer
+            }),
             State::Answer => self.text_until(self.openers, end, Event::Text, events).map(State::Call),
             State::Reasoning => {
                 let tags = [&[THINK_END], self.openers].concat();
@@ -165,17 +173,19 @@ impl Parser {
     /// An agent tells the model when a tool does not exist, and the model tries again. So a call of such a tool counts,
     /// but only in its full form, on lines of its own and with no text after it. Otherwise it is prose about calls.
     fn read_calls(&self, opener: &str, end: Option<End>) -> Result<(Vec<ToolCall>, usize), Miss> {
-        let ended = end == Some(End::Turn);
-        let (calls, rest) = calls::read(&self.held[body_start(opener)..], &self.tools, ended)?;
+        let (ended, call_end) = (end == Some(End::Turn), self.tags.call_end);
+        // A function's tag with no other before it is both the opener and the start of the body.
+        let is_bare = opener == self.tags.function;
+        let body = if is_bare { &self.held } else { &self.held[opener.len()..] };
+        let (calls, rest) = calls::read(body, self.tags, &self.tools, ended)?;
         if calls.iter().any(|call| self.tools.parameters(&call.name).is_none()) {
-            if opener == FUNCTION || self.in_prose && !self.gap.contains('\n') {
+            if is_bare && !self.unclosed || self.in_prose && (is_bare || !self.gap.contains('\n')) {
                 return Err(Miss::Never);
             }
             let after = rest.trim_start();
-            let after = after.strip_prefix(CALL_END).unwrap_or(after).trim_start();
-            if !(after.starts_with(opener) || ended && after.is_empty()) {
-                let undecided = opener.starts_with(after) || CALL_END.starts_with(after);
-                return Err(if undecided { Miss::Unfinished } else { Miss::Never });
+            let after = after.strip_prefix(call_end).unwrap_or(after).trim_start();
+            if !(self.openers.iter().any(|next| after.starts_with(next)) || ended && after.is_empty()) {
+                return Err(Miss::of(after, &[self.openers, &[call_end]].concat()));
             }
         }
         Ok((calls, self.held.len() - rest.len()))
@@ -199,9 +209,4 @@ impl Parser {
             }
         }
     }
-}
-
-/// `<function=` with no tag before it is both the opener and the start of the body.
-fn body_start(opener: &str) -> usize {
-    if opener == FUNCTION { 0 } else { opener.len() }
 }

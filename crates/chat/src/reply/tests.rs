@@ -13,6 +13,19 @@ fn xml_call(parameters: &[(&str, &str)]) -> String {
     format!("<tool_call>\n<function=f>\n{}</function>\n</tool_call>", parameters.collect::<String>())
 }
 
+/// DSML, with `|` for its token and `'` for a double quote.
+fn dsml(text: &str) -> String {
+    text.replace('|', "｜DSML｜").replace('\'', "\"")
+}
+
+fn dsml_call(name: &str, parameters: &str) -> String {
+    dsml(&format!("<|tool_calls>\n<|invoke name='{name}'>\n{parameters}</|invoke>\n</|tool_calls>"))
+}
+
+fn glm_call(key: &str, value: &str) -> String {
+    format!("<tool_call>f<arg_key>{key}</arg_key><arg_value>{value}</arg_value></tool_call>")
+}
+
 fn request() -> Request {
     let parameters = json!({
         "properties": {
@@ -107,6 +120,25 @@ fn xml_values_keep_their_bytes_and_take_their_schemas_types() {
 }
 
 #[test]
+fn values_without_lines_of_their_own_keep_every_byte() {
+    for value in ["", "\n a\n", "007", "x</arg_value>y</tool_call><tool_call>z", &dsml("x</|parameter>y</|invoke>z")] {
+        let expected = calls("", "", json!([{"s": value}]));
+        assert_eq!(read(Dialect::Glm, &glm_call("s", value)), expected);
+        let parameter = format!("<|parameter name='s' string='true'>{value}</|parameter>\n");
+        assert_eq!(read(Dialect::Dsml, &dsml_call("f", &parameter)), expected);
+    }
+}
+
+#[test]
+fn each_call_of_a_dsml_block_counts_once_it_is_whole() {
+    let block =
+        dsml("<|tool_calls>\n<|invoke name='f'>\n</|invoke>\n<|invoke name='NAME'>\n\n</|invoke>\n</|tool_calls>");
+    assert_eq!(read(Dialect::Dsml, &format!("Now.\n\n{block}")), calls("", "Now.", json!([{}, {}])));
+    let cut = read_as(&request(), Dialect::Dsml, &block.as_bytes()[..block.find("NAME").unwrap()], End::Cut);
+    assert_eq!(cut, (String::new(), String::new(), vec![json!({})], None));
+}
+
+#[test]
 fn calls_are_read_as_models_really_write_them() {
     let cases = [
         (Dialect::Xml, "<function=f>\n<parameter=i>\n1\n</parameter>\n</function>\n</tool_call>"),
@@ -115,6 +147,16 @@ fn calls_are_read_as_models_really_write_them() {
         (Dialect::Json, r#"<tool_call>{"arguments": "{\"i\": 1}", "name": "f"}"#),
         (Dialect::List, r#"<|tool_call|>[{"name": "f", "arguments": {"i": 1}}]"#),
         (Dialect::List, r#"<tool_call>[{"name": "f", "parameters": {"i": 1}}]"#),
+        (
+            Dialect::Dsml,
+            &dsml("<|invoke name='f'><|parameter name='i' string='false'>1</|parameter></|invoke></|tool_calls>"),
+        ),
+        (Dialect::Dsml, &dsml("<|toolcalls>\n<|invoke name='f'>\n<|parameter name='i'>1</|parameter>\n</|tool_calls>")),
+        (Dialect::Dsml, &dsml_call("f", "<|parameter name='i' string='true'>1\n")),
+        (Dialect::Glm, "<tool_call>f\n<arg_key>i</arg_key>\n<arg_value>1</arg_value>\n</tool_call>"),
+        (Dialect::Glm, "<tool_call>f<arg_key>i</arg_key>1</arg_value></tool_call>"),
+        (Dialect::Glm, "<tool_call>f<arg_key>i</arg_key><arg_value>1</tool_call>"),
+        (Dialect::Glm, r#"<tool_call>{"name": "f", "arguments": {"i": 1}}</tool_call>"#),
     ];
     for (dialect, text) in cases {
         assert_eq!(read(dialect, text), calls("", "", json!([{"i": 1}])), "{text}");
@@ -149,7 +191,12 @@ fn a_call_in_reasoning_counts_only_if_the_block_never_closes() {
 
 #[test]
 fn a_limit_inside_a_call_leaks_nothing() {
-    for (dialect, call) in [(Dialect::Json, JSON_CALL.to_owned()), (Dialect::Xml, xml_call(&[("s", "\né\n")]))] {
+    for (dialect, call) in [
+        (Dialect::Json, JSON_CALL.to_owned()),
+        (Dialect::Xml, xml_call(&[("s", "\né\n")])),
+        (Dialect::Dsml, dsml_call("f", "<|parameter name='s' string='true'>é</|parameter>\n")),
+        (Dialect::Glm, glm_call("s", "é")),
+    ] {
         let text = format!("Sure.\n{call}");
         let whole = read(dialect, &text).2;
         for limit in "Sure.".len()..=text.len() {
@@ -189,15 +236,29 @@ fn without_parallel_calls_the_first_ends_the_answer() {
 
 #[test]
 fn random_markup_reads_the_same_however_it_is_cut() {
-    let tags =
-        "<think> </think> <tool_call> </tool_call> <function=f> </function> <parameter=s> </parameter> <|tool_call|>";
-    let words: Vec<_> =
-        tags.split(' ').chain(["{\"name\": \"f\"}", "{", "[", "]", "\n", " ", "<", "é", "a", "EN", "D"]).collect();
+    let qwen = "<tool_call>,</tool_call>,<function=f>,</function>,<parameter=s>,</parameter>,<|tool_call|>";
+    let deepseek = dsml(
+        "<|tool_calls>,</|tool_calls>,<|invoke name='f'>,<|invoke name='g'>,</|invoke>,\
+        <|parameter name='s' string='true'>,<|parameter name='i',>,</|parameter>",
+    );
+    let glm =
+        "<tool_call>,<tool_call>f,</tool_call>,<arg_key>s</arg_key>,<arg_key>,</arg_key>,<arg_value>,</arg_value>";
+    let others = ["<think>", "</think>", "{\"name\": \"f\"}", "{", "[", "]", "\n", " ", "<", "é", "a", "EN", "D"];
     let (request, mut random) = (Request { stop: vec!["END".into()], ..request() }, StdRng::seed_from_u64(1));
-    for round in 0..1500 {
-        let text: String = (0..random.random_range(0..9)).map(|_| words[random.random_range(0..words.len())]).collect();
-        let dialect = [Dialect::Json, Dialect::Xml, Dialect::List][round % 3];
-        read_as(&request, dialect, text.as_bytes(), [End::Turn, End::Cut][round % 2]);
+    let dialects = [
+        (Dialect::Json, qwen),
+        (Dialect::Xml, qwen),
+        (Dialect::List, qwen),
+        (Dialect::Dsml, &deepseek),
+        (Dialect::Glm, glm),
+    ];
+    for (dialect, tags) in dialects {
+        let words: Vec<_> = tags.split(',').chain(others).collect();
+        for round in 0..500 {
+            let text: String =
+                (0..random.random_range(0..9)).map(|_| words[random.random_range(0..words.len())]).collect();
+            read_as(&request, dialect, text.as_bytes(), [End::Turn, End::Cut][round % 2]);
+        }
     }
 }
 
@@ -245,6 +306,11 @@ fn values_are_mended_alike_in_every_dialect() {
             (Dialect::Xml, xml_call(&[(key, &format!("\n{text}\n"))])),
             (Dialect::Json, format!("<tool_call>{call}</tool_call>")),
             (Dialect::List, format!("<|tool_call|>[{call}]")),
+            (
+                Dialect::Dsml,
+                dsml_call("f", &format!("<|parameter name='{key}' string='true'>@</|parameter>")).replace('@', text),
+            ),
+            (Dialect::Glm, glm_call(key, text)),
         ] {
             assert_eq!(read(dialect, &written), calls("", "", json!([expected])), "{written}");
         }
@@ -259,6 +325,8 @@ fn prose_about_a_tool_that_does_not_exist_is_no_call() {
         (Dialect::Xml, "<tool_call>\n<function=NAME>\n</function>\n</tool_call>"),
         (Dialect::Json, r#"<tool_call>{"name": "NAME", "arguments": {}}</tool_call>"#),
         (Dialect::List, r#"<|tool_call|>[{"name": "NAME"}]"#),
+        (Dialect::Dsml, &dsml_call("NAME", "")),
+        (Dialect::Glm, "<tool_call>NAME</tool_call>"),
     ] {
         for prose in [format!("Write {call}"), format!("Write:\n```\n{call}\n```"), format!("{call} is the form.")] {
             assert_eq!(read(dialect, &prose), no_calls("", &prose));

@@ -59,14 +59,13 @@ fn is_blank(value: &Value) -> bool {
 fn retyped(value: &Value, written: Written, shapes: &[Alternative]) -> Option<Value> {
     let text = value.as_str()?.trim();
     let fits = |value: &Value| shapes.iter().any(|shape| shape.admits(value));
-    let json = || serde_json::from_str::<Value>(literal::constant(text)).ok();
     if fits(value) {
         let listed = shapes.iter().any(|shape| shape.is_listed() && shape.admits(value));
-        return json().filter(|parsed| written == Written::Bare && !listed && !parsed.is_string() && fits(parsed));
+        let json = serde_json::from_str::<Value>(literal::constant(text)).ok();
+        return json.filter(|parsed| written == Written::Bare && !listed && !parsed.is_string() && fits(parsed));
     }
-    let python = || literal::read(text).ok().filter(|(_, rest)| rest.is_empty()).map(|(parsed, _)| parsed);
     let of_its_type = |parsed: &Value| {
         shapes.iter().any(|shape| shape.allows_type_of(parsed) && !shape.allows("string") || shape.admits(parsed))
     };
-    json().or_else(python).filter(of_its_type)
+    literal::whole(text).filter(of_its_type)
 }

@@ -26,23 +26,19 @@ pub(super) struct Habits {
 impl Habits {
     /// `render` gives the template's text for some variables, unless it refuses them.
     pub fn new(source: &str, render: impl Fn(Value) -> Option<String>) -> Self {
-        let asked = |content: Value, variable: &str, value: Value| {
-            let messages = [json!({"role": "user", "content": content})];
-            render(json!({"messages": messages, "add_generation_prompt": true, variable: value}))
+        let asked = |content: Value, mut variables: Value| {
+            variables["messages"] = json!([{"role": "user", "content": content}]);
+            variables["add_generation_prompt"] = true.into();
+            render(variables)
         };
         let turns = [("user", "<1>"), ("system", "<2>"), ("user", "<3>")];
         let late_system = render(json!({"messages": turns.map(|(role, text)| json!({"role": role, "content": text}))}))
             .is_some_and(|text| turns.map(|(_, content)| text.find(content)).is_sorted() && text.contains(turns[0].1));
-        let unthinking = |content| asked(content, "enable_thinking", false.into()).unwrap_or_default();
+        let unthinking = |content| asked(content, json!({"enable_thinking": false})).unwrap_or_default();
         let [unasked, on, off] = [("unused", true), ("enable_thinking", true), ("enable_thinking", false)]
-            .map(|(variable, value)| asked("<1>".into(), variable, value.into()).unwrap_or_default());
+            .map(|(variable, value)| asked("<1>".into(), json!({variable: value})).unwrap_or_default());
         let parts = ["<1>", "<2>"].map(|text| json!({"type": "text", "text": text}));
-
-        // A level that it neither refuses nor names is one that it ignores, if any other word renders alike.
-        let at_level = |level: &str| asked("<1>".into(), EFFORT, level.into());
-        let unknown = at_level("unknown");
-        let named = |level: &str| ['"', '\''].iter().any(|quote| source.contains(&format!("{quote}{level}{quote}")));
-        let takes = |level: &str| at_level(level).is_some_and(|text| Some(text) != unknown || named(level));
+        let at_level = |level: &str| asked("<1>".into(), json!({"enable_thinking": true, EFFORT: level}));
         Self {
             late_system,
             empty_thought: off.trim_end().ends_with(THINK_END),
@@ -50,7 +46,7 @@ impl Habits {
             reasons: if on == off { unasked.trim_end().ends_with(THINK) } else { unasked == on },
             part_separator: if unthinking(parts.to_vec().into()).contains("<1><2>") { "" } else { "\n" },
             takes_pictures: unthinking(json!([{"type": "image"}])).contains(PICTURE),
-            levels: Effort::ALL.into_iter().filter(|level| source.contains(EFFORT) && takes(level.name())).collect(),
+            levels: if source.contains(EFFORT) { levels(source, at_level) } else { Vec::new() },
         }
     }
 
@@ -64,4 +60,22 @@ impl Habits {
     pub fn nearest_effort(&self, wanted: Effort) -> Option<Effort> {
         self.levels.iter().copied().rev().min_by_key(|&level| (level as usize).abs_diff(wanted as usize))
     }
+}
+
+/// The levels that a template takes, in rising order. `at_level` gives its text for a word.
+fn levels(source: &str, at_level: impl Fn(&str) -> Option<String>) -> Vec<Effort> {
+    // A level that it neither refuses nor names is one that it ignores, if any other word renders alike.
+    let unknown = at_level("unknown");
+    let named =
+        |level: &Effort| ['"', '\''].iter().any(|quote| source.contains(&format!("{quote}{}{quote}", level.name())));
+    let accepted = Effort::ALL.into_iter().filter(|level| at_level(level.name()).is_some());
+    let (plain, mut levels): (Vec<_>, Vec<_>) = accepted.partition(|level| at_level(level.name()) == unknown);
+    if plain.iter().any(named) {
+        levels.extend(plain.into_iter().filter(named));
+    } else if !levels.is_empty() {
+        // DeepSeek's name only the levels that add to the prompt. The plain one is `high`, or `low` if `high` adds to it.
+        levels.extend([Effort::High, Effort::Low].into_iter().find(|level| plain.contains(level)));
+    }
+    levels.sort_unstable();
+    levels
 }

@@ -15,7 +15,7 @@ use redlite_engine::{PromptPicture, Sight};
 use serde_json::{Map, Value, json};
 
 use crate::conversation::{Begun, with_results_in_order};
-use crate::markup::{self, Dialect, THINK, THINK_END};
+use crate::markup::{self, Dialect, THINK, THINK_END, TURNS};
 use crate::reasoning::EFFORT;
 use crate::{Conversation, Effort, Error, Message, Role, Tokenizer, Tool};
 use habits::Habits;
@@ -132,6 +132,11 @@ impl Template {
         if self.is_harmony() {
             return harmony::boundaries(tokens, tokenizer);
         }
+        let openers = TURNS.map(|opener| tokenizer.special(opener));
+        let opened: Vec<_> = (0..tokens.len()).filter(|&at| openers.contains(&Some(tokens[at]))).collect();
+        if !opened.is_empty() {
+            return opened;
+        }
         let specials: Vec<_> = (0..tokens.len()).filter(|&at| tokenizer.is_special(tokens[at])).collect();
         let after_turn = specials.windows(2).filter(|pair| tokenizer.end_tokens().contains(&tokens[pair[0]]));
         after_turn.map(|pair| pair[1]).collect()
@@ -197,16 +202,17 @@ impl Template {
     /// Adds what the caller has written of the answer. Its text stands after the block of reasoning, not in it.
     fn begin_answer(&self, prompt: &mut String, begun: Begun, tokenizer: &Tokenizer) {
         let closed = prompt.trim_end().strip_suffix(THINK_END);
-        let block = closed.unwrap_or(prompt).trim_end().strip_suffix(THINK).map(str::len);
+        let block = closed.unwrap_or(prompt).trim_end().strip_suffix(THINK).or(closed).map(str::len);
         let (reasoning, text) = match begun {
             Begun::Reasoning(reasoning) => (reasoning, None),
             Begun::Text { reasoning, text } => (reasoning.trim(), Some(text)),
         };
         let is_ready = closed.is_some() && reasoning.is_empty() || block.is_none() && !self.habits.empty_thought;
         if text.is_none() || !is_ready {
+            let [inside, after] = markup::thought_spacing(self.dialect);
             prompt.truncate(block.unwrap_or(prompt.len()));
-            *prompt += &format!("{THINK}\n{}", shield::text(tokenizer, reasoning));
-            prompt.extend(text.map(|_| format!("\n{THINK_END}\n\n")));
+            *prompt += &format!("{THINK}{inside}{}", shield::text(tokenizer, reasoning));
+            prompt.extend(text.map(|_| format!("{inside}{THINK_END}{after}")));
         }
         *prompt += &shield::text(tokenizer, text.unwrap_or_default());
     }

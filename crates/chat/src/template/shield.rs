@@ -8,6 +8,7 @@ use std::borrow::Cow;
 use serde_json::Value;
 
 use crate::Tokenizer;
+use crate::markup::DSML;
 
 /// Unicode reserves this character for a program's own use.
 const MARK: &str = "\u{FDD0}";
@@ -21,7 +22,7 @@ pub(super) fn text(tokenizer: &Tokenizer, text: &str) -> String {
         let second = text.ceil_char_boundary(found.start + 1);
         out.push_str(&text[copied..second]);
         // Some vocabularies add plain words, or runs of spaces. Those are text already.
-        if tokenizer.text(token).first().is_none_or(|first| b"<[".contains(first)) {
+        if tokenizer.text(token).first().is_none_or(|first| b"<[".contains(first)) || text[found] == *DSML {
             out.push_str(MARK);
         }
         copied = second;

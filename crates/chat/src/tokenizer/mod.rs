@@ -11,7 +11,7 @@ use redlite_gguf::Metadata;
 
 use crate::Error;
 use crate::harmony::Mark;
-use crate::markup::{CALL, CALL_END, THINK, THINK_END};
+use crate::markup::SORTING;
 use merges::{Merges, Scratch, byte_alphabet};
 pub(crate) use roles::Fim;
 use roles::Roles;
@@ -41,6 +41,8 @@ pub struct Tokenizer {
     kinds: Vec<Kind>,
     merges: Merges,
     splitter: Splitter,
+    /// The tokens that a word is looked up among before it is merged, in the order of their spellings.
+    whole_words: Vec<u32>,
     /// Finds the control and added tokens; `special_ids` has their ids by pattern.
     specials: AhoCorasick,
     special_ids: Vec<u32>,
@@ -74,7 +76,7 @@ impl Tokenizer {
             _ if tokens[id].is_empty() => Kind::Unused,
             _ if roles.marks.contains(&(id as u32)) => Kind::Control,
             // Some files call these control tokens, but a reply is sorted by them.
-            Some(3) if [THINK, THINK_END, CALL, CALL_END].contains(&&*tokens[id]) => Kind::Added,
+            Some(3) if SORTING.contains(&&*tokens[id]) => Kind::Added,
             Some(2 | 3) => Kind::Control,
             Some(4) => Kind::Added,
             Some(5) => Kind::Unused,
@@ -93,7 +95,17 @@ impl Tokenizer {
             .map_err(|error| Error::Vocabulary(error.to_string()))?;
 
         let adds_bos = metadata.bool("tokenizer.ggml.add_bos_token").unwrap_or(false);
-        Ok(Self { spellings, starts, kinds, merges, splitter, specials, special_ids, roles, adds_bos })
+        let whole_words = Vec::new();
+        let tokenizer =
+            Self { spellings, starts, kinds, merges, splitter, whole_words, specials, special_ids, roles, adds_bos };
+        Ok(if tokenizer.splitter.looks_up_words { tokenizer.with_whole_words() } else { tokenizer })
+    }
+
+    fn with_whole_words(self) -> Self {
+        let normal = (0..).zip(&self.kinds).filter(|(_, kind)| **kind == Kind::Normal);
+        let mut whole_words: Vec<u32> = normal.map(|(id, _)| id).collect();
+        whole_words.sort_unstable_by_key(|&id| self.spelling(id));
+        Self { whole_words, ..self }
     }
 
     /// How many tokens there are.
@@ -190,7 +202,11 @@ impl Tokenizer {
     pub(crate) fn append_plain(&self, text: &str, ids: &mut Vec<u32>) {
         let mut scratch = Scratch::default();
         self.splitter.split(text, |word| {
-            word.as_bytes().chunks(LONGEST_WORD).for_each(|piece| self.merges.encode(piece, &mut scratch, ids));
+            let word = word.as_bytes();
+            match self.whole_words.binary_search_by_key(&word, |&id| self.spelling(id)) {
+                Ok(place) => ids.push(self.whole_words[place]),
+                Err(_) => word.chunks(LONGEST_WORD).for_each(|piece| self.merges.encode(piece, &mut scratch, ids)),
+            }
         });
     }
 

@@ -13,6 +13,9 @@ const END_SPELLINGS: [&str; 20] = [
     "<end_of_turn>", "<end_of_utterance>", "<EOT>", "[EOT]", "[EOS]", "<｜end▁of▁sentence｜>",
     "<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<PAD>", "[PAD]",
 ];
+/// GLM's turns have no end of their own: the model opens the next. A vocabulary is GLM's if it has [`GLM`].
+const GLM_ENDS: &[&str] = &["<|user|>", "<|observation|>"];
+const GLM: &[&str] = &["[gMASK]"];
 const PREFIX: &[&str] = &["<|fim_prefix|>", "<fim_prefix>", "<fim-prefix>", "<｜fim▁begin｜>", "<|code_prefix|>"];
 const SUFFIX: &[&str] = &["<|fim_suffix|>", "<fim_suffix>", "<fim-suffix>", "<｜fim▁hole｜>", "<|code_suffix|>"];
 const MIDDLE: &[&str] = &["<|fim_middle|>", "<fim_middle>", "<fim-middle>", "<｜fim▁end｜>", "<|code_middle|>"];
@@ -60,7 +63,8 @@ impl Roles {
                 file: find(&["fim_sep"], FILE),
             })
         };
-        let spelled_as_end = [&END_SPELLINGS, REPOSITORY, FILE].into_iter().flat_map(spelled);
+        let next_turns = if spelled(GLM).next().is_some() { GLM_ENDS } else { &[] };
+        let spelled_as_end = [&END_SPELLINGS, REPOSITORY, FILE, next_turns].into_iter().flat_map(spelled);
         let mut ends: Vec<_> = END_NAMES.into_iter().filter_map(named).chain(spelled_as_end).collect();
         let mark = |mark: Mark| tags.iter().find(|(_, token)| *token == mark.spelling()).map(|&(id, _)| id);
         let marks: Vec<_> = Mark::ALL.into_iter().map(mark).collect::<Option<_>>().unwrap_or_default();

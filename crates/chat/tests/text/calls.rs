@@ -11,9 +11,10 @@ use redlite_synth::vocabulary::END_OF_TURN;
 use serde_json::{Map, Value, json};
 
 use crate::schemas::Generator;
-use crate::{harmony_metadata, language};
+use crate::{deepseek_or_glm, harmony_metadata, language};
 
-const DIALECTS: [Dialect; 4] = [Dialect::Json, Dialect::Xml, Dialect::List, Dialect::Harmony];
+const DIALECTS: [Dialect; 6] =
+    [Dialect::Json, Dialect::Xml, Dialect::List, Dialect::Harmony, Dialect::Dsml, Dialect::Glm];
 /// The headers of a call in Harmony: as the model writes it, as its template does, and as `openai-harmony` does.
 const HEADERS: [&str; 3] = [
     "<|channel|>commentary to=functions.NAME <|constrain|>json",
@@ -34,9 +35,14 @@ impl Parrot {
         let said = script.clone();
         let mut model = Scripted::new(512, move |history| next_of(&said.lock().unwrap(), history));
         model.capacity.context = 1 << 16;
-        let language = match ["<tool_call>", "<function=", "<|tool_call|>"].get(dialect as usize) {
-            Some(sign) => language(&format!("{{# {sign} #}}<|im_start|>")),
-            None => {
+        let signed = |sign: &str| format!("{{# {sign} #}}<|im_start|>");
+        let language = match dialect {
+            Dialect::Json => language(&signed("<tool_call>")),
+            Dialect::Xml => language(&signed("<function=")),
+            Dialect::List => language(&signed("<|tool_call|>")),
+            Dialect::Dsml => deepseek_or_glm(&signed("<｜DSML｜tool_calls>")),
+            Dialect::Glm => deepseek_or_glm(&signed("<tool_call><arg_key>")),
+            Dialect::Harmony => {
                 let source = "{# <|channel|> #}<|start|>assistant{% set _ = messages %}";
                 Language::with_template(&harmony_metadata(), Some(source)).unwrap()
             }
@@ -61,14 +67,32 @@ impl Parrot {
     /// As the dialect's templates write calls.
     fn written(&self, calls: &[(&str, Value)]) -> String {
         let json = |(name, arguments): &(&str, Value)| format!(r#"{{"name": "{name}", "arguments": {arguments}}}"#);
+        let parameters = |arguments: &Value, write: fn(&str, String, bool) -> String| -> String {
+            let bare = |value: &Value| value.as_str().map_or(value.to_string(), String::from);
+            arguments
+                .as_object()
+                .unwrap()
+                .iter()
+                .map(|(key, value)| write(key, bare(value), value.is_string()))
+                .collect()
+        };
         let xml = |(name, arguments): &(&str, Value)| {
-            let parameter = |(key, value): (&String, &Value)| {
-                format!("<parameter={key}>\n{}\n</parameter>\n", value.as_str().map_or(value.to_string(), String::from))
-            };
-            let parameters: String = arguments.as_object().unwrap().iter().map(parameter).collect();
+            let parameters = parameters(arguments, |key, text, _| format!("<parameter={key}>\n{text}\n</parameter>\n"));
             format!("<function={name}>\n{parameters}</function>")
         };
-        let bodies = calls.iter().map(if self.dialect == Dialect::Xml { xml } else { json });
+        let dsml = |(name, arguments): &(&str, Value)| {
+            let parameters = parameters(arguments, |key, text, is_string| {
+                format!("<｜DSML｜parameter name=\"{key}\" string=\"{is_string}\">{text}</｜DSML｜parameter>\n")
+            });
+            let parameters = if parameters.is_empty() { "\n" } else { &parameters };
+            format!("<｜DSML｜invoke name=\"{name}\">\n{parameters}</｜DSML｜invoke>\n")
+        };
+        let glm = |(name, arguments): &(&str, Value)| {
+            let parameters =
+                parameters(arguments, |key, text, _| format!("<arg_key>{key}</arg_key><arg_value>{text}</arg_value>"));
+            format!("<tool_call>{name}{parameters}</tool_call>")
+        };
+        let tagged = |body: String| format!("<tool_call>\n{body}\n</tool_call>");
         let harmony = |(name, arguments): &(&str, Value)| {
             let arguments = arguments.to_string();
             format!("{}<|message|>{arguments}", HEADERS[arguments.len() % HEADERS.len()].replace("NAME", name))
@@ -79,8 +103,13 @@ impl Parrot {
                 let messages: Vec<_> = [thought].into_iter().chain(calls.iter().map(harmony)).collect();
                 messages.join("<|end|><|start|>assistant") + "<|call|>"
             }
-            Dialect::List => format!("<|tool_call|>[{}]", bodies.collect::<Vec<_>>().join(", ")),
-            _ => bodies.map(|body| format!("<tool_call>\n{body}\n</tool_call>")).collect::<Vec<_>>().join("\n"),
+            Dialect::List => format!("<|tool_call|>[{}]", calls.iter().map(json).collect::<Vec<_>>().join(", ")),
+            Dialect::Json => calls.iter().map(json).map(tagged).collect::<Vec<_>>().join("\n"),
+            Dialect::Xml => calls.iter().map(xml).map(tagged).collect::<Vec<_>>().join("\n"),
+            Dialect::Dsml => {
+                format!("\n\n<｜DSML｜tool_calls>\n{}</｜DSML｜tool_calls>", calls.iter().map(dsml).collect::<String>())
+            }
+            Dialect::Glm => calls.iter().map(glm).collect(),
         }
     }
 
@@ -149,6 +178,16 @@ fn generated_list_calls_come_back_whole() {
 #[test]
 fn generated_harmony_calls_come_back_whole() {
     generated_calls_come_back_whole(Dialect::Harmony);
+}
+
+#[test]
+fn generated_dsml_calls_come_back_whole() {
+    generated_calls_come_back_whole(Dialect::Dsml);
+}
+
+#[test]
+fn generated_glm_calls_come_back_whole() {
+    generated_calls_come_back_whole(Dialect::Glm);
 }
 
 /// Integers named `p0` and on, of which the first `required` are.
@@ -249,4 +288,32 @@ fn a_strict_tool_binds_a_function_with_no_tag_before_it() {
     let prose = "Write <function=NAME>\n</function>.";
     let reply = parrot.say(prose, &request);
     assert_eq!((reply.message.content.as_str(), reply.outcome.finish), (prose, Finish::Turn));
+}
+
+#[test]
+fn a_name_that_starts_another_is_held_to_its_own_schema() {
+    let text = json!({"properties": {"s": {"type": "string"}}, "required": ["s"]});
+    // The vocabulary has a token for `ab`, which reaches past the first name.
+    let tools = [("a", wide(1, 1)), ("ab", Value::Null), ("abc", text)];
+    let quoting = json!({"s": "<tool_call>a and <tool_call>ab"});
+    for parrot in DIALECTS.map(Parrot::new) {
+        parrot.assert_whole(&tools, &[("abc", quoting.clone()), ("a", numbered([0])), ("ab", json!({}))]);
+        for (name, arguments) in [("a", json!({})), ("ab", numbered([0])), ("abc", numbered([0]))] {
+            let calls = [("ab", json!({})), (name, arguments.clone())];
+            let let_through = |strict| {
+                let made = parrot.calls(&calls, &offering(&tools, strict, ToolChoice::Auto));
+                made.get(1) == Some(&(name.into(), arguments.clone()))
+            };
+            assert!(let_through(false) && !let_through(true), "{:?}: {name}", parrot.dialect);
+        }
+    }
+}
+
+#[test]
+fn dsml_tells_a_string_from_what_it_looks_like() {
+    let (parrot, either) = (Parrot::new(Dialect::Dsml), json!({"type": ["string", "integer", "null"], "minimum": 5}));
+    let tools = [("f", json!({"properties": {"x": either}}))];
+    parrot.assert_whole(&tools, &[json!("1"), json!(7), json!("null"), json!(null)].map(|x| ("f", json!({"x": x}))));
+    let made = parrot.calls(&[("f", json!({"x": 1}))], &offering(&tools, true, ToolChoice::Auto));
+    assert!(!made.contains(&("f".into(), json!({"x": 1}))));
 }

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 
 use crate::{harmony_language, language};
 
-const DIALECTS: [&str; 3] = ["", "{# <function= #}", "{# <|tool_call|> #}"];
+const DIALECTS: [&str; 5] =
+    ["", "{# <function= #}", "{# <|tool_call|> #}", "{# <｜DSML｜tool_calls> #}", "{# <arg_key> #}"];
 
 fn schema() -> Value {
     json!({

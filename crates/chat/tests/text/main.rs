@@ -9,6 +9,7 @@ mod pictures;
 mod schemas;
 mod templates;
 mod tokenizer;
+mod turns;
 
 use redlite_chat::Language;
 use redlite_gguf::Metadata;
@@ -29,6 +30,15 @@ fn with_specials(specials: &[&str]) -> Metadata {
     let mut metadata = metadata();
     redlite_synth::vocabulary::put_specials(&mut metadata, specials);
     metadata
+}
+
+/// A template with DeepSeek's and GLM's tokens, which all are control tokens, as in some files.
+fn deepseek_or_glm(template: &str) -> Language {
+    let specials = "｜DSML｜ <｜User｜> <｜Assistant｜> <arg_key> </arg_key> <arg_value> </arg_value> \
+        [gMASK] <|system|> <|user|> <|assistant|> <|observation|>";
+    let mut metadata = with_specials(&specials.split(' ').collect::<Vec<_>>());
+    metadata.insert("tokenizer.chat_template", template);
+    Language::new(&metadata).unwrap()
 }
 
 fn harmony_metadata() -> Metadata {

@@ -19,6 +19,19 @@ fn merges_apply_by_rank_and_then_from_the_left() {
 }
 
 #[test]
+fn glm_takes_a_word_of_the_vocabulary_whole() {
+    let mut metadata = metadata();
+    metadata.insert("tokenizer.ggml.tokens", ["c", "abc", "b", "a", "ab", "cc"].map(String::from).to_vec());
+    metadata.insert("tokenizer.ggml.merges", vec!["a b".to_owned()]);
+    metadata.insert("tokenizer.ggml.token_type", vec![1, 1, 1, 1, 1, 3]);
+    for (scheme, abc) in [("qwen2", &[4, 0][..]), ("glm4", &[1])] {
+        metadata.insert("tokenizer.ggml.pre", scheme);
+        let tokenizer = Tokenizer::new(&metadata).unwrap();
+        assert_eq!(["abc", "abca", "cc"].map(|word| tokenizer.encode_plain(word)), [abc, &[4, 0, 3], &[0, 0]]);
+    }
+}
+
+#[test]
 fn any_text_survives_a_round_trip() {
     let (tokenizer, mut random) = (Tokenizer::new(&metadata()).unwrap(), StdRng::seed_from_u64(2));
     let common: Vec<_> = "ab c'1\n\r\t\u{a0}é漢🦀<|>\0".chars().collect();

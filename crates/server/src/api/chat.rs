@@ -107,7 +107,13 @@ impl Api for Writer {
         let mut tools = functions.map(|tool| read::tool(&tool.at("function"))).collect::<Result<_, _>>()?;
         let name_of = |tool: &Field| tool.at("function").at("name").or(tool.at("name")).required();
         let tool_choice = read::tool_choice(&body.at("tool_choice"), &mut tools, name_of)?;
-        let conversation = options::conversation(body, messages, tools, None)?;
+        // DeepSeek's and GLM's own services have this switch.
+        let thinking = match body.at("thinking").kind() {
+            "enabled" => Some(true),
+            "disabled" => Some(false),
+            _ => None,
+        };
+        let conversation = options::conversation(body, messages, tools, thinking)?;
         let requests = vec![options::with_tools(body, context.model, conversation, tool_choice)?];
         let choices = Choices::new(body, context.model, "chatcmpl-", &requests)?;
         Ok((
