@@ -2,7 +2,6 @@
 
 import base64
 import json
-import subprocess
 
 import gguf
 import openai_harmony as harmony
@@ -11,7 +10,7 @@ from serving import CHAT, scripted, user
 from sources import llama_template, o200k
 from test_templates import TOOLS, WITHOUT_CALLS, assistant, given, ours, result, theirs
 from test_tokenizer import TEXTS
-from tools import REDLITE
+from vocabularies import our_ids, write_vocabulary
 
 VOCABULARY = 201_088
 WEATHER = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -51,7 +50,7 @@ def source():
 
 @pytest.fixture(scope="module")
 def model(encoding, words, source, tmp_path_factory):
-    """A file with no tensors. As in a converted tokenizer, any two tokens that spell a third are a merge."""
+    """As in a converted tokenizer, any two tokens that spell a third are a merge."""
     letters = gguf.vocab.bytes_to_unicode()
     tokens = [word.decode("latin-1").translate(letters) for word in words]
     ranks = {token: rank for rank, token in enumerate(tokens)}
@@ -60,21 +59,10 @@ def model(encoding, words, source, tmp_path_factory):
         pairs = [(token[:at], token[at:]) for at in range(1, len(token)) if token[:at] in ranks and token[at:] in ranks]
         merges += map(" ".join, sorted(pairs, key=lambda pair: (ranks[pair[0]], ranks[pair[1]])))
     specials = [encoding.decode([token]) for token in range(len(words), VOCABULARY)]
-
+    kinds = dict.fromkeys(tokens, gguf.TokenType.NORMAL) | dict.fromkeys(specials, gguf.TokenType.CONTROL)
+    assert len(kinds) == VOCABULARY
     path = tmp_path_factory.mktemp("harmony") / "vocabulary.gguf"
-    writer = gguf.GGUFWriter(path, "gpt-oss")
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-4o")
-    writer.add_token_list(tokens + specials)
-    writer.add_token_types([gguf.TokenType.NORMAL] * len(tokens) + [gguf.TokenType.CONTROL] * len(specials))
-    writer.add_token_merges(merges)
-    writer.add_eos_token_id(len(words) + specials.index("<|return|>"))
-    writer.add_chat_template(source)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+    return write_vocabulary(path, "gpt-4o", kinds, merges, source, eos="<|return|>")
 
 
 @pytest.fixture(scope="module")
@@ -87,8 +75,7 @@ def test_ids(encoding, words, model):
     """Each word of the vocabulary is among the texts, since the reference looks a word up before it merges."""
     cases = "getHTTPÉté ÉCOLE'S ǅemal it'ſ ПриветМир ʰa a/b;\n//c <|start|>a<|end|>"
     text = "".join(TEXTS.values()) + cases + "1".join(word.decode(errors="ignore") for word in words)
-    ids = subprocess.run([REDLITE, "tokenize", model], input=text.encode(), capture_output=True, check=True).stdout
-    assert [int(word) for word in ids.split()] == encoding.encode(text, allowed_special="all")
+    assert our_ids(model, text) == encoding.encode(text, allowed_special="all")
 
 
 def test_prompts_are_those_of_transformers(server, source):
@@ -98,9 +85,7 @@ def test_prompts_are_those_of_transformers(server, source):
         given(user("a"), assistant("b", {}), result(), thought, result(), tools=OFFER, reasoning_effort="high"),
         given(user("a"), thought, result(), assistant("c"), user("d"), tools=OFFER),
     ]
-    # With reasoning off, we ask for the lowest effort.
-    bodies = [body for body in WITHOUT_CALLS if body["chat_template_kwargs"].get("enable_thinking", True)]
-    expected = [(body, text) for body in bodies + with_calls if (text := theirs(source, body)) is not None]
+    expected = [(body, text) for body in WITHOUT_CALLS + with_calls if (text := theirs(source, body)) is not None]
     assert len(expected) >= 9
     for body, text in expected:
         assert ours(server, body) == text, body

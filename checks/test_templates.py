@@ -52,6 +52,8 @@ WITHOUT_CALLS = [
     given(SYSTEM, user("a"), THOUGHT, user("")),
     given(user("a"), THOUGHT, user("b"), enable_thinking=True, preserve_thinking=True, thinking=True),
     given(user("a"), THOUGHT, user("b"), enable_thinking=False, preserve_thinking=False, controls={"length": "short"}),
+    given(user("a"), THOUGHT, user("b"), assistant("c"), user("d"), enable_thinking=True, drop_thinking=False),
+    given(user("a"), THOUGHT, user("b"), clear_thinking=True),
     given(SYSTEM, user("a"), reasoning_effort="low"),
     given(user("a"), documents=[{"doc_id": 1, "title": "t", "text": ODD}]),
     given(user("a"), tools=TOOLS),
@@ -64,6 +66,7 @@ WITH_CALLS = [
     given(user("a"), assistant("", ARGUMENTS, {}), result(0), result(1), tools=TOOLS),
     given(user("a"), assistant(ODD, ARGUMENTS, reasoning_content="\nhm\n"), result(), tools=TOOLS),
     given(SYSTEM, user("a"), assistant("b", {}), result(), assistant("c"), user("d"), tools=TOOLS),
+    given(user("a"), assistant("", {}, reasoning_content="hm"), result(), tools=TOOLS, enable_thinking=True),
     given(user("a"), assistant("", {}), result(), assistant("", {"a": 1}), result(), user("b"), enable_thinking=False),
 ]
 
@@ -73,10 +76,19 @@ OTHER_BLOCKS = ("Qwen-QwQ", "Qwen3-ASR", "qwen3_instruct_2507_v2", "NVIDIA", "St
 
 
 def published():
-    """Qwen's and Granite's, and those of other makers that share Qwen's markup, as fine-tunes of it would."""
-    names = ["Qwen*", "ibm-granite-*", "NousResearch-Hermes-*", "MiMo-*", "*-Nemotron-3-*", "StepFun*"]
+    """Those of our families, and of other makers that share Qwen's markup, as fine-tunes of it would."""
+    names = [
+        "Qwen*",
+        "ibm-granite-*",
+        "NousResearch-Hermes-*",
+        "MiMo-*",
+        "*-Nemotron-3-*",
+        "StepFun*",
+        "*-DeepSeek-V4*",
+    ]
     found = [path for name in names for path in sorted((llama_source() / "models" / "templates").glob(f"{name}.jinja"))]
     found += sorted(trl_templates().glob("qwen3*.jinja"))
+    found += sorted(path for path in trl_templates().glob("glm5_3_flash*.jinja") if "training" not in path.stem)
     return list({path.read_text(): path for path in found}.values())
 
 
@@ -84,18 +96,25 @@ def theirs(source, body, **options):
     """None if the template refuses the messages."""
     variables = {"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>", "add_generation_prompt": True}
     variables |= body["chat_template_kwargs"] | options
+    if variables.get("enable_thinking") is False and "enable_thinking" not in source:
+        # Where reasoning has no switch, we ask for the lowest effort.
+        variables.setdefault("reasoning_effort", "low")
     try:
         return render_jinja_template([body["messages"]], body["tools"], chat_template=source, **variables)[0][0]
     except Exception:
         return None
 
 
-def ours(server, body):
+def as_sent(body):
     sent = copy.deepcopy(body)
     for call in (call for message in sent["messages"] for call in message.get("tool_calls", [])):
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+    return sent
+
+
+def ours(server, body):
     try:
-        return server.json("/apply-template", sent)["prompt"]
+        return server.json("/apply-template", as_sent(body))["prompt"]
     except urllib.error.HTTPError as refusal:
         return refusal.read().decode()
 
@@ -117,6 +136,10 @@ def assert_renders_alike(server, source):
         for asked, level in [("high", "xhigh"), ("max", "xhigh"), ("medium", "medium")]:
             body = given(user("a"), THOUGHT, user("b"))
             assert ours(server, body | {"reasoning_effort": asked}) == theirs(source, body, reasoning_effort=level)
+    if "Reasoning Effort:" in source:
+        for level in ["low", "high", "max"]:
+            expected = theirs(source, given(user("a"), enable_thinking=True, reasoning_effort=level))
+            assert ours(server, given(user("a")) | {"reasoning_effort": level}) == expected
     # These are served even where `transformers` fails.
     for tools in [None, [BARE_TOOL]] if "tool_call" in source else [None]:
         assert '{"error"' not in ours(server, given(user("a"), tools=tools))
@@ -147,7 +170,7 @@ def test_published_templates(blank, template, tmp_path):
         if template.stem.startswith(OTHER_BLOCKS):
             return
         for begun in [assistant("My pick is"), assistant("My pick is", reasoning_content="hm")]:
-            body = given(user("a"), begun)
+            body = given(user("a"), begun, enable_thinking=True)
             assert ours(server, body) == theirs(source, body, add_generation_prompt=False, continue_final_message=True)
 
 

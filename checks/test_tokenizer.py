@@ -7,7 +7,8 @@ import subprocess
 from pydoc_data.topics import topics
 
 import pytest
-from tools import REDLITE, ROOT, llama_tool
+from tools import ROOT, llama_tool
+from vocabularies import our_ids
 
 SPACES = [" ", "  ", "\t", "\n", "\r\n", "\r", "\u00a0", "\u3000", "\u2028", "\x0b", "\x85"]
 PIECES = [
@@ -53,17 +54,23 @@ def with_scheme(model, scheme, path):
 
 def assert_same_ids(model):
     """In bytes, so that no line ending is translated."""
-    text = "".join(TEXTS.values()).encode()
-    theirs = [llama_tool("llama-tokenize"), "-m", model, "--stdin", "--ids", "--no-bos", "--no-escape", "--log-disable"]
-    theirs, ours = (
-        subprocess.run(command, input=text, capture_output=True, check=True).stdout
-        for command in (theirs, [REDLITE, "tokenize", model])
-    )
-    assert [int(word) for word in ours.split()] == json.loads(theirs)
-    assert len(ours.split()) > 20_000
+    text = "".join(TEXTS.values())
+    command = [
+        llama_tool("llama-tokenize"),
+        "-m",
+        model,
+        "--stdin",
+        "--ids",
+        "--no-bos",
+        "--no-escape",
+        "--log-disable",
+    ]
+    theirs = json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)
+    assert our_ids(model, text) == theirs
+    assert len(theirs) > 20_000
 
 
-@pytest.mark.parametrize("scheme", ["qwen2", "qwen35", "gpt-2", "refact", "dbrx"])
+@pytest.mark.parametrize("scheme", ["qwen2", "qwen35", "gpt-2", "refact", "dbrx", "joyai-llm", "glm4"])
 def test_qwens_vocabulary(twin, scheme, tmp_path):
     assert_same_ids(with_scheme(twin("--set", "vocab=151936"), scheme, tmp_path / "twin.gguf"))
 
