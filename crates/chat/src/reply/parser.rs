@@ -172,6 +172,7 @@ impl Parser {
     ///
     /// An agent tells the model when a tool does not exist, and the model tries again. So a call of such a tool counts,
     /// but only in its full form, on lines of its own and with no text after it. Otherwise it is prose about calls.
+    /// GLM breaks no line, and writes a call straight after its text.
     fn read_calls(&self, opener: &str, end: Option<End>) -> Result<(Vec<ToolCall>, usize), Miss> {
         let (ended, call_end) = (end == Some(End::Turn), self.tags.call_end);
         // A function's tag with no other before it is both the opener and the start of the body.
@@ -179,7 +180,9 @@ impl Parser {
         let body = if is_bare { &self.held } else { &self.held[opener.len()..] };
         let (calls, rest) = calls::read(body, self.tags, &self.tools, ended)?;
         if calls.iter().any(|call| self.tools.parameters(&call.name).is_none()) {
-            if is_bare && !self.unclosed || self.in_prose && (is_bare || !self.gap.contains('\n')) {
+            let stands_apart = self.gap.contains('\n') || self.gap == self.tags.gap;
+            let is_full = if is_bare { self.unclosed && !self.in_prose } else { !self.in_prose || stands_apart };
+            if !is_full {
                 return Err(Miss::Never);
             }
             let after = rest.trim_start();

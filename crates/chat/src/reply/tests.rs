@@ -333,6 +333,7 @@ fn prose_about_a_tool_that_does_not_exist_is_no_call() {
         }
         assert_eq!(read(dialect, &format!("Now.\n{call}\n{call}")), calls("", "Now.", json!([{}, {}])));
     }
+    assert_eq!(read(Dialect::Glm, "Now.<tool_call>NAME</tool_call>"), calls("", "Now.", json!([{}])));
     for prose in ["Write <function=NAME></function> to call.", "<function=NAME></function>"] {
         assert_eq!(read(Dialect::Xml, prose), no_calls("", prose));
     }
