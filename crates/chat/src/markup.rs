@@ -15,7 +15,7 @@ pub const AS_JSON: &str = r#"string="false">"#;
 /// The tokens that a reply is sorted by, which must reach its reader as text.
 pub const SORTING: [&str; 9] =
     [THINK, THINK_END, CALL, CALL_END, DSML, Tags::GLM.key, Tags::GLM.key_end, Tags::GLM.value[0], Tags::GLM.value_end];
-/// The tokens that open a turn after the system prompt, in DeepSeek's and GLM's templates. Most turns have no end there.
+/// The tokens that open a turn after the system prompt, in DeepSeek's and GLM's templates.
 pub const TURNS: [&str; 5] = ["<｜User｜>", "<｜Assistant｜>", "<|user|>", "<|assistant|>", "<|observation|>"];
 /// What stands for each token of a picture, and all that a template writes for one.
 pub const PICTURE_PAD: &str = "<|image_pad|>";

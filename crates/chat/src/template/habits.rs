@@ -73,7 +73,7 @@ fn levels(source: &str, at_level: impl Fn(&str) -> Option<String>) -> Vec<Effort
     if plain.iter().any(named) {
         levels.extend(plain.into_iter().filter(named));
     } else if !levels.is_empty() {
-        // DeepSeek's name only the levels that add to the prompt. The plain one is `high`, or `low` if `high` adds to it.
+        // DeepSeek's name only the levels that add to the prompt. The plain one is `high`, or `low` if that adds.
         levels.extend([Effort::High, Effort::Low].into_iter().find(|level| plain.contains(level)));
     }
     levels.sort_unstable();
