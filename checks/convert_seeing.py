@@ -54,7 +54,7 @@ def main() -> None:
     source, folder = map(Path, sys.argv[1:])
     case = json.loads((folder / "case.json").read_text())
     # The converter needs a tokenizer that it knows.
-    tokenizer = transformers.PreTrainedTokenizerFast(
+    tokenizer = transformers.PreTrainedTokenizerFast(  # type: ignore[no-untyped-call]
         tokenizer_file=hf_hub_download(REPOSITORY, "tokenizer.json"),
         chat_template=case["template"],
         eos_token="<|end_of_text|>",

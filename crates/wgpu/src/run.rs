@@ -38,6 +38,7 @@ struct Flight {
     hidden: usize,
 }
 
+#[allow(clippy::large_enum_variant, reason = "there is only one at a time")]
 enum Course {
     /// All of it is on its way, with these gates.
     Through(Vec<Gate>),
