@@ -22,7 +22,7 @@ fn array(line: &str) -> Option<(&str, String)> {
     let (space, rest) = line.split_once("var<")?.1.split_once("> ")?;
     let (name, kind) = rest.split_once(": array<")?;
     match space {
-        "workgroup" => Some((name, format!("u32({})", kind.split_once(", ")?.1.strip_suffix(">;")?))),
+        "workgroup" | "private" => Some((name, format!("u32({})", kind.split_once(", ")?.1.strip_suffix(">;")?))),
         _ => Some((name, format!("arrayLength(&{name})"))),
     }
 }
