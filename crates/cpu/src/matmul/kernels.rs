@@ -66,14 +66,14 @@ impl Task<'_> {
         else {
             return self.run_floats::<S>();
         };
-        match self.input.quantized(widener.encoding) {
-            None => S::enable(
+        let direct = if self.tokens.len() == 1 { Some(gemv) } else { few.filter(|_| self.tokens.len() <= FEW_TOKENS) };
+        match (self.input.quantized(widener.encoding), direct) {
+            (None, _) => S::enable(
                 #[inline(always)]
                 || widener.multiply(self),
             ),
-            Some(input) if self.tokens.len() == 1 => gemv(self, input),
-            Some(input) if let Some(few) = few.filter(|_| self.tokens.len() <= FEW_TOKENS) => few(self, input),
-            Some(input) => S::enable(
+            (Some(input), Some(multiply)) => multiply(self, input),
+            (Some(input), None) => S::enable(
                 #[inline(always)]
                 || {
                     let (unpack, add_tile) = self.folded::<S>().unwrap_or((widener.unpack, add_tile));

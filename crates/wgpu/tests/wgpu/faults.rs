@@ -51,8 +51,8 @@ fn kernels_that_do_not_compile_or_are_wrong_give_way_to_plainer_ones() {
     };
     // Cooperative matrices do not compile, and the products of bytes for prompts are off by a fifth.
     let two_faults: Edit = |name, source| match name.split(',').next() {
-        Some("Gemm(Halves)") => source + "not WGSL",
-        Some("Gemm(Bytes)") => source.replace("OUTPUT_SCALE = 1e0f", "OUTPUT_SCALE = 1.2f"),
+        Some("Gemm(Halves") => source + "not WGSL",
+        Some("Gemm(Bytes") => source.replace("OUTPUT_SCALE = 1e0f", "OUTPUT_SCALE = 1.2f"),
         _ => source,
     };
     assert_eq!(start(two_faults), (vec![0, 1, 2], Ok(())));
